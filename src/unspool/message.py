@@ -1,0 +1,75 @@
+"""What an output adds up to."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+ProblemKind = Literal["truncated", "malformed", "repaired", "unknown_tool", "stray"]
+SpanField = Literal["reasoning", "content", "tool_call", "problem", "marker"]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A complete call. `arguments` is the text of a valid JSON object."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """A place where the model left its format.
+
+    - `truncated`: the length limit cut a call. Its text is only here.
+    - `malformed`: a call could not be read. Its text is also in the content.
+    - `repaired`: a slip whose meaning was clear, such as a missing closer.
+    - `unknown_tool`: a call to a tool that was not offered, or to a recipient that is not a function.
+    - `stray`: text that belongs to no field, such as words between two calls of one section.
+
+    `raw` is the output concerned, which begins at character `offset`; `detail` says what was wrong, for people.
+    """
+
+    kind: ProblemKind
+    raw: str
+    detail: str = ""
+    offset: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The tokens `ids[start:end]` made `field`; for a `tool_call`, the one at `index` of the message's calls.
+
+    A message's spans cover all its tokens in order. `marker` is what went to no field: markers, padding, the
+    end token and a stop string. A token that straddles a marker and a field counts for the field.
+    """
+
+    field: SpanField
+    start: int
+    end: int
+    index: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """An assistant's turn. `finish_reason` is None while the stream is still open."""
+
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    problems: list[Problem] = field(default_factory=list)
+    stop_string: str | None = None
+    spans: list[Span] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The OpenAI assistant message. As at OpenAI, `content` is null where there are only calls."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content or (None if self.tool_calls else "")}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
