@@ -1,0 +1,18 @@
+"""Formats are data: what a model's markers are, and which reader its arguments need."""
+
+from unspool.formats.arguments import Brace, HeaderJson, JsonObject, NestedXml, NoArguments, Pythonic, Tagged
+from unspool.formats.format import CallSyntax, Channels, Format, ReasoningSyntax
+
+__all__ = [
+    "Brace",
+    "CallSyntax",
+    "Channels",
+    "Format",
+    "HeaderJson",
+    "JsonObject",
+    "NestedXml",
+    "NoArguments",
+    "Pythonic",
+    "ReasoningSyntax",
+    "Tagged",
+]
