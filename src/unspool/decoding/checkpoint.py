@@ -1,0 +1,30 @@
+"""What comes with a tokenizer besides its tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from unspool.decoding.frozen import FrozenMap
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """What the model's files say about talking to it. Whatever they leave out is empty."""
+
+    # Jinja sources by name; the unnamed one is "default".
+    chat_templates: Mapping[str, str] = field(default_factory=FrozenMap, repr=False)
+    # The variables that transformers gives a chat template, such as "bos_token".
+    special_tokens: Mapping[str, str] = field(default_factory=FrozenMap)
+    model_type: str = ""
+    response_template: dict[str, Any] | None = None
+    # The file that the tokens were read from; None for a live tokenizer.
+    tokenizer_file: Path | None = None
+
+    @property
+    def bos_token(self) -> str:
+        return self.special_tokens.get("bos_token", "")
+
+    @property
+    def eos_token(self) -> str:
+        return self.special_tokens.get("eos_token", "")

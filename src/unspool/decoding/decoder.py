@@ -1,0 +1,158 @@
+"""One stream of token ids, turned into text."""
+
+from typing import Any, Final, final
+
+from unspool.decoding.filters import EchoFilter, Filter, feed_filters, finish_filters, open_filters
+from unspool.decoding.ids import as_id, as_ids, last_ids, negative_id
+from unspool.decoding.table import Table
+from unspool.decoding.utf8 import Utf8Reader
+
+# How many visible tokens of a prompt are read. No character or clean-up rule reaches back that far.
+_CONTEXT: Final = 16
+
+
+@final
+class Decoder:
+    """Gives the text of each token as soon as it is certain. Get one from `Vocabulary.decoder`.
+
+    The pieces add up to the tokenizer's own decode of all the ids, and none splits a character.
+    A decoder belongs to one stream, and so to one thread at a time.
+    """
+
+    def __init__(self, table: Table, skip_special_tokens: bool, keep: frozenset[int]) -> None:
+        self._table: Final = table
+        self._texts: Final = table.texts
+        self._fragments: Final = table.fragments
+        self._skip_special_tokens: Final = skip_special_tokens
+        self._keep: Final = keep
+        self._utf8: Final = Utf8Reader(table.rules.replace_each_byte)
+        self._filters = open_filters(table.rules.edits)
+        self._first = True
+        self._plain = False  # past the start, and no rule but UTF-8 applies to ordinary tokens
+        self._previous = -1
+        self._run: list[Filter] | None = None
+        # How the latest token ends if another one follows, and if none does.
+        self._if_more = b""
+        self._if_last = b""
+
+    @property
+    def pending(self) -> bool:
+        """Whether the ids so far end in the middle of a character."""
+        return self._utf8.pending > 0
+
+    @property
+    def holding(self) -> bool:
+        """Whether anything is held back: part of a character, or text that the tokenizer may still clean up."""
+        if self._utf8.pending or self._if_last:
+            return True
+        return any(stage.held for stage in self._filters) or any(stage.held for stage in self._run or [])
+
+    def step(self, token_id: Any) -> str:
+        """The text that is ready after one more token: "" if there is none yet."""
+        return self.advance(token_id if type(token_id) is int else as_id(token_id))
+
+    def feed(self, ids: Any) -> str:
+        """The text that is ready after these tokens. If one is not an id, none is taken."""
+        return "".join([self.advance(token_id) for token_id in as_ids(ids)])
+
+    def finish(self) -> str:
+        """Ends the text and gives what was held. The next token starts a new one."""
+        text = self._utf8.feed(self._if_last)
+        text = finish_filters(self._filters, text + self._end_run())
+        self._filters = open_filters(self._table.rules.edits)
+        self._first = True
+        self._plain = False
+        self._previous = -1
+        self._if_more = b""
+        self._if_last = b""
+        return text
+
+    def reset(self, prompt: Any = ()) -> None:
+        """Drops what is held and starts a new text, which goes on from `prompt`."""
+        context = self._context(prompt)
+        self.finish()
+        self.feed(context)
+        if self.holding:
+            echo = self.finish()
+            self.feed(context)
+            self._filters.append(EchoFilter(echo))
+            self._plain = False
+
+    def advance(self, token_id: int) -> str:
+        """`step` for a plain int."""
+        if self._plain and 0 <= token_id < len(self._texts):
+            text = self._texts[token_id]
+            if text is not None:
+                return self._utf8.finish() + text if self._utf8.pending else text
+            fragment = self._fragments[token_id]
+            if fragment is not None:
+                return self._utf8.feed(fragment)
+        if token_id < 0:
+            raise negative_id(token_id)
+        text = feed_filters(self._filters, self._read(token_id))
+        self._plain = not (self._first or self._filters or self._table.contextual)
+        return text
+
+    def _read(self, token_id: int) -> str:
+        """The characters that a token completes, by all the rules but the edits to the whole text."""
+        rules = self._table.rules
+        text = self._end_run() if token_id in rules.barrier_ids else ""
+        if self._is_absent(token_id):
+            return text
+        if rules.collapse_repeats:
+            previous, self._previous = self._previous, token_id
+            if token_id == previous or token_id in rules.blank_ids:
+                return text
+        if token_id in rules.byte_ids:
+            if self._run is None:
+                self._run = open_filters(rules.first_run_edits if self._first else rules.run_edits)
+            return feed_filters(self._run, self._utf8.feed(self._take_bytes(token_id)))
+        if self._run is not None:
+            text += self._end_run()
+        return text + self._utf8.feed(self._take_bytes(token_id))
+
+    def _take_bytes(self, token_id: int) -> bytes:
+        """The bytes that become certain with this token, given its place in the text."""
+        rules = self._table.rules
+        pieces, last_pieces = rules.pieces, rules.last_pieces
+        if self._first and rules.first_pieces is not None:
+            pieces, last_pieces = rules.first_pieces, rules.only_pieces
+        piece = pieces[token_id]
+        self._first = self._first and rules.first_until_text and not piece
+        if last_pieces is None:
+            return piece
+        as_last = last_pieces[token_id]
+        shared = 0
+        while shared < min(len(piece), len(as_last)) and piece[shared] == as_last[shared]:
+            shared += 1
+        certain = self._if_more + piece[:shared]
+        self._if_more = piece[shared:]
+        self._if_last = as_last[shared:]
+        return certain
+
+    def _end_run(self) -> str:
+        run, self._run = self._run, None
+        text = self._utf8.finish()
+        return text if run is None else finish_filters(run, text)
+
+    def _is_absent(self, token_id: int) -> bool:
+        rules = self._table.rules
+        if token_id >= len(self._texts) or token_id in rules.unused_ids:
+            return True
+        return self._skip_special_tokens and token_id in rules.special_ids and token_id not in self._keep
+
+    def _context(self, prompt: Any) -> list[int]:
+        """As much of the prompt's end as leaves the decoder in the state that all of it would."""
+        pieces = self._table.rules.pieces
+        count = 2 * _CONTEXT
+        while True:
+            ids = last_ids(prompt, count)
+            visible = 0
+            for start in range(len(ids) - 1, -1, -1):
+                if not self._is_absent(ids[start]) and pieces[ids[start]].strip():
+                    visible += 1
+                    if visible == _CONTEXT:
+                        return ids[start:]
+            if len(ids) != count:
+                return ids
+            count *= 8

@@ -1,0 +1,109 @@
+"""What all the readers share: text as people save it, checked JSON, and errors that name the file."""
+
+import codecs
+import json
+import reprlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from unspool.errors import LoadError
+
+Value = TypeVar("Value")
+
+_KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "true or false"}
+_LFS_POINTER = "version https://git-lfs"
+
+
+class Unreadable(Exception):
+    """What is wrong with a file, worded to follow its name."""
+
+
+def cut_short() -> Unreadable:
+    return Unreadable("it is cut short. Download or copy it again")
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Turns whatever is wrong with the file `name` into a LoadError."""
+    try:
+        yield
+    except Unreadable as error:
+        raise LoadError(f"Cannot load {name}: {error}.") from None
+    except OSError as error:
+        raise LoadError(f"Cannot read {name}: {error.strerror or error}.") from error
+    except UnicodeError as error:
+        raise LoadError(f"Cannot load {name}: it holds text that is not valid Unicode ({error}).") from None
+    except RecursionError:
+        raise LoadError(f"Cannot load {name}: it is nested too deeply.") from None
+
+
+def encoding_of(data: bytes) -> str:
+    """UTF-8, -16 or -32, told by the byte order mark or, without one, by where the first characters have zeros."""
+    return json.detect_encoding(data)
+
+
+def as_text(data: bytes) -> str:
+    try:
+        text = codecs.decode(data, encoding_of(data))
+    except UnicodeDecodeError as error:
+        if error.end == len(error.object) and error.reason != "invalid start byte":
+            raise cut_short() from None
+        raise Unreadable(f"byte {error.start} is not valid {error.encoding.upper()}. Save it as UTF-8") from None
+    refuse_lfs_pointer(text)
+    return text
+
+
+def refuse_lfs_pointer(text: str) -> None:
+    if text.startswith(_LFS_POINTER):
+        raise Unreadable("it is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder")
+
+
+def as_json(text: str) -> dict[str, Any]:
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        if not text.strip():
+            raise Unreadable("it is empty. Download or copy it again") from None
+        if _stops_early(error):
+            raise cut_short() from None
+        raise Unreadable(f"it is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except ValueError:
+        raise Unreadable("it holds a number that is too long") from None
+    return expect(document, dict, "its content")
+
+
+def _stops_early(error: json.JSONDecodeError) -> bool:
+    """Whether the fault is in the last value, with no closing bracket after it."""
+    rest = error.doc[error.pos :].rstrip()
+    unfinished_value = len(rest) < len("\\ud83d\\ude00") and not rest.endswith(("}", "]")) and error.msg != "Extra data"
+    return unfinished_value or error.msg.startswith("Unterminated string")
+
+
+def expect(value: object, kind: type[Value], what: str) -> Value:
+    if type(value) is not kind:
+        raise Unreadable(f"{what} should be {_KINDS[kind]}, not {reprlib.repr(value)}")
+    return value
+
+
+def required(document: Mapping[str, Any], key: str, kind: type[Value]) -> Value:
+    if key not in document:
+        raise Unreadable(f'"{key}" is missing')
+    return expect(document[key], kind, f'"{key}"')
+
+
+def optional(document: Mapping[str, Any], key: str, default: Value) -> Value:
+    """The value of `key`, which has the type of `default`; that stands in when it is absent or null."""
+    value = document.get(key)
+    return default if value is None else expect(value, type(default), f'"{key}"')
+
+
+def by_id(tokens: Mapping[Any, Value]) -> list[Value | None]:
+    """Tokens by id as a list, with None for unused ids."""
+    if not set(map(type, tokens)) <= {int} or min(tokens, default=0) < 0:
+        raise Unreadable("a token's id is not a whole number from 0 up")
+    size = max(tokens, default=-1) + 1
+    # Gaps are common, but a damaged id must not make us fill the memory.
+    if size > 2 * len(tokens) + 2**18:
+        raise Unreadable(f"it has only {len(tokens):,} tokens, but one with the id {size - 1:,}")
+    return list(map(tokens.get, range(size)))
