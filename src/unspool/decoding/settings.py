@@ -31,6 +31,8 @@ class Settings:
     chat_templates: dict[str, str] = field(default_factory=dict)
     response_template: dict[str, Any] | None = None
     model_type: str = ""
+    # Roles that only the tokenizer file gives. Unlike the config files', they make no token special.
+    suggested_tokens: dict[str, str] = field(default_factory=dict)
 
     def special_ids(self) -> frozenset[int]:
         listed = {*self.named_tokens.values(), *self.unnamed_tokens}
@@ -39,12 +41,13 @@ class Settings:
     def vocabulary(self, rules: Rules, tokenizer_file: Path | None) -> Vocabulary:
         rules = replace(rules, special_ids=self.special_ids())
         added = {token.text: id for id, token in sorted(self.added_tokens.items()) if token.text}
+        named = self.suggested_tokens | self.named_tokens
         end_ids = self.end_ids | (self.doubtful_end_ids & rules.special_ids)
-        if (eos_token := self.named_tokens.get("eos_token")) in added:
+        if (eos_token := named.get("eos_token")) in added:
             end_ids.add(added[eos_token])
         checkpoint = Checkpoint(
             chat_templates=FrozenMap(self.chat_templates),
-            special_tokens=FrozenMap(self.named_tokens),
+            special_tokens=FrozenMap(named),
             model_type=self.model_type,
             response_template=self.response_template,
             tokenizer_file=tokenizer_file,

@@ -1,28 +1,64 @@
-"""From whatever names a tokenizer to its `Vocabulary`."""
+"""From whatever names a tokenizer to its `Vocabulary`. Readers are imported late, to keep `import unspool` light."""
 
 import os
+import re
 from pathlib import Path
 
 from unspool.decoding.vocabulary import Vocabulary
+from unspool.errors import LoadError
+
+_ONLY_A_PATH = re.compile(r"^[./~]|[\\:]|/.*/|/$|\.(json|model|gguf|tiktoken)$")
 
 
 def load_vocabulary(source: object) -> Vocabulary:
-    """Loads a hub id, a folder or a tokenizer file."""
-    from unspool.decoding.files.configs import CONFIG_READERS, read_configs
+    """Loads a tokenizer's tokens and decoding rules, and what the files beside it say about the model.
+
+    `source` is a Hugging Face Hub id, a model's folder, a tokenizer file (tokenizer.json, tekken.json, SentencePiece,
+    tiktoken or GGUF), or a tokenizer of transformers, tokenizers, sentencepiece, tiktoken or OpenVINO GenAI.
+    A `Vocabulary`, or a `Model`'s, is returned as it is. Weights are never downloaded or read.
+    """
+    if isinstance(loaded := getattr(source, "vocabulary", source), Vocabulary):
+        return loaded
+    if isinstance(source, str | os.PathLike):
+        return _load_file(_locate(source))
+    return _load_live(source)
+
+
+def _locate(source: str | os.PathLike[str]) -> Path:
+    from unspool.decoding.files.folder import find_tokenizer
+
+    name = os.path.expanduser(os.fsdecode(source))
+    if os.path.isfile(name):
+        return Path(name)
+    if os.path.isdir(name):
+        if path := find_tokenizer(Path(name)):
+            return path
+        raise LoadError(
+            f"The folder {name} has no tokenizer.json, tekken.json, SentencePiece, tiktoken or GGUF file. "
+            "Add the model's tokenizer.json, or pass a loaded tokenizer."
+        )
+    if not isinstance(source, str) or not name or _ONLY_A_PATH.search(name):
+        raise LoadError(f"There is no file or folder {name!r}. Pass an existing one, or a Hub id such as 'org/name'.")
+    from unspool.decoding.hub import fetch_tokenizer
+
+    return fetch_tokenizer(name)
+
+
+def _load_file(path: Path) -> Vocabulary:
+    from unspool.decoding.files.configs import read_configs
     from unspool.decoding.files.detect import read_tokenizer
     from unspool.decoding.files.reading import reading
 
-    if isinstance(source, Vocabulary):
-        return source
-    assert isinstance(source, str | os.PathLike)
-    path = Path(source)
-    if not path.exists():
-        from huggingface_hub import snapshot_download
-
-        patterns = ["tokenizer.json", "*.jinja", *CONFIG_READERS]
-        path = Path(snapshot_download(str(source), allow_patterns=patterns))
-    if path.is_dir():
-        path /= "tokenizer.json"
     settings = read_configs(path.parent)
     with reading(path):
         return settings.vocabulary(read_tokenizer(path, settings), path.absolute())
+
+
+def _load_live(tokenizer: object) -> Vocabulary:
+    from unspool.decoding.files.reading import reading
+    from unspool.decoding.live import read_live
+    from unspool.decoding.settings import Settings
+
+    settings = Settings()
+    with reading(f"this {type(tokenizer).__name__}"):
+        return settings.vocabulary(read_live(tokenizer, settings), None)

@@ -1,0 +1,84 @@
+"""SentencePiece models. The field numbers are those of sentencepiece_model.proto."""
+
+from dataclasses import replace
+from enum import IntEnum
+
+from unspool.decoding.edits import TEXT_CLEAN_UP
+from unspool.decoding.files.protobuf import Fields
+from unspool.decoding.files.ranks import byte_rules
+from unspool.decoding.files.reading import Unreadable, cut_short
+from unspool.decoding.files.spelling import BYTE_TOKENS, SPACE_MARK
+from unspool.decoding.rules import Rules
+from unspool.decoding.settings import AddedToken, Settings
+
+
+class Kind(IntEnum):
+    """The kinds of piece. GGUF has the same ones."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+_PIECES, _TRAINER, _NORMALIZER, _DENORMALIZER = 1, 2, 3, 5  # of the model
+_TEXT, _KIND = 1, 3  # of a piece
+_UNKNOWN_SURFACE = 44  # of the trainer
+_ROLES = {"unk_token": (45, "<unk>"), "bos_token": (46, "<s>"), "eos_token": (47, "</s>"), "pad_token": (48, "<pad>")}
+_CHARACTER_MAP, _ADD_DUMMY_PREFIX, _REMOVE_EXTRA_SPACES = 2, 3, 4  # of a normalizer
+
+
+def read_sentencepiece(data: bytes, settings: Settings) -> Rules:
+    model = Fields(data)
+    # The normalizer is written last, so a file that was cut between two fields lacks it.
+    if _PIECES not in model.strings or _NORMALIZER not in model.strings:
+        raise cut_short()
+    if any(model.message(_DENORMALIZER).strings.get(_CHARACTER_MAP, ())):
+        raise Unreadable("it has a denormalizer, which unspool cannot stream")
+    trainer, normalizer = model.message(_TRAINER), model.message(_NORMALIZER)
+    entries = map(Fields, model.strings[_PIECES])
+    tokens = [(entry.text(_TEXT, ""), entry.numbers.get(_KIND, Kind.NORMAL)) for entry in entries]
+    _note_added_tokens(tokens, trainer, settings)
+
+    unknown = trainer.text(_UNKNOWN_SURFACE, " ⁇ ")
+    rules = byte_rules({id: _piece(text, kind, unknown) for id, (text, kind) in enumerate(tokens)}, settings)
+    for id, token in settings.added_tokens.items():
+        if not token.special:
+            rules.pieces[id] = _piece(token.text, Kind.NORMAL, unknown)
+    removes_extra_spaces = bool(normalizer.numbers.get(_REMOVE_EXTRA_SPACES, True))
+    starts_with_mark = removes_extra_spaces or normalizer.numbers.get(_ADD_DUMMY_PREFIX, True)
+    return replace(
+        rules,
+        first_pieces=without_first_mark(rules.pieces, [text for text, _ in tokens]) if starts_with_mark else None,
+        first_until_text=removes_extra_spaces,
+        barrier_ids=frozenset(id for id, (_, kind) in enumerate(tokens) if kind == Kind.CONTROL),
+        replace_each_byte=True,
+        edits=TEXT_CLEAN_UP if settings.clean_up_spaces else (),
+    )
+
+
+def without_first_mark(pieces: list[bytes], texts: list[str]) -> list[bytes]:
+    """The pieces as they start a text. A space that is not written as a mark, such as a byte token's, stays."""
+    first_pieces = pieces.copy()
+    for id, text in enumerate(texts):
+        if text.startswith(SPACE_MARK):
+            first_pieces[id] = pieces[id].removeprefix(b" ")
+    return first_pieces
+
+
+def _piece(text: str, kind: int, unknown: str) -> bytes:
+    if kind == Kind.BYTE and text in BYTE_TOKENS:
+        return BYTE_TOKENS[text]
+    return (unknown if kind == Kind.UNKNOWN else text.replace(SPACE_MARK, " ")).encode()
+
+
+def _note_added_tokens(tokens: list[tuple[str, int]], trainer: Fields, settings: Settings) -> None:
+    """As in transformers, the config files may add tokens and rename the model's own."""
+    for id, (text, kind) in enumerate(tokens):
+        if kind in (Kind.CONTROL, Kind.USER_DEFINED):
+            settings.added_tokens.setdefault(id, AddedToken(text, special=kind == Kind.CONTROL))
+    reserved = {text for text, kind in tokens if kind in (Kind.CONTROL, Kind.UNKNOWN)}
+    names = {role: trainer.text(field, default) for role, (field, default) in _ROLES.items()}
+    settings.suggested_tokens = {role: text for role, text in names.items() if text in reserved}

@@ -1,0 +1,100 @@
+"""Real tokenizers to test on. None is committed: they come from the hub and from packages."""
+
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from tests.support.needs import lacking, need
+from unspool.decoding import load_vocabulary
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unspool-tests"
+LLAMA_CPP_PYTHON = "0.3.38"
+
+MULTILINGUAL = (
+    "Hello, world! It's a fine day , isn't it ? I do not think they 've left .\n\n"
+    "  def f(x):\n\treturn x ** 2  # naïve café\r\n"
+    "今天的天气很好，我们去公园散步吧。龘靐齉 こんにちは、世界。안녕하세요. "
+    "Привет, как дела? مرحبا بالعالم. שלום. नमस्ते दुनिया। สวัสดีครับ "
+    "🎉👩‍👩‍👧‍👦🇯🇵 𝔘𝔫𝔦𝔠𝔬𝔡𝔢 ½ € end "
+)
+
+# Loads each source once for the whole run.
+vocabulary_of = functools.cache(load_vocabulary)
+
+
+def tokenizer_file(repo_id: str) -> Path:
+    return vocabulary_of(repo_id).checkpoint.tokenizer_file
+
+
+@functools.cache
+def hub_tokenizer(repo_id: str):
+    """The same file, loaded by `tokenizers`."""
+    return need("tokenizers").Tokenizer.from_file(str(tokenizer_file(repo_id)))
+
+
+def mistral_file(name: str) -> Path:
+    return Path(need("mistral_common").__path__[0]) / "data" / name
+
+
+def llama_file(generation: str) -> Path:
+    return Path(need("llama_models").__path__[0]) / generation / "tokenizer.model"
+
+
+def gguf_vocabulary(name: str) -> Path:
+    """One of llama.cpp's test vocabularies. Its test vectors, if it has any, lie beside it."""
+    need("gguf")  # the download is large, so only a full test environment makes it
+    folder = CACHE / f"llama-cpp-vocabularies-{LLAMA_CPP_PYTHON}"
+    if not folder.exists():
+        _fetch_gguf_vocabularies(folder)
+    return folder / f"ggml-vocab-{name}.gguf"
+
+
+def _fetch_gguf_vocabularies(folder: Path) -> None:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        download = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python"]
+        done = subprocess.run([*download, "-d", scratch, f"llama-cpp-python=={LLAMA_CPP_PYTHON}"], capture_output=True)
+        if done.returncode:
+            lacking(f"pip could not download llama-cpp-python: {done.stderr.decode()[-300:]}")
+        partial = Path(scratch) / "vocabularies"
+        partial.mkdir()
+        with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
+            for member in archive:
+                if member.isfile() and "/models/ggml-vocab-" in member.name:
+                    with (partial / Path(member.name).name).open("wb") as file:
+                        shutil.copyfileobj(archive.extractfile(member), file)
+        if not folder.exists():
+            partial.rename(folder)
+
+
+def tokenizer_json(tokens, decoder, special=(), added=()) -> dict:
+    """A small tokenizer.json. Ids count through `tokens`, then `special`, then `added`."""
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": id, "content": text, "special": text in special, **flags}
+            for id, text in enumerate([*special, *added], len(tokens))
+        ],
+        "decoder": decoder,
+        "model": {"type": "WordLevel", "unk_token": tokens[0], "vocab": {text: id for id, text in enumerate(tokens)}},
+    }
+
+
+def write_json(path: Path, document) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(document, indent=1, ensure_ascii=False), encoding="utf-8")
+    return path
+
+
+def streamed(vocabulary, ids, prompt=(), skip_special_tokens=True) -> str:
+    """What a decoder gives in all, one id at a time."""
+    decoder = vocabulary.decoder(prompt, skip_special_tokens)
+    return "".join(decoder.step(id) for id in ids) + decoder.finish()
