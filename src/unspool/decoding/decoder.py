@@ -29,7 +29,7 @@ class Decoder:
         self._filters = open_filters(table.rules.edits)
         self._first = True
         self._plain = False  # past the start, and no rule but UTF-8 applies to ordinary tokens
-        self._previous = -1
+        self._group = -1
         self._run: list[Filter] | None = None
         # How the latest token ends if another one follows, and if none does.
         self._if_more = b""
@@ -62,7 +62,7 @@ class Decoder:
         self._filters = open_filters(self._table.rules.edits)
         self._first = True
         self._plain = False
-        self._previous = -1
+        self._group = -1
         self._if_more = b""
         self._if_last = b""
         return text
@@ -99,9 +99,9 @@ class Decoder:
         text = self._end_run() if token_id in rules.barrier_ids else ""
         if self._is_absent(token_id):
             return text
-        if rules.collapse_repeats:
-            previous, self._previous = self._previous, token_id
-            if token_id == previous or token_id in rules.blank_ids:
+        if rules.repeat_groups is not None:
+            previous, self._group = self._group, rules.repeat_groups[token_id]
+            if self._group == previous or token_id in rules.blank_ids:
                 return text
         if token_id in rules.byte_ids:
             if self._run is None:

@@ -29,8 +29,8 @@ class Rules:
     # A character that breaks off becomes a U+FFFD for each byte, not one in all.
     replace_each_byte: bool = False
 
-    # For CTC: a token that repeats the one before is passed over, and then so are the blanks.
-    collapse_repeats: bool = False
+    # For CTC: a token in the same group as the one before is passed over, and then so are the blanks.
+    repeat_groups: list[int] | None = None
     blank_ids: frozenset[int] = frozenset()
 
     # Edits to each run of byte tokens, for tokenizers that treat a run as one token, and to a run that starts the text.

@@ -28,4 +28,4 @@ class Table:
             self.texts[token_id] = None
             self.fragments[token_id] = None
         # Whether a token's text can depend on its neighbours, however far into the text it is.
-        self.contextual: Final = bool(rules.collapse_repeats or rules.last_pieces is not None or rules.byte_ids)
+        self.contextual: Final = bool(rules.repeat_groups or rules.last_pieces or rules.byte_ids)

@@ -21,6 +21,15 @@ from unspool.decoding.rules import Rules
 
 Step = dict[str, Any]
 
+# A step, and those that must not come before it while tokens are still apart: what it does to a token could then
+# not be worked out from the token and its place alone.
+_NOT_AFTER = {
+    "ByteFallback": ("ByteFallback", "WordPiece", "BPEDecoder"),
+    "ByteLevel": ("ByteFallback",),
+    "BPEDecoder": ("ByteFallback",),
+    "CTC": ("ByteFallback", "WordPiece", "BPEDecoder", "Metaspace", "CTC"),
+}
+
 
 @dataclass
 class _Chain:
@@ -46,10 +55,15 @@ def chain_rules(tokens: list[str], decoder: Step | None) -> Rules:
         only_pieces=_pieces(tokens, chain, first=True, last=True) if first_differs and last_differs else None,
         edits=_stream_edits(chain.on_text, first=True, last=True),
     )
-    if steps and steps[0]["type"] == "CTC":
-        blanks = _ids_of_empty(_apply(_edits(steps[:1]), tokens))
-        rules = replace(rules, collapse_repeats=True, blank_ids=blanks)
+    if "CTC" in (kinds := [step["type"] for step in steps]):
+        rules = _with_ctc(rules, tokens, steps[: kinds.index("CTC") + 1])
     return _with_byte_runs(rules, tokens, chain) if chain.byte_fallback else rules
+
+
+def _with_ctc(rules: Rules, tokens: list[str], steps_to_ctc: list[Step]) -> Rules:
+    groups: dict[str, int] = {}
+    repeat_groups = [groups.setdefault(token, len(groups)) for token in _apply(_edits(steps_to_ctc[:-1]), tokens)]
+    return replace(rules, repeat_groups=repeat_groups, blank_ids=_ids_of_empty(_apply(_edits(steps_to_ctc), tokens)))
 
 
 def _with_byte_runs(rules: Rules, tokens: list[str], chain: _Chain) -> Rules:
@@ -81,22 +95,20 @@ def _flatten(step: object) -> list[Step]:
 def _arrange(steps: list[Step]) -> _Chain:
     chain = _Chain()
     stage = chain.on_tokens
-    for position, step in enumerate(steps):
+    seen: set[str] = set()
+    for step in steps:
         kind = step["type"]
-        if kind in ("ByteLevel", "ByteFallback") and stage is not chain.on_tokens:
-            raise _unstreamable(f"{kind} after tokens have been joined")
+        if stage is chain.on_text:
+            if kind in ("ByteLevel", "ByteFallback"):
+                raise _unstreamable(f"{kind} after tokens have been joined")
+        elif clashes := seen.intersection(_NOT_AFTER.get(kind, ())):
+            raise _unstreamable(f"{kind} after {min(clashes)}")
+        seen.add(kind)
         if kind == "ByteFallback":
-            # Both kinds of step make a token's bytes depend on its neighbours, which a run would have to undo.
-            if any(other["type"] == "BPEDecoder" for other in stage):
-                raise _unstreamable("ByteFallback after BPEDecoder")
             chain.byte_fallback, stage = True, chain.on_runs
         elif kind in ("ByteLevel", "Fuse"):
             chain.byte_level |= kind == "ByteLevel"
             stage = chain.on_text
-        elif kind == "CTC" and position and stage is not chain.on_text:
-            raise _unstreamable("CTC after another step")
-        elif kind == "BPEDecoder" and stage is chain.on_runs:
-            raise _unstreamable("BPEDecoder after ByteFallback")
         else:
             stage.append(step)
     return chain
