@@ -98,3 +98,28 @@ def streamed(vocabulary, ids, prompt=(), skip_special_tokens=True) -> str:
     """What a decoder gives in all, one id at a time."""
     decoder = vocabulary.decoder(prompt, skip_special_tokens)
     return "".join(decoder.step(id) for id in ids) + decoder.finish()
+
+
+def openvino_genai():
+    """The library, with its telemetry off."""
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    return need("openvino_genai")
+
+
+def openvino_tokenizer(transformers_tokenizer, folder: Path):
+    """Converts a tokenizer as an OpenVINO export does, into `folder`, and loads it from there."""
+    genai = openvino_genai()
+    parts = need("openvino_tokenizers").convert_tokenizer(transformers_tokenizer, with_detokenizer=True)
+    for part, name in zip(parts, ("tokenizer", "detokenizer"), strict=True):
+        need("openvino").save_model(part, folder / f"openvino_{name}.xml")
+    return genai.Tokenizer(folder)
+
+
+def smollm_with(folder: Path, special=(), added=()):
+    """SmolLM2's tokenizer with more tokens, saved in `folder`: its `tokenizers` object."""
+    shutil.copytree(tokenizer_file(SMOLLM).parent, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    tokenizer = need("tokenizers").Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens(list(added))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer

@@ -9,6 +9,7 @@ from unspool.decoding.files.ranks import byte_rules
 from unspool.decoding.files.reading import Unreadable, as_json
 from unspool.decoding.files.sentencepiece import read_sentencepiece
 from unspool.decoding.files.tokenizer_json import read_tokenizer_json
+from unspool.decoding.openvino import read_openvino
 from unspool.decoding.rules import Rules
 from unspool.decoding.settings import AddedToken, Settings
 from unspool.errors import InputError
@@ -23,6 +24,8 @@ def read_live(tokenizer: Any, settings: Settings) -> Rules:
         return _read_sentencepiece(tokenizer, settings)
     if hasattr(tokenizer, "token_byte_values"):
         return _read_tiktoken(tokenizer, settings)
+    if hasattr(tokenizer, "get_original_chat_template"):
+        return read_openvino(tokenizer, settings)
     raise InputError(
         f"Cannot load a vocabulary from an object of type {type(tokenizer).__name__}. Pass a Hub id, a folder, a "
         "tokenizer file, or a tokenizer of transformers, tokenizers, sentencepiece, tiktoken or OpenVINO GenAI."

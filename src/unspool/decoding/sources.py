@@ -35,7 +35,7 @@ def _locate(source: str | os.PathLike[str]) -> Path:
             return path
         raise LoadError(
             f"The folder {name} has no tokenizer.json, tekken.json, SentencePiece, tiktoken or GGUF file. "
-            "Add the model's tokenizer.json, or pass a loaded tokenizer."
+            "Add the model's tokenizer.json, or pass a loaded tokenizer, such as an OpenVINO pipeline's."
         )
     if not isinstance(source, str) or not name or _ONLY_A_PATH.search(name):
         raise LoadError(f"There is no file or folder {name!r}. Pass an existing one, or a Hub id such as 'org/name'.")
