@@ -15,6 +15,10 @@ MAX_INTEGER_BITS = 4096
 _WIDTH = re.compile(r"[%:][^%{}\d]{0,3}(\d*)\.?(\d*)")
 
 
+class RenderError(TemplateError):
+    """The template failed on, or refused, these messages, within its limits. It may well render others."""
+
+
 class Budget:
     """Steps, processor time and the size of any one value. All grow with the input, so that long prompts fit."""
 

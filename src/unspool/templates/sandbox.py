@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cache, lru_cache, wraps
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -16,17 +16,21 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from unspool.errors import TemplateError
-from unspool.templates.limits import GROWING, Budget
+from unspool.templates.limits import GROWING, Budget, RenderError
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 
 
-class RenderError(TemplateError):
-    """The template failed on, or refused, these messages. It may well render others."""
+class Compiled(NamedTuple):
+    """`names` and `strings` are those in the source. They suggest what to try; only renderings decide."""
+
+    template: jinja2.Template
+    names: tuple[str, ...]
+    strings: tuple[str, ...]
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
-    template = _compile(source)
+    template = compiled(source).template
     token = _budget.set(Budget(variables))
     try:
         return _concat(template.generate(variables))
@@ -41,10 +45,13 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
 
 
 @lru_cache(maxsize=32)
-def _compile(source: str) -> jinja2.Template:
+def compiled(source: str) -> Compiled:
     environment = _environment()
     try:
-        return environment.from_string(_Meter().visit(environment.parse(source)).set_environment(environment))
+        tree = _Meter().visit(environment.parse(source)).set_environment(environment)
+        names = [node.name for node in tree.find_all(nodes.Name)]
+        strings = [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+        return Compiled(environment.from_string(tree), tuple(dict.fromkeys(names)), tuple(dict.fromkeys(strings)))
     except jinja2.TemplateSyntaxError as error:
         raise TemplateError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
     except (RecursionError, SyntaxError, ValueError, MemoryError) as error:

@@ -1,13 +1,13 @@
 """A model's chat template."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unspool.decoding.checkpoint import Checkpoint
 from unspool.errors import InputError
-
-Json = Mapping[str, Any]
+from unspool.templates.conventions import Json, reasoning_of
+from unspool.templates.limits import RenderError
 
 
 @dataclass(frozen=True)
@@ -55,5 +55,14 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         **variables: Any,
     ) -> str:
-        """Render a history in OpenAI's shape."""
-        return self.render(messages, tools, add_generation_prompt, **variables)
+        """Render a history in OpenAI's shape, after putting it in the shape that this template wants."""
+        from unspool.templates.discovery import conventions_of
+
+        conventions = conventions_of(self)
+        try:
+            return conventions.render(self, messages, tools, add_generation_prompt, variables)
+        except RenderError:
+            if not (conventions.reasoning and any(map(reasoning_of, messages))):
+                raise
+        # Some templates refuse reasoning in some places, and a history can do without it.
+        return replace(conventions, reasoning="").render(self, messages, tools, add_generation_prompt, variables)
