@@ -20,6 +20,10 @@ TEKKEN = {
     "vocab": [{"rank": rank, "token_bytes": token} for rank, token in enumerate(["YQ==", "Yg==", "Yw=="])],
     "special_tokens": [{"rank": 0, "token_str": "[THINK]"}, {"rank": 1, "token_str": "</s>"}],
 }
+WRITES_A_SURROGATE = {
+    "type": "Sequence",
+    "decoders": [{"type": "Fuse"}, {"type": "Replace", "pattern": {"String": "a"}, "content": "\ud800"}],
+}
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 1234\n"
 
 
@@ -195,6 +199,8 @@ def test_cut_files_say_so(tmp_path):
         ("tokenizer_config.json", {"chat_template": 3}, '"chat_template" should be a string'),
         ("generation_config.json", {"eos_token_id": "2"}, '"eos_token_id" should be an integer'),
         ("config.json", [], "should be an object"),
+        ("special_tokens_map.json", b'{"bos_token": "\\ud800"}', "not valid Unicode"),
+        ("tokenizer.json", json.dumps(TOKENIZER | {"decoder": WRITES_A_SURROGATE}).encode(), "not valid Unicode"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -65,7 +65,7 @@ def _read_processor_template(config: dict[str, Any], settings: Settings) -> None
 
 def _read_added_tokens(config: dict[str, Any], settings: Settings) -> None:
     for text, id in config.items():
-        settings.added_tokens[expect(id, int, f"the id of {text!r}")] = AddedToken(text, special=False)
+        settings.added_tokens[expect(id, int, f"the id of {text!r}")] = AddedToken(_spelling(text), special=False)
 
 
 def _read_special_tokens(config: dict[str, Any], settings: Settings) -> None:

@@ -83,6 +83,8 @@ def _stops_early(error: json.JSONDecodeError) -> bool:
 def expect(value: object, kind: type[Value], what: str) -> Value:
     if type(value) is not kind:
         raise Unreadable(f"{what} should be {_KINDS[kind]}, not {reprlib.repr(value)}")
+    if isinstance(value, str):
+        value.encode()  # JSON can escape a lone surrogate, which must not get into any output
     return value
 
 
