@@ -2,6 +2,7 @@
 
 from unspool.formats.arguments import Brace, HeaderJson, JsonObject, NestedXml, NoArguments, Pythonic, Tagged
 from unspool.formats.format import CallSyntax, Channels, Format, ReasoningSyntax
+from unspool.formats.lookup import get_format
 
 __all__ = [
     "Brace",
@@ -15,4 +16,5 @@ __all__ = [
     "Pythonic",
     "ReasoningSyntax",
     "Tagged",
+    "get_format",
 ]

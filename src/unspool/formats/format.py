@@ -67,7 +67,8 @@ class Channels:
 
     A message is reasoning if its channel or recipient is in `reasoning`, and runs to one of `ends`; reasoning
     ends only at the first of them. With a `namespace`, a message to a recipient in it is a call whose body is
-    JSON. Without one, calls are looked for in the body, like anywhere else.
+    JSON. Without one, calls are looked for in the body, like anywhere else. Any other message is content;
+    `content` and `calls` name the channels that the model normally uses, for writing a turn.
     """
 
     start: str
@@ -78,12 +79,15 @@ class Channels:
     channel: str = ""
     constraint: str = ""
     namespace: str = ""
+    content: str = ""
+    calls: str = ""
 
     def __post_init__(self) -> None:
         check_patterns(self, "start", "body", "recipient", marker=True)
         for field in ("channel", "constraint"):
             check_patterns(self, field, marker=bool(getattr(self, field)))
-        check_type(self, "namespace", str)
+        for field in ("namespace", "content", "calls"):
+            check_type(self, field, str)
         freeze_list(self, "reasoning", str)
         freeze_list(self, "ends", str)
         check_pattern(self, "ends", marker=True)

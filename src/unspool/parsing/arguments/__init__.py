@@ -1,0 +1,1 @@
+"""One reader for each way of writing arguments. All turn their syntax into JSON text as it arrives."""

@@ -1,0 +1,89 @@
+"""A value written as raw text, whose type only the schema can tell."""
+
+import re
+from typing import Final, final
+
+from unspool.parsing.arguments.strings import RawText
+from unspool.parsing.arguments.values import JSON, PYTHON, as_json, read_only_value
+from unspool.parsing.characters import END, escape
+from unspool.parsing.scanner import Broken, Reading, Scanner
+from unspool.parsing.schema import ANY, ARRAY, BOOLEAN, FRACTION, INTEGER, NULL, OBJECT, STRING, Schema
+
+_NUMBER: Final = INTEGER | FRACTION
+_TYPE_BY_FIRST_CHARACTER: Final = {
+    "{": OBJECT,
+    **dict.fromkeys("[(", ARRAY),
+    **dict.fromkeys("tTfF", BOOLEAN),
+    **dict.fromkeys("nN", NULL),
+    **dict.fromkeys("0123456789+-.", _NUMBER),
+    '"': STRING,
+}
+_WHOLE_NUMBER: Final = re.compile(r"-?[0-9]+(?:\.0+)?(?:[eE]\+?[0-9]+)?")
+
+
+@final
+class UntypedValue(RawText):
+    """It is held while it could be a literal of an allowed type, and from then on streams as a string.
+
+    `literals` are the types that it may be a literal of. With `python` those include Python's spellings.
+    """
+
+    def __init__(self, out: list[str], literals: int, python: bool = True) -> None:
+        super().__init__(out)
+        self._literals = literals
+        self._python = python
+        self._literal: list[str] = []
+        self._scanner: Scanner | None = None
+        self._reading: Reading[None] | None = None
+        if literals:
+            self._scanner = Scanner()
+            self._reading = self._read_literal(self._scanner)
+        else:
+            out.append('"')
+
+    def add(self, text: str) -> None:
+        if self._scanner is None:
+            super().add(text)
+        else:
+            self._scanner.push(text)
+            self._advance()
+
+    def close(self) -> None:
+        if self._scanner is not None:
+            self._scanner.finish(cut=False)
+            self._advance()
+        scanner = self._scanner
+        if scanner is None:
+            super().close()
+            return
+        # Where JSON and Python both read the text but differ, as on `\/`, JSON is meant.
+        raw = "".join(scanner.pieces)
+        self.out.append(("\\" in raw and as_json(raw, JSON)) or "".join(self._literal))
+
+    def _advance(self) -> None:
+        scanner, reading = self._scanner, self._reading
+        if scanner is None or reading is None:
+            return
+        try:
+            next(reading, None)
+        except Broken:
+            self.out.append('"' + escape("".join(scanner.pieces)))
+            self._scanner = self._reading = None
+
+    def _read_literal(self, scanner: Scanner) -> Reading[None]:
+        while scanner.skip_space():
+            yield
+        first = scanner.peek()
+        kind = 0 if first == END else _TYPE_BY_FIRST_CHARACTER.get(chr(first), 0)
+        if not kind & self._literals:
+            raise Broken("no allowed literal starts like this")
+        yield from read_only_value(scanner, self._literal, PYTHON if self._python else JSON)
+        if kind == _NUMBER and not self._literals & FRACTION and not _WHOLE_NUMBER.fullmatch(self._literal[0]):
+            raise Broken("the number is not whole")
+
+
+def typed_by(schema: Schema, out: list[str]) -> UntypedValue:
+    """With a schema, a literal of an allowed type other than string wins. With none, valid JSON does."""
+    if schema.known():
+        return UntypedValue(out, schema.types() & ~STRING)
+    return UntypedValue(out, ANY, python=False)

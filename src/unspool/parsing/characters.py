@@ -1,0 +1,44 @@
+"""Character classes and JSON escaping. Characters are code points, which compile to machine integers."""
+
+from json.encoder import encode_basestring
+from typing import Final
+
+END: Final = -1
+NEWLINE: Final = 10
+QUOTE: Final = 34
+BACKSLASH: Final = 92
+
+SPACES: Final = " \t\n\r"
+
+
+def is_space(char: int) -> bool:
+    return char <= 32 and (char == 32 or char == 10 or char == 9 or char == 13)
+
+
+def is_digit(char: int) -> bool:
+    return 48 <= char <= 57
+
+
+def is_letter(char: int) -> bool:
+    return 97 <= char <= 122 or 65 <= char <= 90
+
+
+def is_hex_digit(char: int) -> bool:
+    return is_digit(char) or 97 <= char <= 102 or 65 <= char <= 70
+
+
+def is_name_character(char: int) -> bool:
+    return is_letter(char) or is_digit(char) or (char > 32 and (chr(char) in "_-.:/@$#+?" or chr(char).isalnum()))
+
+
+def escape(text: str) -> str:
+    """The text as it stands between the quotes of a JSON string."""
+    for index in range(len(text)):
+        char = ord(text[index])
+        if char < 32 or char == QUOTE or char == BACKSLASH:
+            return encode_basestring(text)[1:-1]
+    return text
+
+
+def quote(text: str) -> str:
+    return encode_basestring(text)

@@ -1,0 +1,157 @@
+"""A position in text that is still arriving.
+
+The readers are generators that `yield` when they need more text than there is, and go on from the same spot
+when it comes. So each is written as if it had the whole output, and cannot tell how that was cut into feeds.
+The cursor's methods never wait themselves; those that may have to say so, and the caller yields:
+
+    while cursor.waiting():
+        yield
+
+Offsets count characters from the start of the output. They are negative in the replayed end of the prompt.
+"""
+
+from typing import Final
+
+from unspool.parsing.characters import END, is_space
+from unspool.parsing.markers import Lookout, Word
+
+NO: Final = 0
+YES: Final = 1
+MAYBE: Final = 2
+
+_UNLIMITED: Final = 1 << 60
+
+
+class Cursor:
+    def __init__(self, prefix: str = "") -> None:
+        # The window: what the last feed brought, after whatever was still unread.
+        self.text = prefix
+        self.position = 0
+        self.end = len(prefix)
+        self.base = -len(prefix)
+        # All the text, as it was fed. It is read again only to go back or to quote a problem.
+        self.pieces = [prefix]
+        self.length = 0
+        # The offsets at which a marker token starts, or text that may stand for one.
+        self.token_starts: set[int] = set()
+        self.closed = False  # nothing more will come into view
+        self.starved = False  # a reader wanted more than will ever come
+        self.finished = False
+        self.cut = False
+        self._limit = _UNLIMITED
+
+    def push(self, piece: str) -> None:
+        self.pieces.append(piece)
+        self.length += len(piece)
+        self.base += self.position
+        self.text = piece if self.position == len(self.text) else self.text[self.position :] + piece
+        self.position = 0
+        self._frame()
+
+    def finish(self, cut: bool) -> None:
+        self.finished = True
+        self.cut = cut
+        self._frame()
+
+    def limit(self, offset: int = _UNLIMITED) -> None:
+        """Hide the text from `offset` on, so that a reader fails there however the feeds were cut."""
+        self._limit = offset
+        self._frame()
+
+    def limited(self) -> bool:
+        return self.length >= self._limit
+
+    def _frame(self) -> None:
+        if self.length < self._limit:
+            self.end = len(self.text)
+            self.closed = self.finished
+        else:
+            self.end = self._limit - self.base
+            self.closed = True
+
+    def offset(self) -> int:
+        return self.base + self.position
+
+    def waiting(self) -> bool:
+        return self.position == self.end and not self.closed
+
+    def peek(self) -> int:
+        """The next character, or END. Call it only when not `waiting`."""
+        if self.position < self.end:
+            return ord(self.text[self.position])
+        self.starved = True
+        return END
+
+    def skip(self, count: int = 1) -> None:
+        self.position += count
+
+    def take(self, count: int) -> str:
+        start = self.position
+        self.position += count
+        return self.text if count == len(self.text) else self.text[start : self.position]
+
+    def space_ahead(self) -> int:
+        """How much whitespace is in view at the cursor."""
+        index = self.position
+        while index < self.end and is_space(ord(self.text[index])):
+            index += 1
+        return index - self.position
+
+    def take_until(self, lookout: Lookout) -> str:
+        """Take the text in view up to where one of the lookout's words starts, or may."""
+        text, suspects, end = self.text, lookout.suspects, self.end
+        index = self.position
+        while index < end:
+            char = ord(text[index])
+            if suspects[char & 0xFF] and self._stops_at(index, char, lookout):
+                break
+            index += 1
+        return self.take(index - self.position)
+
+    def undecided(self, lookout: Lookout) -> bool:
+        """Whether the text in view ends in what may become one of the lookout's words."""
+        for word in lookout.words:
+            if self.probe(word) == MAYBE:
+                return True
+        return False
+
+    def _stops_at(self, index: int, char: int, lookout: Lookout) -> bool:
+        for word in lookout.words:
+            if word.first == char and self._compare(word, index) != NO:
+                return True
+        return lookout.any_text and not is_space(char)
+
+    def probe(self, word: Word) -> int:
+        """Whether the word is next: YES, NO or, until more comes, MAYBE."""
+        found = self._compare(word, self.position)
+        if found == MAYBE and self.closed:
+            self.starved = True
+            return NO
+        return found
+
+    def _compare(self, word: Word, start: int) -> int:
+        count = min(len(word.text), self.end - start)
+        for index in range(count):
+            if ord(self.text[start + index]) != ord(word.text[index]):
+                return NO
+        for index in word.tokens:
+            if index < count and self.base + start + index not in self.token_starts:
+                return NO
+        return YES if count == len(word.text) else MAYBE
+
+    def seek(self, offset: int) -> None:
+        if offset < self.base:
+            self.text = self.slice(offset, self.base) + self.text
+            self.base = offset
+            self._frame()
+        self.position = offset - self.base
+
+    def slice(self, start: int, end: int) -> str:
+        """The text between two offsets, or as much of it as there is."""
+        if start >= self.base:
+            return self.text[start - self.base : end - self.base]
+        first, offset = len(self.pieces), self.length
+        while offset > start and first > 0:
+            first -= 1
+            offset -= len(self.pieces[first])
+        return "".join(self.pieces[first:])[max(start - offset, 0) : max(end - offset, 0)]

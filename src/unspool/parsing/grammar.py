@@ -1,0 +1,143 @@
+"""A format prepared for the machine. This is done once, and all streams share the result."""
+
+from functools import lru_cache
+from typing import final
+
+from unspool.formats import patterns
+from unspool.formats.arguments import Brace, HeaderJson, JsonObject, NestedXml, Pythonic, Tagged
+from unspool.formats.format import CallSyntax, Format
+from unspool.parsing.arguments.brace import BraceReader
+from unspool.parsing.arguments.header_json import HeaderJsonReader
+from unspool.parsing.arguments.json_object import JsonObjectReader
+from unspool.parsing.arguments.nested_xml import NestedXmlReader
+from unspool.parsing.arguments.pythonic import PythonicReader
+from unspool.parsing.arguments.reader import Reader
+from unspool.parsing.arguments.surroundings import Surroundings
+from unspool.parsing.arguments.tagged import TaggedReader
+from unspool.parsing.headers import HeaderGrammar
+from unspool.parsing.markers import Lookout, Marker, Word
+from unspool.parsing.prompts import PromptReader
+
+
+@final
+class CallRule:
+    def __init__(self, syntax: CallSyntax, tokens: tuple[str, ...]) -> None:
+        self.head = Marker(syntax.head, tokens)
+        self.tail = Marker(syntax.tail, tokens)
+        around = Surroundings(Marker(syntax.open, tokens), self.head, self.tail, Marker(syntax.close, tokens))
+        self.reader = _reader(syntax, around, tokens)
+        # What must follow the head for it to count. A head that ends in fixed text and tags speaks for itself.
+        self.sequels = self.reader.openers if self.reader.quotes_strings or self.head.last is None else []
+        self.lead = self.reader.openers[0] if self.head.empty else self.head.lead
+        self.marked = is_marker(syntax.head)
+
+
+@final
+class RunRule:
+    """A run of calls: the syntaxes that share an `open` and a `close`."""
+
+    def __init__(self, syntaxes: list[CallSyntax], tokens: tuple[str, ...]) -> None:
+        first = syntaxes[0]
+        self.open = Marker(first.open, tokens)
+        self.separator = Marker(first.separator, tokens)
+        self.close = Marker(first.close, tokens)
+        self.calls = [CallRule(syntax, tokens) for syntax in syntaxes]
+        self.marked = is_marker(first.open + first.head)
+        self.single = self.open.empty and self.separator.empty and self.close.empty
+        # The words that can start the run; None stands for a call that starts with its name.
+        self.leads = [rule.lead for rule in self.calls if self.open.empty or rule.marked]
+        if not self.open.empty:
+            self.leads.append(self.open.lead)
+
+
+@final
+class Grammar:
+    """`tokens` are the vocabulary's spellings of parts of markers. Without `calls`, call syntax is text."""
+
+    def __init__(self, format: Format, calls: bool, tokens: tuple[str, ...] = ()) -> None:
+        reasoning, channels = format.reasoning, format.channels
+        self.call_id = format.call_id
+        self.reads_calls = calls
+        self.prompt_reader = PromptReader(format, calls)
+        self.token_firsts = "".join({token[0] for token in tokens})
+
+        self.reasoning_open = _markers([reasoning.open] if reasoning else [], tokens)
+        self.reasoning_close = _markers([reasoning.close] if reasoning else [], tokens)
+        self.content_open = _markers(list(format.content_open), tokens)
+        self.noise = _markers(list(format.noise), tokens)
+        self.ends = _markers(list(format.end), tokens)
+        self.runs = _runs(format, tokens) if calls else []
+        self.reasoning_enders = self.reasoning_close + self.content_open
+        self.header: HeaderGrammar | None = None
+        self.addressed_call: RunRule | None = None
+        header_leads: list[Word | None] = []
+        in_content = _leads(self.noise)
+        if channels is not None:
+            self.header = header = HeaderGrammar(channels, tokens)
+            self.addressed_call = RunRule([CallSyntax(HeaderJson(), head="{name}")], tokens)
+            self.reasoning_enders.append(header.ends[0])
+            self.noise += header.ends
+            in_content = _leads([*self.noise, header.start])
+            header_leads = _leads([header.channel, header.recipient, header.body])
+
+        closers = self.reasoning_close + [run.close for run in self.runs]
+        closers += [rule.tail for run in self.runs for rule in run.calls]
+        self.closing_tags = [marker.last for marker in closers if marker.last is not None and marker.last.is_tag]
+        marked_calls = [lead for run in self.runs if run.marked for lead in run.leads]
+        all_calls = [lead for run in self.runs for lead in run.leads]
+        in_content += all_calls
+        after_marker = in_content + header_leads + _leads(self.content_open) + [*self.closing_tags]
+        before_content = after_marker + _leads(self.reasoning_open + self.reasoning_close)
+        starts_with_name = None in all_calls
+        ends = _leads(self.ends)
+
+        self.pads_start = bool(before_content)
+        self.pads_end = any([lead is not None for lead in in_content])
+        self.in_reasoning = Lookout(_leads(self.reasoning_enders) + marked_calls + ends)
+        self.before_reasoning = Lookout([*self.in_reasoning.words, *_leads(self.reasoning_open)])
+        self.in_content = Lookout(in_content + ends)
+        self.after_marker = Lookout(after_marker + ends, starts_with_name)
+        self.before_content = Lookout(before_content + ends, starts_with_name)
+
+
+@lru_cache(maxsize=256)
+def grammar_for_text(format: Format, calls: bool) -> Grammar:
+    return Grammar(format, calls)
+
+
+def is_marker(pattern: str) -> bool:
+    """Whether text that starts like this announces a call, as a bracket or a bare name does not."""
+    lead = patterns.lead(pattern)
+    return bool(lead.strip("[(")) and not lead.lstrip("[").startswith("{")
+
+
+def _runs(format: Format, tokens: tuple[str, ...]) -> list[RunRule]:
+    groups: dict[tuple[str, str, bool], list[CallSyntax]] = {}
+    for syntax in format.calls:
+        groups.setdefault((syntax.open, syntax.close, is_marker(syntax.open + syntax.head)), []).append(syntax)
+    return [RunRule(syntaxes, tokens) for syntaxes in groups.values()]
+
+
+def _reader(syntax: CallSyntax, around: Surroundings, tokens: tuple[str, ...]) -> Reader:
+    arguments = syntax.arguments
+    if isinstance(arguments, JsonObject):
+        return JsonObjectReader(arguments)
+    if isinstance(arguments, HeaderJson):
+        return HeaderJsonReader()
+    if isinstance(arguments, Tagged):
+        return TaggedReader(arguments, around, tokens)
+    if isinstance(arguments, NestedXml):
+        return NestedXmlReader(arguments, around, tokens)
+    if isinstance(arguments, Pythonic):
+        return PythonicReader()
+    if isinstance(arguments, Brace):
+        return BraceReader(arguments, tokens)
+    return Reader([])
+
+
+def _markers(found: list[str], tokens: tuple[str, ...]) -> list[Marker]:
+    return [Marker(pattern, tokens) for pattern in found]
+
+
+def _leads(markers: list[Marker]) -> list[Word | None]:
+    return [marker.lead for marker in markers if not marker.empty]

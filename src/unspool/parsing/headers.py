@@ -1,0 +1,76 @@
+"""The header of a channel format's message. Templates show one order of its parts; models use several."""
+
+from typing import Final, final
+
+from unspool.formats.format import Channels
+from unspool.parsing.characters import END
+from unspool.parsing.markers import Lookout, Marker
+from unspool.parsing.scanner import Broken, Reading, Scanner
+
+_MAX_PARTS: Final = 8
+_CONTENT_TYPE: Final = Marker("{_}")
+
+
+@final
+class Header:
+    def __init__(self, is_reasoning: bool, recipient: str, tool: str) -> None:
+        self.is_reasoning = is_reasoning
+        self.recipient = recipient  # set only where the format has a namespace for tools
+        self.tool = tool  # set only if the recipient is in it
+
+
+@final
+class HeaderGrammar:
+    def __init__(self, channels: Channels, tokens: tuple[str, ...]) -> None:
+        self.start = Marker(channels.start, tokens)
+        self.body = Marker(channels.body, tokens)
+        self.recipient = _named(channels.recipient, tokens)
+        self.channel = _named(channels.channel, tokens)
+        self.ends = [Marker(pattern, tokens) for pattern in channels.ends]
+        self._end_lookout = Lookout([marker.lead for marker in self.ends])
+        self._constraint = _named(channels.constraint, tokens)
+        self._reasoning = channels.reasoning
+        self._namespace = channels.namespace
+
+    def read(self, scanner: Scanner) -> Reading[Header | None]:
+        """Take the header at the cursor, which is past `start`. Give None if the text is no attempt at one."""
+        mark = scanner.mark()
+        channel = recipient = ""
+        typed = False
+        for _ in range(_MAX_PARTS):
+            if (yield from scanner.match(self.body)):
+                return self._header(channel, recipient)
+            if not self.channel.empty and (yield from scanner.match(self.channel)):
+                channel = scanner.name
+            elif (yield from scanner.match(self.recipient)):
+                recipient = recipient or scanner.name
+            elif not channel and not recipient:
+                break
+            elif self._constraint.empty or not (yield from scanner.match(self._constraint)):
+                if typed or not (yield from scanner.match(_CONTENT_TYPE)):
+                    break
+                typed = True
+        if channel or (recipient and scanner.starved):
+            raise Broken("a message's header does not end")
+        scanner.restore(mark)
+        return None
+
+    def skip_body(self, scanner: Scanner) -> Reading[None]:
+        while True:
+            scanner.take_until(self._end_lookout)
+            if scanner.waiting():
+                yield
+            elif scanner.peek() == END or (yield from scanner.match_any(self.ends)):
+                return
+            else:
+                scanner.skip()
+
+    def _header(self, channel: str, recipient: str) -> Header:
+        if not recipient or not self._namespace:
+            return Header(channel in self._reasoning or recipient in self._reasoning, "", "")
+        in_namespace = recipient.startswith(self._namespace)
+        return Header(False, recipient, recipient[len(self._namespace) :] if in_namespace else "")
+
+
+def _named(pattern: str, tokens: tuple[str, ...]) -> Marker:
+    return Marker(pattern + "{name}" if pattern else "", tokens)

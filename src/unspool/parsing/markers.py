@@ -1,0 +1,85 @@
+"""A format's patterns, prepared for matching."""
+
+import re
+from typing import Final, final
+
+from unspool.formats import patterns
+
+_TAG: Final = r"(?:<[^<>]+>|\[/?[A-Z_]+\])"
+_TAG_AND_TEXT: Final = re.compile(rf"({_TAG})([^<>]+)|([^<>]+)({_TAG})")
+
+
+@final
+class Word:
+    """Fixed text. `tokens` are the offsets in it at which one of the vocabulary's marker tokens must start."""
+
+    def __init__(self, text: str, tokens: list[int] | None = None) -> None:
+        self.text = text
+        self.first = ord(text[0])
+        self.tokens = tokens or []
+        self.is_tag = len(text) > 2 and text[0] in "<[]" and text[-1] in ">]"
+
+
+@final
+class Step:
+    """One part of a marker: a word, or else a hole, which runs at most to the word `until`."""
+
+    def __init__(self, word: Word | None, hole: str = "") -> None:
+        self.word = word
+        self.hole = hole
+        self.until: Word | None = None
+        self.takes_any_text = False
+
+
+@final
+class Marker:
+    """A pattern as steps. `tokens` are the spellings of the vocabulary's tokens that are parts of markers."""
+
+    def __init__(self, pattern: str, tokens: tuple[str, ...] = ()) -> None:
+        starts = token_starts(pattern, tokens)
+        self.steps: list[Step] = []
+        for offset, piece in patterns.pieces(pattern):
+            if patterns.HOLE.fullmatch(piece):
+                self.steps.append(Step(None, piece[1:-1]))
+                continue
+            for text in _split_off_tag(piece):
+                self.steps.append(Step(Word(text, [at - offset for at in starts if 0 <= at - offset < len(text)])))
+                offset += len(text)
+        for index in range(len(self.steps) - 1):
+            step, until = self.steps[index], self.steps[index + 1].word
+            if step.hole and until is not None:
+                step.until = until
+                # Text that is delimited on both sides can be anything; a bare name has to look like one.
+                step.takes_any_text = index > 0 and (step.hole == "key" or until.text[0] in "\"'")
+        self.empty = not self.steps
+        self.lead = self.steps[0].word if self.steps else None
+        self.last = self.steps[-1].word if self.steps else None
+        # `>>>all\n` must not match the start of `>>>allocate`.
+        self.ends_word = pattern[-1:].isspace() and pattern.rstrip()[-1:].isalnum()
+
+
+@final
+class Lookout:
+    """The words at which a run of plain text has to stop; with `any_text`, it stops at all but whitespace."""
+
+    def __init__(self, words: list[Word | None], any_text: bool = False) -> None:
+        self.words = list({word.text: word for word in words if word is not None}.values())
+        self.any_text = any_text
+        firsts = {word.first & 0xFF for word in self.words}
+        # Indexed by a character's low byte, so that nearly every character is passed with one look-up.
+        self.suspects = bytes([any_text or low in firsts for low in range(256)])
+
+
+def token_starts(pattern: str, tokens: tuple[str, ...]) -> dict[int, str]:
+    """Where a tokenizer would cut `tokens` out of the pattern: leftmost first, then longest."""
+    blanked = patterns.HOLE.sub(lambda hole: "\0" * len(hole[0]), pattern)
+    present = sorted([token for token in tokens if token in blanked], key=len, reverse=True)
+    if not present:
+        return {}
+    return {found.start(): found[0] for found in re.finditer("|".join(map(re.escape, present)), blanked)}
+
+
+def _split_off_tag(word: str) -> list[str]:
+    """`<|call>call:` is a tag and a word: whitespace may part them, and the tag may be doubled."""
+    parts = _TAG_AND_TEXT.fullmatch(word)
+    return [word] if parts is None else [part for part in parts.groups() if part]

@@ -1,0 +1,67 @@
+"""Text in, events and a message out."""
+
+from typing import final
+
+from unspool.errors import InputError
+from unspool.events import Event
+from unspool.formats.format import Format
+from unspool.message import FinishReason, Message
+from unspool.parsing.grammar import grammar_for_text
+from unspool.parsing.machine import Machine
+from unspool.parsing.settings import already_finished, as_hold, as_text, is_cut
+from unspool.parsing.sink import EventSink
+from unspool.parsing.tools import Tools
+
+
+@final
+class MessageParser:
+    """Reads one output, in pieces of any size.
+
+    `tools` are OpenAI tool definitions: None if they are unknown, and empty if none were offered. The end of
+    `prompt` says whether the output starts in reasoning or inside a call. A call is sent whole, unless it runs
+    past `hold` characters; then its arguments stream. None holds every call.
+    """
+
+    # Arguments are `object` because compiled code would answer a wrong type with a bare TypeError.
+    def __init__(self, format: object, tools: object = None, prompt: object = "", hold: object = 512) -> None:
+        if not isinstance(format, Format):
+            raise InputError(f"format must be a Format, such as get_format(calls='hermes'), not {format!r}")
+        offered = Tools(tools)
+        text = as_text("" if prompt is None else prompt, "prompt")
+        grammar = grammar_for_text(format, offered.any())
+        counted = grammar.prompt_reader.counted_marker
+        self._sink = EventSink()
+        self._machine = Machine(
+            grammar, self._sink, offered, text or None, as_hold(hold), [], text.count(counted) if counted else 0
+        )
+        self._finish_reason: FinishReason | None = None
+
+    def feed(self, text: object) -> list[Event]:
+        if self._finish_reason is not None:
+            raise already_finished()
+        self._machine.push(as_text(text, "text"))
+        self._machine.flush()
+        return self._sink.drain()
+
+    def finish(self, finish_reason: object = "stop") -> list[Event]:
+        """End the output, with "stop" or "length", and release all that was held."""
+        cut = is_cut(finish_reason)
+        if self._finish_reason is None:
+            self._machine.finish(cut)
+            self._finish_reason = self._machine.finish_reason()
+        return self._sink.drain()
+
+    @property
+    def message(self) -> Message:
+        """The message so far; after `finish`, all of it."""
+        return self._machine.message(self._finish_reason, [])
+
+
+def parse(
+    text: object, format: object, tools: object = None, prompt: object = "", finish_reason: object = "stop"
+) -> Message:
+    """The message in a whole output."""
+    parser = MessageParser(format, tools, prompt, None)
+    parser.feed(text)
+    parser.finish(finish_reason)
+    return parser.message

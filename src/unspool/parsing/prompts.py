@@ -1,0 +1,89 @@
+"""Reading from the end of a prompt where the output starts: in content, in reasoning or inside a call.
+
+The answer is a piece of the prompt, from the marker that is still open. The machine replays it before the
+output and sends none of it, and so arrives in the right state by its usual rules.
+"""
+
+import re
+from collections.abc import Iterable
+
+from unspool.formats import patterns
+from unspool.formats.format import Format
+
+# What parts turns in the templates that we know of. It keeps a user's `<think>` from opening the answer's.
+_TURN_MARKER = re.compile(
+    r"<[|｜][^<>\s]{1,48}>|<[^<>\s]{1,48}\|>|\[/?INST\]|</?s>|</?(?:assistant|role|[a-z_]{1,24}_turn)>"
+)
+_FIRST_LOOK = 256
+# A turn's opening lines name the role and end in punctuation; a marker in mid-sentence is only mentioned.
+_ROLE_BEFORE = re.compile(r"(?:^|[\n>\]:：])[ \t]*\Z")
+_UNMARKED_CALL = re.compile(r"\s*\w*\s*(?=[\[{])")
+
+
+class PromptReader:
+    def __init__(self, format: Format, calls: bool) -> None:
+        reasoning = format.reasoning
+        syntaxes = format.calls if calls else ()
+        entries = [syntax.open.strip() or syntax.head for syntax in syntaxes]
+        marked = [entry for entry in entries if len(patterns.lead(entry)) > 1]
+        self._unmarked = len(marked) < len(entries)
+        self._entry = _any_of([*marked, *format.content_open], partly=True)
+        self._header = _any_of([format.channels.start] if format.channels else [])
+        self._opener = _any_of([reasoning.open] if reasoning else [])
+        self._closer = _any_of([reasoning.close, *format.content_open] if reasoning else [])
+        self._end = _any_of(format.end)
+        self._markers = "\n".join(format.markers)
+        self._without_prompt = reasoning.open if reasoning and reasoning.starts_open else ""
+        self._counted = patterns.lead(syntaxes[0].head) if syntaxes and "{index}" in format.call_id else ""
+
+    @property
+    def counted_marker(self) -> str:
+        """The text that stands once in each earlier call, if call ids are counted across the conversation."""
+        return self._counted
+
+    def replay(self, prompt: str | None) -> str:
+        """What to replay of a prompt, or of its end. None is no prompt."""
+        if prompt is None:
+            return self._without_prompt
+        turn = self._last_turn(prompt)
+        if header := _last(self._header, turn):
+            return turn[header.start() :]
+        opener, closer = _last(self._opener, turn), _last(self._closer, turn)
+        if opener and not (closer and closer.start() >= opener.end()):
+            at_end = not turn[opener.end() :].strip()
+            if at_end or _ROLE_BEFORE.search(turn[: opener.start()][-32:]):
+                return turn[opener.start() :]
+        if closer and closer.end() == len(turn):
+            return closer[0]
+        entry = _last(self._entry, turn)
+        if entry and not (closer and closer.start() > entry.start()):
+            return turn[entry.start() :]
+        unmarked = _UNMARKED_CALL.match(turn, closer.end() if closer else 0) if self._unmarked else None
+        return turn[unmarked.end() :] if unmarked else ""
+
+    def _last_turn(self, prompt: str) -> str:
+        length = _FIRST_LOOK
+        while True:
+            tail = prompt[-length:]
+            ends = [found.end() for found in _TURN_MARKER.finditer(tail) if found[0] not in self._markers]
+            if self._end:
+                ends += [found.end() for found in self._end.finditer(tail) if found[0] not in self._markers]
+            if ends or length >= len(prompt) or _last(self._header, tail):
+                return tail[max(ends, default=0) :]
+            length *= 8
+
+
+def _any_of(markers: Iterable[str], partly: bool = False) -> re.Pattern[str] | None:
+    """Finds the markers up to their first hole; with `partly`, also a marker's first words at the very end."""
+    choices = []
+    for marker in markers:
+        first, *rest = [re.escape(word) for word in patterns.HOLE.split(marker)[0].split()]
+        choices.append(first + "".join(rf"\s*(?:{word}|\Z)" if partly else rf"\s*{word}" for word in rest))
+    return re.compile("|".join(choices)) if choices else None
+
+
+def _last(pattern: re.Pattern[str] | None, text: str) -> re.Match[str] | None:
+    last = None
+    for last in pattern.finditer(text) if pattern else ():  # noqa: B007
+        pass
+    return last

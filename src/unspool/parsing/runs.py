@@ -1,0 +1,239 @@
+"""Reading a run of calls: the markers around and between them, and what to do when they are wrong."""
+
+import re
+from typing import Final, final
+
+from unspool.parsing.characters import END
+from unspool.parsing.draft import Draft
+from unspool.parsing.grammar import CallRule, RunRule
+from unspool.parsing.limits import MAX_CALL_LENGTH, MAX_STRAY_LENGTH
+from unspool.parsing.markers import Word
+from unspool.parsing.scanner import Broken, Note, Reading, Scanner
+from unspool.parsing.tools import Tools
+from unspool.parsing.transcript import Transcript
+
+# After these a bracket is part of some JSON or code, and not the start of a call with no marker.
+_INSIDE_DATA: Final = re.compile(r"""(?:[\[(=]|":|["'\d\]}],)\s*\Z|`\Z""")
+_INSIDE_WORD: Final = re.compile(r"[\w\])]\Z")
+_LOOK_BACK: Final = 32
+
+
+@final
+class RunReader:
+    """Reads one run, which starts at `start`.
+
+    Calls go to the `transcript`. Without one the run is only tried out, as a rehearsal is. The text from
+    `claimed` to the cursor is what no call accounts for.
+    """
+
+    def __init__(self, scanner: Scanner, tools: Tools, run: RunRule, start: int, transcript: Transcript | None) -> None:
+        self.run = run
+        self.claimed = start
+        self.recognised = run.marked  # the text was meant as a call, whatever came of it
+        self.failure = ""
+        self.too_long = False
+        self.has_unquoted_values = False
+        self.last_rule = run.calls[0]
+        self._scanner = scanner
+        self._tools = tools
+        self._start = start
+        self._transcript = transcript
+        self._count = 0
+        self._draft: Draft | None = None
+        self._unconfirmed: list[Draft] = []  # in a list with no marker, calls count only once it is closed
+
+    def read(self, addressee: str = "") -> Reading[None]:
+        """Read from the run's start, or else the arguments of a call to the `addressee` that a header named."""
+        scanner = self._scanner
+        scanner.slips.clear()
+        try:
+            if addressee:
+                self.recognised = True
+                yield from self._read_call(self.run.calls[0], self._start, addressee, "", True)
+            else:
+                yield from self._read_run()
+            self._commit()
+        except Broken as broken:
+            self.failure = str(broken)
+        if self.failure:
+            self._give_up()
+
+    def _give_up(self) -> None:
+        scanner = self._scanner
+        if scanner.starved:
+            scanner.position = scanner.end
+            self.too_long = scanner.limited()
+        if self.too_long:
+            self.failure = f"the call is longer than {MAX_CALL_LENGTH} characters"
+        scanner.limit()
+        scanner.slips.clear()
+        self.recognised = self.recognised or bool(self._unconfirmed) or bool(self._draft and self._draft.recognised())
+        if self._transcript is not None:
+            self._transcript.drop_call()
+
+    def _read_run(self) -> Reading[None]:
+        scanner, run = self._scanner, self.run
+        opened = yield from scanner.match(run.open)
+        while True:
+            before = scanner.mark()
+            scanner.starved = False
+            if self._count:
+                yield from scanner.match(run.separator)
+            while scanner.skip_space():
+                yield
+            start = scanner.offset() if self._count else self._start
+            rule = yield from match_head(scanner, run)
+            if rule is not None:
+                if not opened and not self._count:
+                    scanner.repaired(start, "the opening marker is missing")
+                yield from self._read_call(rule, start, scanner.name, scanner.id, run.marked)
+                if run.single:
+                    return
+            elif run.close.empty and self._count:
+                scanner.restore(before)
+                return
+            elif not run.close.empty and (self._count or run.marked) and (yield from scanner.match(run.close)):
+                if not self._count:
+                    scanner.slips.append(Note("stray", self._start, scanner.offset(), "the markers hold no call"))
+                return
+            elif not (opened and (yield from self._skip_stray_text())):
+                yield from self._end_unclosed(before.offset)
+                return
+
+    def _end_unclosed(self, last_end: int) -> Reading[None]:
+        """Neither a call nor the closer is next. Calls that are complete stay so."""
+        scanner, run = self._scanner, self.run
+        if not self._count:
+            raise Broken("no call follows the opening marker")
+        if not run.marked:
+            raise Broken("the list is not closed")
+        if scanner.starved and scanner.cut:
+            if scanner.position < scanner.end:
+                raise Broken("the next marker is not complete")
+            return
+        if not (yield from scanner.turn_ends(run.close)):
+            scanner.seek(last_end)
+        scanner.repaired(self._start, "the closing marker is missing")
+
+    def _skip_stray_text(self) -> Reading[bool]:
+        """Pass a little text that stands in the run, if the run goes on after it."""
+        scanner, run = self._scanner, self.run
+        heads = [rule.head.lead for rule in run.calls if rule.marked]
+        if not heads:
+            return False
+        for head in heads:
+            if head is not None and (yield from scanner.sees(head)) and not (yield from scanner.follows(run.open)):
+                scanner.skip(len(head.text))
+                raise Broken("a call's head cannot be read")
+        mark, starved = scanner.mark(), scanner.starved
+        for _ in range(MAX_STRAY_LENGTH):
+            while scanner.waiting():
+                yield
+            if scanner.peek() == END or (
+                (yield from scanner.sees(run.open.lead)) and (yield from scanner.follows(run.open))
+            ):
+                break
+            scanner.skip()
+            if (yield from sees_any(scanner, [*heads, run.close.lead] if self._count else heads)):
+                scanner.slips.append(Note("stray", mark.offset, scanner.offset(), "text stands between call markers"))
+                return True
+        scanner.restore(mark)
+        scanner.starved = starved
+        return False
+
+    def _read_call(self, rule: CallRule, start: int, name: str, written_id: str, marked: bool) -> Reading[None]:
+        scanner, run = self._scanner, self.run
+        self.last_rule = rule
+        self.has_unquoted_values = self.has_unquoted_values or not rule.reader.quotes_strings
+        self._draft = draft = Draft(start, self._tools, marked)
+        draft.written_id = written_id
+        if name:
+            draft.set_name(name)
+        if self._transcript is not None and not self._unconfirmed:
+            self._transcript.draft = draft
+        scanner.limit(scanner.offset() + MAX_CALL_LENGTH)
+        yield from rule.reader.read(scanner, draft)
+        if not (yield from scanner.match(rule.tail)):
+            goes_on = (yield from scanner.follows(run.close)) or (yield from scanner.follows(run.open))
+            if not (goes_on or (yield from scanner.follows(rule.head)) or (yield from scanner.turn_ends(rule.tail))):
+                raise Broken("the call's closing marker was expected")
+            scanner.repaired(start, "the call's closing marker is missing")
+        scanner.limit()
+        draft.end = scanner.offset()
+        self._draft = None
+        self._count += 1
+        self._unconfirmed.append(draft)
+        if marked or run.close.empty:
+            self._commit()
+
+    def _commit(self) -> None:
+        scanner, transcript = self._scanner, self._transcript
+        if transcript is not None:
+            for draft in self._unconfirmed:
+                transcript.add_call(draft)
+            for slip in scanner.slips:
+                transcript.note(slip)
+        self._unconfirmed.clear()
+        scanner.slips.clear()
+        self.claimed = scanner.offset()
+
+
+def find_run(
+    scanner: Scanner, runs: list[RunRule], tools: Tools, in_reasoning: bool, fresh: bool
+) -> Reading[RunRule | None]:
+    """The run that starts at the cursor, if any. Takes nothing. `fresh`: no text has come since the last marker."""
+    for run in runs:
+        if not run.marked and (in_reasoning or not (fresh or (yield from _may_start_unmarked(scanner, run, tools)))):
+            continue
+        if (yield from scanner.follows(run.open)) or (run.open.empty and (yield from _head_follows(scanner, run))):
+            return run
+    for run in runs:
+        heads = [rule.head.lead for rule in run.calls if rule.marked]
+        if not run.open.empty and (yield from sees_any(scanner, heads)) and (yield from _head_follows(scanner, run)):
+            return run
+    return None
+
+
+def match_head(scanner: Scanner, run: RunRule) -> Reading[CallRule | None]:
+    """Take the head of one of the run's calls, and stop where its arguments start."""
+    for rule in run.calls:
+        mark = scanner.mark()
+        if (yield from scanner.match(rule.head)):
+            if not rule.sequels or (yield from _sequel_follows(scanner, rule)):
+                return rule
+            scanner.restore(mark)
+    return None
+
+
+def sees_any(scanner: Scanner, words: list[Word | None]) -> Reading[bool]:
+    for word in words:
+        if (yield from scanner.sees(word)):
+            return True
+    return False
+
+
+def _sequel_follows(scanner: Scanner, rule: CallRule) -> Reading[bool]:
+    while True:
+        while scanner.skip_space():
+            yield
+        if scanner.peek() == END:
+            return not rule.head.empty
+        for word in rule.sequels:
+            if (yield from scanner.sees(word)):
+                return True
+        if not (yield from scanner.skip_echo()):
+            return False
+
+
+def _head_follows(scanner: Scanner, run: RunRule) -> Reading[bool]:
+    mark = scanner.mark()
+    found = (yield from match_head(scanner, run)) is not None
+    scanner.restore(mark)
+    return found
+
+
+def _may_start_unmarked(scanner: Scanner, run: RunRule, tools: Tools) -> Reading[bool]:
+    if not (yield from sees_any(scanner, run.leads)):
+        return False
+    before = scanner.slice(scanner.offset() - _LOOK_BACK, scanner.offset())
+    return not _INSIDE_DATA.search(before) and (tools.known or not _INSIDE_WORD.search(before))

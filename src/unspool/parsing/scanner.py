@@ -1,0 +1,187 @@
+"""Matching markers at the cursor, with the tolerance that models need."""
+
+from collections.abc import Generator
+from typing import TypeAlias, TypeVar, final
+
+from unspool.message import ProblemKind
+from unspool.parsing.characters import END, NEWLINE, is_name_character
+from unspool.parsing.cursor import MAYBE, YES, Cursor
+from unspool.parsing.limits import MAX_NAME_LENGTH
+from unspool.parsing.markers import Marker, Step, Word
+
+T = TypeVar("T")
+
+# A reader: it yields whenever it needs more text, and in the end returns a T.
+Reading: TypeAlias = Generator[None, None, T]
+
+
+class Broken(Exception):
+    """The text at the cursor cannot continue the call that is being read. The argument says why."""
+
+
+@final
+class Note:
+    """A problem, as offsets."""
+
+    def __init__(self, kind: ProblemKind, start: int, end: int, detail: str) -> None:
+        self.kind: ProblemKind = kind
+        self.start = start
+        self.end = end
+        self.detail = detail
+
+
+@final
+class Mark:
+    """A place to come back to after looking ahead."""
+
+    def __init__(self, offset: int, echo: Word | None, echo_at: int, slips: int) -> None:
+        self.offset = offset
+        self.echo = echo
+        self.echo_at = echo_at
+        self.slips = slips
+
+
+@final
+class Scanner(Cursor):
+    def __init__(self, prefix: str = "", ends: list[Marker] | None = None) -> None:
+        super().__init__(prefix)
+        self._ends = ends or []
+        # What the last marker had in its holes.
+        self.name = ""
+        self.id = ""
+        self.key = ""
+        self.type = ""
+        # The last tag that matched. If it comes again at `_echo_at`, the model has doubled it.
+        self.echo: Word | None = None
+        self._echo_at = 0
+        # Repairs that count only if what is being read turns out to be a call.
+        self.slips: list[Note] = []
+
+    def mark(self) -> Mark:
+        return Mark(self.offset(), self.echo, self._echo_at, len(self.slips))
+
+    def restore(self, mark: Mark) -> None:
+        self.seek(mark.offset)
+        self.echo = mark.echo
+        self._echo_at = mark.echo_at
+        while len(self.slips) > mark.slips:
+            self.slips.pop()
+
+    def repaired(self, start: int, detail: str) -> None:
+        self.slips.append(Note("repaired", start, self.offset(), detail))
+
+    def skip_space(self) -> bool:
+        """Skip the whitespace in view, and say whether to wait and call again."""
+        count = self.space_ahead()
+        if self._echo_at == self.offset():
+            self._echo_at += count
+        self.skip(count)
+        return self.waiting()
+
+    def sees(self, word: Word | None) -> Reading[bool]:
+        """Whether the word stands right at the cursor."""
+        if word is None:
+            return False
+        while self.probe(word) == MAYBE:
+            yield
+        return self.probe(word) == YES
+
+    def skip_echo(self) -> Reading[bool]:
+        """Skip the tag at the cursor if it only repeats the one before."""
+        echo, start = self.echo, self.offset()
+        if echo is None or self._echo_at != start or not (yield from self.sees(echo)):
+            return False
+        self.skip(len(echo.text))
+        self.echo = None
+        self.repaired(start, "a tag is doubled")
+        return True
+
+    def match(self, marker: Marker) -> Reading[bool]:
+        """Take the marker, and any whitespace before it; or else leave the cursor where it was."""
+        mark = self.mark()
+        self.name = self.id = self.key = self.type = ""
+        for step in marker.steps:
+            while True:
+                while self.skip_space():
+                    yield
+                word = step.word
+                if word is None:
+                    if (yield from self._fill(step)):
+                        break
+                else:
+                    while self.probe(word) == MAYBE:
+                        yield
+                    if self.probe(word) == YES:
+                        self.skip(len(word.text))
+                        self.echo = word if word.is_tag else None
+                        self._echo_at = self.offset()
+                        break
+                if not (yield from self.skip_echo()):
+                    self.restore(mark)
+                    return False
+        if marker.ends_word:
+            while self.waiting():
+                yield
+            if is_name_character(self.peek()):
+                self.restore(mark)
+                return False
+        return True
+
+    def match_any(self, markers: list[Marker]) -> Reading[bool]:
+        for marker in markers:
+            if (yield from self.match(marker)):
+                return True
+        return False
+
+    def follows(self, marker: Marker) -> Reading[bool]:
+        """Whether the marker is next, without taking it. An empty marker never is."""
+        mark = self.mark()
+        found = not marker.empty and (yield from self.match(marker))
+        self.restore(mark)
+        return found
+
+    def turn_ends(self, within: Marker) -> Reading[bool]:
+        """Whether the model ends its turn here, or part of the way through a marker that does not match.
+
+        If so, what there is of the marker is taken.
+        """
+        mark, starved = self.mark(), self.starved
+        if (yield from self.match_any(self._ends)):
+            self.restore(mark)
+            return True
+        self.starved = False
+        if not (yield from self.match(within)) and self.starved and not self.cut and not self.limited():
+            self.position = self.end
+            return True
+        self.restore(mark)
+        self.starved = self.starved or starved
+        return False
+
+    def _fill(self, step: Step) -> Reading[bool]:
+        start, until = self.offset(), step.until
+        while True:
+            while self.waiting() or (until is not None and self.probe(until) == MAYBE):
+                yield
+            char = self.peek()
+            if not _fits(step, char) or (until is not None and self.probe(until) == YES):
+                break
+            self.skip()
+            if self.offset() - start > MAX_NAME_LENGTH:
+                return False
+        value = self.slice(start, self.offset()).rstrip()
+        if step.hole == "name":
+            self.name = value
+        elif step.hole == "key":
+            self.key = value
+        elif step.hole == "type":
+            self.type = value
+        elif step.hole == "id":
+            self.id = value
+        return bool(value)
+
+
+def _fits(step: Step, char: int) -> bool:
+    until = step.until
+    if until is None or not step.takes_any_text:
+        return is_name_character(char)
+    return char != END and char != NEWLINE and not (char == until.first and chr(char) in "\"'")

@@ -1,0 +1,114 @@
+"""The message as it takes shape, and the decision of when each part of it goes to the sink."""
+
+from typing import final
+
+from unspool.message import FinishReason, Message, Problem, Span, ToolCall
+from unspool.parsing.call_ids import CallIds
+from unspool.parsing.draft import Draft
+from unspool.parsing.fields import Segment, TextField
+from unspool.parsing.scanner import Note
+from unspool.parsing.sink import Sink
+from unspool.parsing.stops import StopStrings
+
+
+@final
+class Transcript:
+    def __init__(self, sink: Sink, ids: CallIds, stops: list[str], hold: int | None, max_calls: int | None) -> None:
+        self._stops = StopStrings(stops) if stops else None
+        self.reasoning = TextField("reasoning", sink)
+        self.content = TextField("content", sink, self._stops)
+        self.draft: Draft | None = None  # the call being read, if it may stream
+        self.broke_off = False  # a call went out that is not in the message
+        self._sink = sink
+        self._ids = ids
+        self._hold = -1 if hold is None else hold
+        self._max_calls = max_calls
+        self._calls: list[Draft] = []
+        self._announced = 0
+        self._notes: list[Note] = []
+        self._set_aside: list[Segment] = []
+
+    def stream(self, offset: int) -> None:
+        """Send what there is of the current call, if it has run past the hold."""
+        draft = self.draft
+        if draft is None:
+            return
+        if draft.index < 0:
+            named = bool(draft.name) and (draft.marked or bool(draft.arguments))
+            if not (named and 0 <= self._hold < offset - draft.start and offset >= 0 and self._has_room()):
+                return
+            self._announce(draft)
+        self._send_arguments(draft)
+
+    def add_call(self, draft: Draft) -> None:
+        self.draft = None
+        if draft.end <= 0:  # it stands in the prompt
+            return
+        self.content.call()
+        if not self._has_room():
+            self.set_aside(Note("stray", draft.start, draft.end, "the request allows only one call"))
+            return
+        if draft.index < 0:
+            self._announce(draft)
+        self._send_arguments(draft)
+        self._sink.call_end(draft.index, True)
+        draft.arguments = ["".join(draft.arguments)]
+        self._calls.append(draft)
+        if not draft.tools.allows(draft.name):
+            self.note(Note("unknown_tool", draft.start, draft.end, f"no tool called {draft.name!r} was offered"))
+
+    def drop_call(self) -> None:
+        draft, self.draft = self.draft, None
+        if draft is not None and draft.index >= 0:
+            self.broke_off = True
+            self._sink.call_end(draft.index, False)
+
+    def note(self, note: Note) -> None:
+        if note.end > 0 and not self.content.stopped:
+            note.start = max(note.start, 0)
+            self._notes.append(note)
+
+    def set_aside(self, note: Note) -> None:
+        """Note a problem whose text goes to no field."""
+        self.note(note)
+        self._set_aside.append(Segment("problem", note.start, note.end))
+
+    def finish_reason(self, cut: bool) -> FinishReason:
+        if cut and not self.content.stopped:
+            return "length"
+        return "tool_calls" if self._calls else "stop"
+
+    def segments(self) -> list[Segment]:
+        """Where each part of the message stood in the output, in order."""
+        calls = [Segment("tool_call", call.start, call.end, index) for index, call in enumerate(self._calls)]
+        segments = self.reasoning.segments() + self.content.segments() + calls + self._set_aside
+        return sorted(segments, key=lambda segment: segment.start)
+
+    def message(self, output: list[str], finish_reason: FinishReason | None, spans: list[Span]) -> Message:
+        text = "".join(output) if self._notes else ""
+        notes = sorted(self._notes, key=lambda note: note.start)
+        return Message(
+            content="".join(self.content.parts),
+            reasoning="".join(self.reasoning.parts),
+            tool_calls=[ToolCall(call.id, call.name, call.arguments[0]) for call in self._calls],
+            finish_reason=finish_reason,
+            problems=[Problem(note.kind, text[note.start : note.end], note.detail, note.start) for note in notes],
+            stop_string=None if self._stops is None else self._stops.match,
+            spans=spans,
+        )
+
+    def _has_room(self) -> bool:
+        return not self.content.stopped and (self._max_calls is None or len(self._calls) < self._max_calls)
+
+    def _announce(self, draft: Draft) -> None:
+        draft.index = self._announced
+        draft.id = self._ids.next(draft.name, draft.written_id)
+        self._announced += 1
+        self._sink.call_start(draft.index, draft.id, draft.name)
+
+    def _send_arguments(self, draft: Draft) -> None:
+        sent, count = draft.sent, len(draft.arguments)
+        if count > sent:
+            text = draft.arguments[sent] if count == sent + 1 else "".join(draft.arguments[sent:])
+            draft.sent = count
+            self._sink.call_arguments(draft.index, text)
