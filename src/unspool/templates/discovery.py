@@ -7,7 +7,6 @@ from functools import lru_cache
 from itertools import product
 from typing import Any, get_args
 
-from unspool.templates import sandbox
 from unspool.templates.conventions import REASONING_PLACES, Conventions, Json, ToolsPlace
 from unspool.templates.limits import RenderError
 from unspool.templates.probes import CALL, CONTENT, FOLLOW_UP, IDS, KEYS, NAMES, QUESTION, REASONING, VALUES, Turn
@@ -42,7 +41,9 @@ def after_question(text: str) -> str:
 
 def switches(template: ChatTemplate) -> list[str]:
     """Variables that might turn reasoning on or off."""
-    return [name for name in sandbox.compiled(template.source).names if _SWITCH.search(name)][:_MAX_SWITCHES]
+    from unspool.templates.sandbox import compiled
+
+    return [name for name in compiled(template.source).names if _SWITCH.search(name)][:_MAX_SWITCHES]
 
 
 def settings(template: ChatTemplate, conventions: Conventions) -> list[Json]:

@@ -37,7 +37,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     except TemplateError:
         raise
     except RecursionError:
-        raise TemplateError("the chat template was stopped because it recurses too deeply") from None
+        raise RenderError("the chat template was stopped because it recurses too deeply") from None
     except Exception as error:  # a template can raise whatever Python can
         raise RenderError(f"the chat template cannot render these messages: {error}") from error
     finally:

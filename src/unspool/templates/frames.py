@@ -1,0 +1,86 @@
+"""Reading off a template what stands around its calls: the markers of each call, and of a run of them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from unspool.errors import FormatError
+from unspool.formats import CallSyntax, JsonObject, NoArguments
+from unspool.templates.markup import shared_end, shared_start, without_end, without_start
+from unspool.templates.prober import ONE_CALL, TWO_CALLS
+from unspool.templates.probes import IDS, NAMES, calling
+from unspool.templates.readers import Reading, Render, readings
+
+_COUNTER = re.compile(r"(?<![^\W_])\d+(?![^\W_])")
+_BRACKET = re.compile(r"(?<=\S)(?=\[\s*$)|(?<=^\])(?=\S)")
+
+
+def derive_calls(render: Render) -> Iterator[tuple[CallSyntax, ...]]:
+    """Candidates for `Format.calls`. `render` gives a turn's calls with nothing before or after them."""
+    for reading in readings(render):
+        with suppress(FormatError):
+            if syntax := _syntax(reading, render):
+                yield (syntax,)
+                bare = _without_arguments(syntax, render)
+                yield bare, syntax
+                yield syntax, bare
+
+
+def _gaps(reading: Reading, text: str) -> list[str]:
+    """The text before, between and after the calls' arguments, as patterns."""
+    edges = [0, *(edge for span in reading.spans(text) for edge in span), len(text)]
+    return [_with_holes(text[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def _with_holes(text: str) -> str:
+    text = re.sub("|".join(IDS), "{id}", text)
+    return re.sub("|".join(NAMES), "{name}", text)
+
+
+def _syntax(reading: Reading, render: Render) -> CallSyntax | None:
+    gaps = _gaps(reading, render(TWO_CALLS))
+    if len(gaps) == 3:
+        before, between, after = _with_counters(gaps)
+        head = shared_end(before, between)
+        tail = shared_start(between[: len(between) - len(shared_end(between, before))], after)
+        separator = without_end(between[len(tail) :], head)
+        opener, closer = before[: len(before) - len(head)], after[len(tail) :]
+    else:  # the template writes one call a turn
+        gaps = _gaps(reading, render(ONE_CALL))
+        if len(gaps) != 2:
+            return None
+        head, tail = _with_counters(gaps)
+        opener = separator = closer = ""
+        if isinstance(reading.arguments, JsonObject) and head.rstrip().endswith("[") and tail.lstrip().startswith("]"):
+            opener, head, separator, tail, closer = head, "", ", ", "", tail
+    opener, closer, separator = (re.sub(r"\{(name|id)\}", "{_}", text) for text in (opener, closer, separator))
+    head = head.replace("{name}", "{_}", head.count("{name}") - 1) if "{name}" in head else head
+    if isinstance(reading.arguments, JsonObject):
+        head = head.replace("{name}", "{_}")
+    if separator.strip() == ",":  # a list, whose brackets may stand apart from the markers around them
+        opener, closer = _BRACKET.sub(" ", opener), _BRACKET.sub(" ", closer.lstrip())
+    return CallSyntax(reading.arguments, head, tail, opener, separator, closer)
+
+
+def _with_counters(gaps: list[str]) -> list[str]:
+    """The gaps with `{_}` for each number that counts the calls."""
+
+    def context(number: re.Match[str]) -> str:
+        return number.string[: number.start()][-3:]
+
+    seen = defaultdict(set)
+    for gap in gaps:
+        for number in _COUNTER.finditer(gap):
+            seen[context(number)].add(number[0])
+    return [_COUNTER.sub(lambda number: "{_}" if len(seen[context(number)]) > 1 else number[0], gap) for gap in gaps]
+
+
+def _without_arguments(syntax: CallSyntax, render: Render) -> CallSyntax:
+    """The syntax for a template that writes a call without arguments in a way of its own."""
+    text = _with_holes(render(calling(NAMES[0])))
+    if "{_}" in syntax.head:
+        text = _COUNTER.sub("{_}", text).replace("{name}", "{_}", max(text.count("{name}") - 1, 0))
+    head = without_end(without_start(text, syntax.open), syntax.close).lstrip()
+    return replace(syntax, arguments=NoArguments(), head=head, tail="")
