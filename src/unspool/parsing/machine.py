@@ -75,7 +75,7 @@ class Machine:
         self._allow_markers(replay, -len(replay))
 
     def push(self, text: str) -> None:
-        """Read the text of a token. Where markers have tokens, first add its start to `scanner.token_starts`."""
+        """Read text in which a marker that has a token counts only where `allow_marker` has said so."""
         self.scanner.push(text)
         next(self._reading)
 
@@ -83,6 +83,10 @@ class Machine:
         """Read text in which markers count by their spelling."""
         self._allow_markers(text, self.scanner.length)
         self.push(text)
+
+    def allow_marker(self, index: int) -> None:
+        """A marker's token starts at this index of the next text."""
+        self.scanner.token_starts.add(self.scanner.length + index)
 
     def flush(self) -> None:
         """End a feed: a call that has run past the hold is sent as far as it has come."""
@@ -117,7 +121,7 @@ class Machine:
             elif scanner.peek() != END and not (yield from self._read_marker()):
                 start = scanner.offset()
                 self._write(scanner.take(1), start)
-            elif (self.ended or scanner.position == scanner.end and scanner.closed) and not self._settle_rehearsals():
+            elif (self.ended or (scanner.position == scanner.end and scanner.closed)) and not self._settle_rehearsals():
                 break
         end = scanner.offset()
         self._settle_wreck(end)

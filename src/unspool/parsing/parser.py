@@ -1,6 +1,6 @@
 """Text in, events and a message out."""
 
-from typing import final
+from typing import Any, final
 
 from unspool.errors import InputError
 from unspool.events import Event
@@ -22,8 +22,8 @@ class MessageParser:
     past `hold` characters; then its arguments stream. None holds every call.
     """
 
-    # Arguments are `object` because compiled code would answer a wrong type with a bare TypeError.
-    def __init__(self, format: object, tools: object = None, prompt: object = "", hold: object = 512) -> None:
+    # `| Any` lets a wrong argument through to our own checks; compiled code would answer with a bare TypeError.
+    def __init__(self, format: Format | Any, tools: Any = None, prompt: str | Any = "", hold: int | Any = 512) -> None:
         if not isinstance(format, Format):
             raise InputError(f"format must be a Format, such as get_format(calls='hermes'), not {format!r}")
         offered = Tools(tools)
@@ -36,14 +36,14 @@ class MessageParser:
         )
         self._finish_reason: FinishReason | None = None
 
-    def feed(self, text: object) -> list[Event]:
+    def feed(self, text: str | Any) -> list[Event]:
         if self._finish_reason is not None:
             raise already_finished()
         self._machine.push(as_text(text, "text"))
         self._machine.flush()
         return self._sink.drain()
 
-    def finish(self, finish_reason: object = "stop") -> list[Event]:
+    def finish(self, finish_reason: str | Any = "stop") -> list[Event]:
         """End the output, with "stop" or "length", and release all that was held."""
         cut = is_cut(finish_reason)
         if self._finish_reason is None:
@@ -58,7 +58,7 @@ class MessageParser:
 
 
 def parse(
-    text: object, format: object, tools: object = None, prompt: object = "", finish_reason: object = "stop"
+    text: str | Any, format: Format | Any, tools: Any = None, prompt: str | Any = "", finish_reason: str | Any = "stop"
 ) -> Message:
     """The message in a whole output."""
     parser = MessageParser(format, tools, prompt, None)

@@ -1,0 +1,58 @@
+"""What each token of a vocabulary means to a format. Worked out once per model."""
+
+from dataclasses import replace
+from typing import Final, final
+
+from unspool.decoding import Vocabulary
+from unspool.formats import Format
+from unspool.parsing.grammar import Grammar
+from unspool.parsing.markers import token_starts
+
+ORDINARY: Final = 0
+MARKER: Final = 1  # all or part of one of the format's markers
+SKIPPED: Final = 2  # some other special token
+END: Final = 3
+
+
+@final
+class Plan:
+    def __init__(self, vocabulary: Vocabulary, format: Format) -> None:
+        self.vocabulary = vocabulary
+        added = vocabulary.added_tokens
+        # Whitespace around markers is free, so a token for it is no part of one.
+        candidates = tuple([spelling for spelling in added if len(spelling.strip()) > 1])
+        in_markers = _tokens_in(format.markers, candidates)
+        in_ends = _tokens_in(format.end, candidates)
+        self.spellings = {added[spelling]: spelling for spelling in in_markers | in_ends}
+
+        # An end token that is also a marker is one after which the format goes on.
+        ends = set(vocabulary.end_ids) | {added[pattern.strip()] for pattern in format.end if pattern.strip() in added}
+        ends -= {added[spelling] for spelling in in_markers}
+        roles = bytearray(max([len(vocabulary), *[token + 1 for token in ends]]))
+        for role, tokens in ((SKIPPED, set(vocabulary.special_ids)), (MARKER, set(self.spellings)), (END, ends)):
+            for token in tokens:
+                roles[token] = role
+        self.roles = bytes(roles)
+        self.kept = frozenset(self.spellings)
+
+        # Where an engine gives text, an end token arrives as its spelling.
+        spelled_ends = [spelling for spelling in candidates if added[spelling] in ends]
+        format = replace(format, end=tuple(dict.fromkeys([*format.end, *spelled_ends])))
+        tokens_in_format = tuple(in_markers | in_ends | set(spelled_ends))
+        self._with_calls = Grammar(format, True, tokens_in_format)
+        self._without_calls = Grammar(format, False, tokens_in_format)
+
+        starts = token_starts(format.channels.start, candidates) if format.channels else {}
+        self.message_start = added[starts[0]] if 0 in starts else -1
+        self.some_word = next((i for i in range(len(vocabulary)) if vocabulary.token_bytes(i).isalpha()), 0)
+
+    def grammar(self, calls: bool) -> Grammar:
+        return self._with_calls if calls else self._without_calls
+
+    def role(self, token: int) -> int:
+        return self.roles[token] if token < len(self.roles) else ORDINARY
+
+
+def _tokens_in(patterns: tuple[str, ...], candidates: tuple[str, ...]) -> set[str]:
+    text = "\0".join(patterns)
+    return set(token_starts(text, candidates).values())
