@@ -1,0 +1,75 @@
+"""The argument and the two flags that name a model and its format, and the `Model` that they add up to.
+
+def command(model: ModelArgument, tool_call_parser: ToolCallParser = None, reasoning_parser: ReasoningParser = None):
+    loaded = load_model(model, tool_call_parser, reasoning_parser)
+"""
+
+import os
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from unspool.errors import FormatError
+from unspool.formats import Format, get_format
+from unspool.model import Model, load
+
+_CHOICES = "a name from `unspool formats`, a saved format file, or `none`. By default, the model's own."
+
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A hub id, a model folder, or a tokenizer or GGUF file.")
+]
+ToolCallParser = Annotated[
+    str | None, typer.Option("--tool-call-parser", metavar="FORMAT", help=f"How calls are written: {_CHOICES}")
+]
+ReasoningParser = Annotated[
+    str | None, typer.Option("--reasoning-parser", metavar="FORMAT", help=f"How reasoning is marked: {_CHOICES}")
+]
+
+
+def load_model(source: Any, tool_call_parser: str | None, reasoning_parser: str | None) -> Model:
+    """The model, with its own format for whichever half the flags leave open."""
+    calls, reasoning = _named(tool_call_parser, "calls"), _named(reasoning_parser, "reasoning")
+    given = get_format(calls, reasoning)
+    if _is_off(tool_call_parser):
+        given = _without_calls(given)
+    if _is_off(reasoning_parser):
+        given = _without_reasoning(given)
+    has_calls = calls is not None or given.reads_calls
+    has_reasoning = reasoning is not None or bool(given.reasoning or given.channels)
+    if has_calls and has_reasoning:
+        return load(source, given)
+
+    own = load(source)
+    if has_calls:
+        return Model(own.vocabulary, get_format(given, _without_calls(own.format)))
+    if has_reasoning:
+        return Model(own.vocabulary, get_format(_without_reasoning(own.format), given), own.format_source)
+    return own
+
+
+def _named(value: str | None, half: str) -> Format | None:
+    """A built-in name wins over a file of that name, which `./name` still reaches."""
+    if value is None:
+        return None
+    if _is_off(value):
+        return Format()
+    try:
+        return get_format(**{half: value})
+    except FormatError:
+        if not (os.path.exists(value) or os.path.dirname(value) or value.lower().endswith(".json")):
+            raise
+    return Format.load(value)
+
+
+def _is_off(value: str | None) -> bool:
+    return value is not None and value.lower() == "none"
+
+
+def _without_calls(format: Format) -> Format:
+    channels = format.channels and replace(format.channels, namespace="")
+    return replace(format, calls=(), channels=channels, call_id=Format().call_id)
+
+
+def _without_reasoning(format: Format) -> Format:
+    return replace(format, reasoning=None, channels=format.channels and replace(format.channels, reasoning=()))
