@@ -1,0 +1,74 @@
+"""From vectors to an Embeddings response."""
+
+import base64
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from unspool.errors import RequestError
+from unspool.openai.errors import BackendError
+
+
+@dataclass(frozen=True, slots=True)
+class EmbeddingOutput:
+    """The vector of the input at `index`: a sequence, array or tensor of floats."""
+
+    index: int
+    embedding: Any
+
+
+class Embeddings:
+    """Collects the vectors of one request's `inputs`, each a sequence of ids, in any order."""
+
+    def __init__(self, request: Mapping[str, Any], inputs: Sequence[Sequence[int]]) -> None:
+        self._model = request.get("model") or ""
+        self._encoding = request.get("encoding_format") or "float"
+        if self._encoding not in ("float", "base64"):
+            raise RequestError('encoding_format must be "float" or "base64".', "encoding_format")
+        self._dimensions = request.get("dimensions")
+        if self._dimensions is not None and (type(self._dimensions) is not int or self._dimensions < 1):
+            raise RequestError("dimensions must be a whole number of at least 1.", "dimensions")
+        self._tokens = sum(map(len, inputs))
+        self._vectors: list[list[float] | str | None] = [None] * len(inputs)
+
+    def add(self, output: EmbeddingOutput) -> None:
+        if not 0 <= output.index < len(self._vectors):
+            raise BackendError(f"The backend sent embedding {output.index}, but there are {len(self._vectors)} inputs.")
+        vector = output.embedding.tolist() if hasattr(output.embedding, "tolist") else list(output.embedding)
+        if not _is_finite(vector):
+            raise BackendError(f"The backend's embedding {output.index} is not a vector of finite numbers.")
+        if self._dimensions is not None:
+            vector = _shortened(vector, self._dimensions)
+        self._vectors[output.index] = vector if self._encoding == "float" else _base64(vector)
+
+    def response(self) -> dict[str, Any]:
+        if None in self._vectors:
+            raise BackendError(f"The backend sent no embedding for input {self._vectors.index(None)}.")
+        return {
+            "object": "list",
+            "data": [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(self._vectors)],
+            "model": self._model,
+            "usage": {"prompt_tokens": self._tokens, "total_tokens": self._tokens},
+        }
+
+
+def _is_finite(vector: list[Any]) -> bool:
+    try:
+        return bool(vector) and math.isfinite(sum(vector))
+    except TypeError:
+        return False
+
+
+def _shortened(vector: list[float], dimensions: int) -> list[float]:
+    """As at OpenAI: the first dimensions, scaled to unit length."""
+    if dimensions > len(vector):
+        raise RequestError(f"dimensions can be at most {len(vector)} for this model.", "dimensions")
+    kept = vector[:dimensions]
+    length = math.hypot(*kept) or 1.0
+    return [value / length for value in kept]
+
+
+def _base64(vector: list[float]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
