@@ -1,0 +1,158 @@
+"""The ASGI app: its routes, and who is let in."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Mount, Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from unspool.errors import InputError, UnspoolError
+from unspool.model import Model
+from unspool.openai import BackendError, Postprocessor
+from unspool.openai.errors import error_body
+from unspool.server.engines import Engine
+from unspool.server.exchange import Exchange
+from unspool.server.limits import Limits
+from unspool.server.metrics import CONTENT_TYPE, Metrics
+from unspool.server.prompts import Prompts
+from unspool.server.refusals import Refusal, explain
+from unspool.server.service import Service
+
+Handler = Callable[[bytes, Exchange], Coroutine[Any, Any, dict[str, Any] | None]]
+
+
+def create_app(
+    model: Model,
+    engine: Engine,
+    *,
+    name: str,
+    api_key: str | None = None,
+    reasoning_field: str = "reasoning_content",
+    hold: int | None = 512,
+    limits: Limits | None = None,
+    keep_alive: float = 5.0,
+) -> Starlette:
+    """An OpenAI server that offers `model`, as run by `engine`, under `name`. It closes the engine as it shuts down.
+
+    A stream that has been silent for between one and two times `keep_alive` seconds gets a comment.
+    """
+    if api_key is not None and not api_key.strip():
+        raise InputError("The API key is empty. Give a key, or leave it out to let everyone in.")
+    limits = limits or Limits()
+    metrics = Metrics()
+    postprocessor = Postprocessor(model, reasoning_field=reasoning_field, hold=hold)
+    service = Service(name, Prompts(model), engine, postprocessor, limits, metrics)
+    gate = _Gate(limits, metrics, keep_alive)
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "unspool"}
+
+    async def models(request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    async def one_model(request: Request) -> Response:
+        service.check_model(request.path_params["name"])
+        return JSONResponse(card)
+
+    async def health(request: Request) -> Response:
+        try:
+            await engine.check_health()
+        except UnspoolError as error:
+            raise BackendError(str(error), 503) from error
+        return JSONResponse({"status": "ok"})
+
+    async def report(request: Request) -> Response:
+        return Response(metrics.report(), media_type=CONTENT_TYPE)
+
+    @asynccontextmanager
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        yield
+        await engine.aclose()
+
+    api = [
+        Route("/chat/completions", _Endpoint(gate, service.chat), methods=["POST"]),
+        Route("/completions", _Endpoint(gate, service.completions), methods=["POST"]),
+        Route("/embeddings", _Endpoint(gate, service.embeddings), methods=["POST"]),
+        Route("/models", models),
+        Route("/models/{name:path}", one_model),
+    ]
+    guard = [Middleware(_RequireKey, api_key)] if api_key else []
+    return Starlette(
+        routes=[Mount("/v1", Router(api), middleware=guard), Route("/health", health), Route("/metrics", report)],
+        exception_handlers={HTTPException: _no_route, UnspoolError: _failed},
+        lifespan=lifespan,
+    )
+
+
+class _RequireKey:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app = app
+        self._key = key.strip().encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._key):
+            await self._app(scope, receive, send)
+        else:
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            body = error_body(message, 401, code="invalid_api_key")
+            await JSONResponse(body, 401, {"www-authenticate": "Bearer"})(scope, receive, send)
+
+
+class _Gate:
+    """Admits requests up to the limit, and sees that each gets an answer whatever happens."""
+
+    def __init__(self, limits: Limits, metrics: Metrics, keep_alive: float) -> None:
+        self._limits = limits
+        self._metrics = metrics
+        self._keep_alive = keep_alive
+        self._active = 0
+
+    async def serve(self, handler: Handler, exchange: Exchange) -> None:
+        self._active += 1
+        self._metrics.active.inc()
+        try:
+            if self._active > self._limits.concurrent_requests:
+                message = f"The server is at its limit of {self._limits.concurrent_requests} requests. Try again soon."
+                raise Refusal(message, status=429, code="rate_limit_exceeded")
+            if (body := await exchange.read(self._limits)) is not None:
+                await exchange.run(handler(body, exchange), self._keep_alive)
+        except asyncio.CancelledError:
+            await exchange.fail(BackendError("The server shut down before the generation ended.", 503))
+            raise
+        except Exception as error:
+            await exchange.fail(error)
+        finally:
+            self._active -= 1
+            self._metrics.active.dec()
+            self._metrics.requests.labels(handler.__name__, exchange.status).inc()
+
+
+class _Endpoint:
+    """Starlette passes the raw ASGI call to whatever is not a function."""
+
+    def __init__(self, gate: _Gate, handler: Handler) -> None:
+        self._gate = gate
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._gate.serve(self._handler, Exchange(scope, receive, send))
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    body = error_body(f"{error.detail}: {request.method} {request.url.path}", error.status_code)
+    return JSONResponse(body, error.status_code, error.headers)
+
+
+async def _failed(request: Request, error: Exception) -> Response:
+    status, body = explain(error)
+    return JSONResponse(body, status)

@@ -1,0 +1,112 @@
+"""One request and its reply, at the level of ASGI."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterable, Coroutine
+from typing import Any
+
+import orjson
+from starlette.datastructures import Headers
+from starlette.types import Receive, Scope, Send
+
+from unspool.server.limits import Limits
+from unspool.server.refusals import Refusal, explain
+
+# nginx's name for a request whose client left. It is never sent, only counted.
+CLIENT_LEFT = 499
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Exchange:
+    """A stream's headers wait for its first bytes, so that a failure until then can have its own status.
+
+    `status` is how the exchange ended, which for a stream that broke off is not the status that it began with.
+    """
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.arrived = time.monotonic()
+        self.status = CLIENT_LEFT
+        self._scope = scope
+        self._receive = receive
+        self._send = send
+        self._streams = False
+        self._started = False
+        self._silent = True
+
+    async def read(self, limits: Limits) -> bytes | None:
+        """The body, or None if the client left."""
+        declared = Headers(scope=self._scope).get("content-length", "")
+        body = bytearray()
+        try:
+            async with asyncio.timeout(limits.body_seconds):
+                while max(len(body), int(declared) if declared.isdecimal() else 0) <= limits.body_bytes:
+                    message = await self._receive()
+                    if message["type"] == "http.disconnect":
+                        return None
+                    body += message.get("body", b"")
+                    if not message.get("more_body") and len(body) <= limits.body_bytes:
+                        return bytes(body)
+        except TimeoutError:
+            raise Refusal(f"The body did not arrive within {limits.body_seconds:g} seconds.", status=408) from None
+        raise Refusal(f"The body is over this server's limit of {limits.body_bytes} bytes.", status=413)
+
+    async def run(self, work: Coroutine[Any, Any, dict[str, Any] | None], keep_alive: float) -> None:
+        """Runs `work`, which either returns the reply or calls `stream`. It is cancelled if the client leaves."""
+        working = asyncio.create_task(work)
+        # `send` does not fail once the client has gone; only `receive` tells.
+        leaving = asyncio.ensure_future(self._receive())
+        try:
+            while not (await asyncio.wait([working, leaving], timeout=keep_alive, return_when="FIRST_COMPLETED"))[0]:
+                if self._streams and self._silent:
+                    await self._start()
+                    await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+                self._silent = True
+        finally:
+            leaving.cancel()
+            if working.cancel():
+                await asyncio.wait([working])
+        if working.cancelled():
+            return
+        if (reply := working.result()) is not None:
+            await self._reply(200, reply)
+        else:
+            await self._send({"type": "http.response.body"})
+
+    async def stream(self, chunks: AsyncIterable[bytes]) -> None:
+        """Each write waits until the client has room for it, and nothing is read from the engine meanwhile."""
+        self._streams = True
+        async for chunk in chunks:
+            self._silent = False
+            if not self._started:
+                await self._start()
+            if chunk.endswith(b"[DONE]\n\n"):
+                # Clients may hang up as soon as they have this.
+                self.status = 200
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+
+    async def fail(self, error: BaseException) -> None:
+        """A stream that has begun ends with an error frame, and without `[DONE]`."""
+        self.status, body = explain(error)
+        if self._started:
+            await self._send({"type": "http.response.body", "body": b"data: %b\n\n" % orjson.dumps(body)})
+        else:
+            await self._reply(self.status, body)
+
+    async def _start(self) -> None:
+        if not self._started:
+            self._started = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+
+    async def _reply(self, status: int, reply: dict[str, Any]) -> None:
+        body = orjson.dumps(reply)
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        if status in (429, 503):
+            headers.append((b"retry-after", b"1"))
+        self.status = status
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._send({"type": "http.response.body", "body": body})

@@ -1,0 +1,24 @@
+"""How much one server process takes on."""
+
+from dataclasses import dataclass, fields
+
+from unspool.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """A request past one of these is refused before it reaches the engine."""
+
+    body_bytes: int = 8 * 2**20
+    body_seconds: float = 60.0
+    concurrent_requests: int = 2048
+    # `n` times the number of prompts. Each choice is a request to the engine.
+    choices: int = 128
+    stop_strings: int = 16
+    stop_length: int = 256
+    embedding_inputs: int = 2048
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if not (value := getattr(self, field.name)) > 0:
+                raise InputError(f"The limit {field.name} must be more than 0, but is {value!r}.")

@@ -1,0 +1,92 @@
+"""Runs the app under uvicorn, in one process or several."""
+
+import os
+import signal
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import uvicorn
+from pydantic import TypeAdapter
+from starlette.applications import Starlette
+
+from unspool.formats import Format
+from unspool.model import Model, load
+from unspool.server.app import create_app
+from unspool.server.engines import open_engine
+from unspool.server.limits import Limits
+
+# How the workers, which are new interpreters, get the settings.
+_SETTINGS_VARIABLE = "UNSPOOL_WORKER_SETTINGS"
+_FORMAT_VARIABLE = "UNSPOOL_WORKER_FORMAT"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    source: str
+    name: str
+    engine: str
+    engine_url: str | None
+    engine_api_key: str | None = field(repr=False)
+    engine_timeout: float
+    api_key: str | None = field(repr=False)
+    reasoning_field: str
+    limits: Limits
+
+
+def run(model: Model, settings: Settings, *, host: str, port: int, workers: int, drain_seconds: int) -> None:
+    """Serves until SIGTERM or SIGINT, then gives the requests under way `drain_seconds` to end."""
+    _allow_many_sockets()
+    # Once it has drained, uvicorn raises the signal again for the handler that was there before.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+
+    def serve(app: Starlette | str) -> None:
+        uvicorn.run(
+            app,
+            factory=isinstance(app, str),
+            host=host,
+            port=port,
+            workers=workers,
+            ws="none",
+            timeout_graceful_shutdown=drain_seconds,
+            # Longer than load balancers keep an idle connection, so that they never reuse one as it closes.
+            timeout_keep_alive=75,
+        )
+
+    if workers == 1:
+        serve(_app(model, settings))
+        return
+    # A wrong setting should be one clear error here, and not a traceback from every worker.
+    _app(model, settings)
+    with tempfile.TemporaryDirectory(prefix="unspool-metrics-") as folder:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        os.environ[_FORMAT_VARIABLE] = model.format.to_json()
+        os.environ[_SETTINGS_VARIABLE] = TypeAdapter(Settings).dump_json(settings).decode()
+        serve(f"{__name__}:worker_app")
+
+
+def worker_app() -> Starlette:
+    settings = TypeAdapter(Settings).validate_json(os.environ[_SETTINGS_VARIABLE])
+    return _app(load(settings.source, Format.from_json(os.environ[_FORMAT_VARIABLE])), settings)
+
+
+def _app(model: Model, settings: Settings) -> Starlette:
+    location = settings.engine_url or settings.source
+    return create_app(
+        model,
+        open_engine(settings.engine, location, api_key=settings.engine_api_key, timeout=settings.engine_timeout),
+        name=settings.name,
+        api_key=settings.api_key,
+        reasoning_field=settings.reasoning_field,
+        limits=settings.limits,
+    )
+
+
+def _allow_many_sockets() -> None:
+    """A stream takes two, and the usual soft limit is 1,024."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2**16 if hard < 0 else min(hard, 2**16)), hard))

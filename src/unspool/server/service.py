@@ -1,0 +1,155 @@
+"""The three endpoints: from a request's body, through the engine and the Postprocessor, to its reply."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from unspool.errors import RequestError
+from unspool.openai import EmbeddingOutput, Postprocessor
+from unspool.server.choices import Choices
+from unspool.server.engines import Engine, Sampling
+from unspool.server.exchange import Exchange
+from unspool.server.limits import Limits
+from unspool.server.metrics import Metrics
+from unspool.server.prompts import Prompts
+from unspool.server.refusals import Refusal
+from unspool.server.requests import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest, Request
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Request)
+
+# A body up to this size is prepared in a millisecond or two. A larger one would hold up the other streams.
+_INLINE_BYTES = 4096
+
+
+class Service:
+    def __init__(
+        self,
+        name: str,
+        prompts: Prompts,
+        engine: Engine,
+        postprocessor: Postprocessor,
+        limits: Limits,
+        metrics: Metrics,
+    ) -> None:
+        self._name = name
+        self._prompts = prompts
+        self._engine = engine
+        self._postprocessor = postprocessor
+        self._limits = limits
+        self._metrics = metrics
+        # Few, since encoding takes about a hundred times a text's size in memory.
+        self._threads = ThreadPoolExecutor(4, "unspool-prompts")
+
+    async def chat(self, body: bytes, exchange: Exchange) -> dict[str, Any] | None:
+        request, fields = await self._read(ChatRequest, body)
+        limit = request.max_completion_tokens or request.max_tokens
+        sampling = self._sampling(request, 1, limit, request.top_logprobs if request.logprobs else None)
+        if request.forces_call:
+            sampling = replace(sampling, json_schema=None)
+        elif request.tools and request.tool_choice == "auto" and sampling.json_schema is not None:
+            message = (
+                'response_format would rule out every call. With tools, set tool_choice to "none" or force a call.'
+            )
+            raise RequestError(message, "response_format")
+        context = await self._engine.context_length()
+        prompt = await self._prepare(body, lambda: self._prompts.chat(request, context))
+        choices = self._choices([prompt], sampling, request.n, context, exchange)
+        if not request.stream:
+            return await self._postprocessor.chat(choices.outputs(), fields, prompt, on_end=choices.end)
+        chunks = self._postprocessor.stream_chat(choices.outputs(), fields, prompt, on_end=choices.end)
+        async with aclosing(chunks):
+            await exchange.stream(chunks)
+        return None
+
+    async def completions(self, body: bytes, exchange: Exchange) -> dict[str, Any] | None:
+        request, fields = await self._read(CompletionRequest, body)
+        if request.best_of not in (None, request.n):
+            raise RequestError("This server does not rank choices, so best_of must equal n.", "best_of")
+        if request.echo and request.logprobs is not None:
+            raise RequestError("The engine does not score prompts, so echo and logprobs cannot go together.", "echo")
+        sampling = self._sampling(request, len(request.prompt), request.max_tokens, request.logprobs)
+        context = await self._engine.context_length()
+        prompts = await self._prepare(body, lambda: self._prompts.completions(request.prompt, context))
+        choices = self._choices(prompts, sampling, request.n, context, exchange)
+        if not request.stream:
+            return await self._postprocessor.completion(choices.outputs(), fields, prompts, on_end=choices.end)
+        chunks = self._postprocessor.stream_completion(choices.outputs(), fields, prompts, on_end=choices.end)
+        async with aclosing(chunks):
+            await exchange.stream(chunks)
+        return None
+
+    async def embeddings(self, body: bytes, exchange: Exchange) -> dict[str, Any]:
+        request, fields = await self._read(EmbeddingRequest, body)
+        if len(request.input) > self._limits.embedding_inputs:
+            raise RequestError(f"This server takes at most {self._limits.embedding_inputs} inputs at once.", "input")
+        context = await self._engine.context_length()
+        inputs = await self._prepare(body, lambda: self._prompts.embeddings(request.input, context))
+        return await self._postprocessor.embeddings(self._embed(inputs), fields, inputs)
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self._name):
+            message = f"There is no model {name!r:.200} here. This server has {self._name!r}."
+            raise Refusal(message, "model", status=404, code="model_not_found")
+
+    async def _read(self, kind: type[R], body: bytes) -> tuple[R, dict[str, Any]]:
+        request, fields = await self._prepare(body, lambda: kind.read(body))
+        self.check_model(request.model)
+        return request, {**fields, "model": self._name}
+
+    async def _prepare(self, body: bytes, work: Callable[[], T]) -> T:
+        try:
+            if len(body) <= _INLINE_BYTES:
+                return work()
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        except RecursionError:
+            raise RequestError("The request is nested too deeply.") from None
+
+    def _sampling(
+        self, request: GenerationRequest, prompts: int, max_tokens: int | None, logprobs: int | None
+    ) -> Sampling:
+        limits = self._limits
+        if prompts * request.n > limits.choices:
+            message = f"This server makes at most {limits.choices} choices a request, counting n for each prompt."
+            raise RequestError(message, "n" if request.n > 1 else "prompt")
+        if len(request.stop) > limits.stop_strings or any(len(stop) > limits.stop_length for stop in request.stop):
+            message = f"stop can have at most {limits.stop_strings} strings of {limits.stop_length} characters."
+            raise RequestError(message, "stop")
+        if request.grammar is not None and request.json_schema is not None:
+            raise RequestError("Give either grammar or response_format, not both.", "grammar")
+        return Sampling(
+            max_tokens=max_tokens,
+            # A top_p of 0 keeps only the likeliest token, and not every engine takes it.
+            temperature=request.temperature if request.top_p else 0.0,
+            top_p=request.top_p or 1.0,
+            top_k=max(request.top_k, 0),
+            min_p=request.min_p,
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            repetition_penalty=request.repetition_penalty,
+            logit_bias=self._prompts.biases(request.logit_bias),
+            seed=request.seed,
+            logprobs=logprobs,
+            json_schema=request.json_schema,
+            grammar=request.grammar,
+        )
+
+    def _choices(
+        self, prompts: list[list[int]], sampling: Sampling, n: int, context: int | None, exchange: Exchange
+    ) -> Choices:
+        def fitted(prompt: list[int]) -> Sampling:
+            """Engines differ on a max_tokens that does not fit. Here it means "as many as do"."""
+            overflows = context and sampling.max_tokens and len(prompt) + sampling.max_tokens >= context
+            return replace(sampling, max_tokens=None) if overflows else sampling
+
+        requests = [(prompt, fitted(prompt)) for prompt in prompts]
+        return Choices(self._engine, requests, n, self._metrics, exchange.arrived)
+
+    async def _embed(self, inputs: list[list[int]]) -> AsyncGenerator[EmbeddingOutput, None]:
+        vectors = await self._engine.embed(inputs)
+        self._metrics.prompt_tokens.inc(sum(map(len, inputs)))
+        for index, vector in enumerate(vectors):
+            yield EmbeddingOutput(index, vector)

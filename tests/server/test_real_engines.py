@@ -1,0 +1,207 @@
+"""The official client against `unspool serve`, in front of a real llama-server and of the embedded engine."""
+
+import json
+import os
+import shutil
+import sys
+from contextlib import ExitStack, contextmanager
+
+import openai
+import pytest
+
+from tests.support.chat_model import WEATHER, WEATHER_CALL, encode, write_chat_model
+from tests.support.gguf_models import MINILM, SMOLLM, checkpoint_folder, minilm_gguf, smollm_gguf
+from tests.support.needs import lacking, need
+from tests.support.serving import fetch, free_port, metric, running, wait_for
+
+pytestmark = pytest.mark.slow
+
+HI = [{"role": "user", "content": "Hi"}]
+EMOJI = "A 🦩 flew 🥶"
+
+
+@contextmanager
+def serve(engine, source, gguf, *llama_flags):
+    need("unspool.server")
+    with ExitStack() as stack:
+        flags = []
+        if engine == "llamacpp":
+            if not shutil.which("llama-server"):
+                lacking("llama-server is not on PATH")
+            port = free_port()
+            command = ["llama-server", "-m", gguf(), "--host", "127.0.0.1", "--port", port, "--no-webui", "--offline"]
+            stack.enter_context(running([*command, "-t", 1, *llama_flags], port))
+            flags = ["--engine", engine, "--engine-url", f"http://127.0.0.1:{port}"]
+            engine_url = flags[-1]
+        else:
+            engine_url = None
+            for module in ("torch", "transformers", "llguidance"):
+                need(module)
+        port = free_port()
+        command = [sys.executable, "-m", "unspool", "serve", source, "--port", port, "--served-model-name", "tiny"]
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        stack.enter_context(running([*command, *flags], port, env=environment))
+        client = stack.enter_context(openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0))
+        client.server_url, client.engine_url = f"http://127.0.0.1:{port}", engine_url
+        yield client
+
+
+@pytest.fixture(scope="module", params=["llamacpp", "transformers"])
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def client(engine, tmp_path_factory):
+    need("torch" if engine == "transformers" else "gguf")
+    folder = write_chat_model(tmp_path_factory.mktemp("model"), checkpoint_folder(SMOLLM) / "model.safetensors")
+    with serve(engine, folder, smollm_gguf, "-c", 4096, "-np", 2) as client:
+        yield client
+
+
+def forcing(text):
+    """Greedy, since the tokens with which a grammar lets the model spell a text are its own choice."""
+    return {"extra_body": {"grammar": f"root ::= {json.dumps(text, ensure_ascii=False)}"}, "temperature": 0}
+
+
+def chat(client, stream, messages=HI, **fields):
+    """The completion, put together by the client's own code if it was streamed."""
+    if not stream:
+        return client.chat.completions.create(model="tiny", messages=messages, **fields)
+    from openai.lib.streaming.chat import ChatCompletionStreamState
+
+    state = ChatCompletionStreamState()
+    fields |= {"stream": True, "stream_options": {"include_usage": True}}
+    for chunk in client.chat.completions.create(model="tiny", messages=messages, **fields):
+        state.handle_chunk(chunk)
+    return state.current_completion_snapshot
+
+
+both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+
+
+@both_ways
+def test_split_emoji_with_logprobs_and_two_choices(client, stream):
+    assert len(encode("🦩")) > 1
+    reply = chat(client, stream, n=2, logprobs=True, top_logprobs=2, **forcing(EMOJI))
+    assert [choice.index for choice in reply.choices] == [0, 1]
+    for choice in reply.choices:
+        assert (choice.message.content, choice.finish_reason) == (EMOJI, "stop")
+        assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode() == EMOJI
+        assert all(entry.logprob < 0 and len(entry.top_logprobs) == 2 for entry in choice.logprobs.content)
+    assert reply.usage.completion_tokens >= 2 * len(encode(EMOJI))
+
+
+@both_ways
+def test_a_stop_string(client, stream):
+    choice = chat(client, stream, stop="o, t", **forcing("One, two, three, four")).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("One, tw", "stop")
+
+
+@both_ways
+def test_a_tool_loop_with_reasoning(client, stream):
+    question = [{"role": "user", "content": "Weather in Oslo?"}]
+    first = chat(client, stream, question, tools=[WEATHER], **forcing(f"<think>\nAsk.\n</think>\n\n{WEATHER_CALL}"))
+    message = first.choices[0].message
+    (call,) = message.tool_calls
+    assert (first.choices[0].finish_reason, message.reasoning_content) == ("tool_calls", "Ask.")
+    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
+
+    messages = [*question, message, {"role": "tool", "tool_call_id": call.id, "content": "Snow"}]
+    second = chat(client, stream, messages, tools=[WEATHER], **forcing("<think>\nTell.\n</think>\n\nIt snows."))
+    answer = second.choices[0].message
+    assert (answer.reasoning_content, answer.content, answer.tool_calls) == ("Tell.", "It snows.", None)
+    turns = f"<think>\nAsk.\n</think>\n\n{WEATHER_CALL}<|im_end|>\n"
+    turns += "<|im_start|>tool\nSnow<|im_end|>\n<|im_start|>assistant\n"
+    assert second.usage.prompt_tokens == first.usage.prompt_tokens + len(encode(turns))
+
+
+def test_a_named_function_with_no_grammar(client):
+    choice = {"type": "function", "function": {"name": "weather"}}
+    question = [{"role": "user", "content": "Weather in Oslo?"}]
+    reply = chat(client, False, question, tools=[WEATHER], tool_choice=choice, temperature=0, max_tokens=30)
+    assert reply.choices[0].message.tool_calls[0].function.name == "weather"
+
+
+def test_a_json_schema(client):
+    properties = {"mood": {"enum": ["good", "bad"]}}
+    schema = {"type": "object", "properties": properties, "required": ["mood"], "additionalProperties": False}
+    wanted = {"type": "json_schema", "json_schema": {"name": "mood", "schema": schema}}
+    reply = chat(client, False, response_format=wanted, temperature=0, max_tokens=40)
+    assert json.loads(reply.choices[0].message.content) in [{"mood": "good"}, {"mood": "bad"}]
+    with pytest.raises(openai.BadRequestError):
+        chat(client, True, response_format={"type": "json_schema", "json_schema": {"schema": {"type": "bogus"}}})
+
+
+@both_ways
+def test_completions(client, stream):
+    prompts = ["The capital of France is", "The capital of Italy is"]
+    fields = {"model": "tiny", "prompt": prompts, "temperature": 0, "max_tokens": 4, "stop": [".", ","]}
+
+    def choices(**more):
+        reply = client.completions.create(stream=stream, **fields, **more)
+        return [choice for chunk in (reply if stream else [reply]) for choice in chunk.choices]
+
+    echoed = choices(echo=True, n=2)
+    texts = ["".join(choice.text for choice in echoed if choice.index == index) for index in range(4)]
+    assert texts == [f"{prompts[0]} Paris"] * 2 + [f"{prompts[1]} Rome"] * 2
+    logprobs = next(choice.logprobs for choice in choices(logprobs=2) if choice.index == 0 and choice.logprobs)
+    # The same on both engines, and what transformers gives for this model.
+    assert (logprobs.tokens[0], logprobs.token_logprobs[0]) == (" Paris", pytest.approx(-0.76, abs=0.03))
+    assert len(logprobs.top_logprobs[0]) == 2
+
+
+def test_sampling_parameters_mean_the_same(client):
+    def texts(prompt="The capital of France is", max_tokens=1, **fields):
+        reply = client.completions.create(model="tiny", prompt=prompt, max_tokens=max_tokens, extra_body=fields)
+        return [choice.text for choice in reply.choices]
+
+    varied = texts(temperature=2, n=3, seed=1)
+    assert len(set(varied)) == 3 and texts(temperature=2, n=3, seed=1) == varied
+    for narrow in [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}]:
+        assert texts(temperature=2, seed=1, **narrow) == [" Paris"]
+    # Were the temperature applied after top_p, " Paris" with its 47% would be all that is left.
+    assert set(texts(temperature=2, top_p=0.4, n=3, seed=1)) != {" Paris"}
+    assert texts(logit_bias={str(encode(" cheese")[0]): 100}) == [" cheese"]
+    assert texts("cat" + " cat" * 8, temperature=0) == [" cat"]
+    assert texts("cat" + " cat" * 8, temperature=0, repetition_penalty=2) != [" cat"]
+    if not client.engine_url:
+        cats = texts("cat" + " cat" * 8, 5, temperature=0, frequency_penalty=2)[0]
+        assert cats.startswith(" cat") and cats != " cat" * 5
+
+
+def test_leaving_cancels_the_generation(client):
+    before = metric(client.server_url, "completion_tokens_total")
+    endless = {"max_tokens": 1500, "logit_bias": {str(encode(" la")[0]): 100}}
+    with client.chat.completions.create(model="tiny", messages=HI, stream=True, **endless) as stream:
+        next(chunk for chunk in stream if chunk.choices[0].delta.content)
+    wait_for(lambda: metric(client.server_url, "active_requests") == 0)
+    assert 0 < metric(client.server_url, "completion_tokens_total") - before < 100
+    if client.engine_url:
+        slots = f"{client.engine_url}/slots"
+        wait_for(lambda: not any(slot["is_processing"] for slot in json.loads(fetch(slots)[1])), 10)
+
+
+def test_a_chat_model_makes_no_embeddings(client):
+    with pytest.raises(openai.BadRequestError, match="embedding"):
+        client.embeddings.create(model="tiny", input="Hi")
+
+
+def test_embeddings_agree_with_transformers(engine):
+    torch, transformers = need("torch"), need("transformers")
+    texts = ["The cat sat on the mat.", "Café déjà vu 🦩", "A long one. " * 50]
+    batch = transformers.AutoTokenizer.from_pretrained(MINILM)(texts, padding=True, return_tensors="pt")
+    with torch.inference_mode():
+        states = transformers.AutoModel.from_pretrained(MINILM)(**batch).last_hidden_state
+    expected = (states * batch["attention_mask"][..., None]).sum(1)
+
+    with serve(engine, MINILM, minilm_gguf, "--embeddings") as client:
+        # Unless it is given a format, the client asks for base64.
+        for fields in [{}, {"encoding_format": "float"}, {"dimensions": 64}]:
+            reply = client.embeddings.create(model="tiny", input=texts, **fields)
+            vectors = torch.tensor([item.embedding for item in reply.data])
+            assert torch.cosine_similarity(vectors, expected[:, : fields.get("dimensions")]).min() > 0.999
+            assert vectors.norm(dim=1).tolist() == pytest.approx([1] * 3, abs=1e-4)
+            assert reply.usage.prompt_tokens == batch["attention_mask"].sum()
+        with pytest.raises(openai.BadRequestError, match="512"):
+            client.embeddings.create(model="tiny", input="word " * 600)

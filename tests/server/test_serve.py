@@ -1,0 +1,128 @@
+"""`unspool serve` as a process: its flags, its workers, SIGTERM, and replicas behind nginx."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.support.chat_model import WEATHER, WEATHER_CALL, encode
+from tests.support.needs import lacking, need
+from tests.support.serving import fetch, free_port, metric, running, wait_for
+
+need("unspool.server")
+
+SERVE = [sys.executable, "-m", "unspool", "serve"]
+HI = {"messages": [{"role": "user", "content": "Hi"}]}
+HELLO, THERE = encode("Hello there")
+
+
+@pytest.fixture
+def engine(scripted):
+    return scripted()[0]
+
+
+@pytest.fixture
+def serve(scripted, chat_folder):
+    url = scripted()[1]
+
+    @contextmanager
+    def serve(*flags, **options):
+        port = free_port()
+        command = [*SERVE, chat_folder, "--engine", "vllm", "--engine-url", url, "--port", port, *flags]
+        with running([*command, "--served-model-name", "tiny"], port, **options) as process:
+            process.url = f"http://127.0.0.1:{port}"
+            yield process
+
+    return serve
+
+
+def stream_from(url):
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0)
+    return iter(client.chat.completions.create(model="tiny", stream=True, **HI))
+
+
+def is_listening(url):
+    try:
+        return fetch(f"{url}/health")
+    except OSError:
+        return False
+
+
+def test_sigterm_drains_and_then_cuts_with_an_error(serve, engine):
+    go_on = threading.Event()
+    with serve("--drain-timeout", 2) as process:
+        assert {address.laddr.ip for address in need("psutil").Process(process.pid).net_connections()} == {"127.0.0.1"}
+        engine.script = [HELLO, go_on, THERE]
+        short = stream_from(process.url)
+        engine.script = [HELLO, "hang"]
+        endless = stream_from(process.url)
+        process.terminate()
+        wait_for(lambda: not is_listening(process.url))
+        go_on.set()
+        choices = [chunk.choices[0] for chunk in short]
+        assert "".join(choice.delta.content or "" for choice in choices) == "Hello there"
+        assert choices[-1].finish_reason == "stop"
+        with pytest.raises(openai.APIError, match="shut down"):
+            list(endless)
+        assert process.wait(10) == 0
+
+
+def test_workers_share_the_settings_and_the_metrics(serve, engine):
+    engine.script = encode(f"<think>Ask.</think>{WEATHER_CALL}")
+    flags = ["--workers", 2, "--tool-call-parser", "hermes", "--reasoning-parser", "think"]
+    with serve(*flags, "--reasoning-field", "reasoning", env={**os.environ, "UNSPOOL_API_KEY": "sesame"}) as process:
+        url = f"{process.url}/v1/chat/completions"
+        assert fetch(url, HI)[0] == 401
+        with ThreadPoolExecutor(8) as pool:
+            key = {"Authorization": "Bearer sesame"}
+            replies = list(pool.map(lambda _: fetch(url, {**HI, "tools": [WEATHER]}, key)[1], range(40)))
+        assert all('"reasoning":"Ask."' in reply and '"name":"weather"' in reply for reply in replies)
+        wait_for(lambda: metric(process.url, 'requests_total{endpoint="chat",status="200"}') == 40)
+
+
+def test_the_documented_nginx_carries_on_when_a_replica_stops(serve, engine, tmp_path):
+    if not shutil.which("nginx"):
+        lacking("nginx is not on PATH")
+    manual = (Path(__file__).parents[2] / "docs" / "server.md").read_text("utf-8")
+    config = re.search(r"```nginx\n(.*?)```", manual, re.DOTALL)[1]
+    port, go_on = free_port(), threading.Event()
+    url = f"http://127.0.0.1:{port}"
+    with serve() as first, serve() as second:
+        for documented, actual in [(8001, first.url), (8002, second.url), (8000, url)]:
+            config = config.replace(f"127.0.0.1:{documented};", f"{actual.removeprefix('http://')};")
+            config = config.replace(f"127.0.0.1:{documented} ", f"{actual.removeprefix('http://')} ")
+        folders = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+        (tmp_path / "nginx.conf").write_text(
+            f"daemon off; master_process off; pid nginx.pid; events {{}} http {{ access_log off; {folders}\n{config}}}"
+        )
+        with running(["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"], port):
+            engine.script = [HELLO, go_on, THERE]
+            streams = [stream_from(url), stream_from(url)]
+            assert [metric(replica.url, "active_requests") for replica in (first, second)] == [1, 1]
+            first.terminate()
+            wait_for(lambda: not is_listening(first.url))
+            go_on.set()
+            for stream in [*streams, *(stream_from(url) for _ in range(6))]:
+                assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "Hello there"
+            assert first.wait(10) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "mention"),
+    [
+        (["--engine", "vllm"], "--engine-url"),
+        (["--engine-url", "http://127.0.0.1:1"], "--engine"),
+        (["--engine", "sglang", "--engine-url", "localhost:1"], "http://"),
+    ],
+)
+def test_a_wrong_flag_is_one_clear_error(chat_folder, flags, mention):
+    result = subprocess.run([*SERVE, chat_folder, *flags], capture_output=True, text=True, timeout=60)
+    assert result.returncode != 0 and mention in result.stderr and "Traceback" not in result.stderr

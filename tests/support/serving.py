@@ -1,0 +1,87 @@
+"""Servers on loopback for tests: an ASGI app in a thread, or a program in a process."""
+
+import json
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+from tests.support.needs import need
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return result
+
+
+@contextmanager
+def serving(app):
+    """The app's URL."""
+    uvicorn = need("uvicorn")
+    server = uvicorn.Server(uvicorn.Config(app, "127.0.0.1", 0, log_config=None, timeout_graceful_shutdown=1))
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    wait_for(lambda: server.started)
+    try:
+        yield f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+@contextmanager
+def running(command, port, **options):
+    """The process, once its `/health` on `port` answers 200."""
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([str(word) for word in command], stdout=log, stderr=log, **options)
+
+        def is_up():
+            if process.poll() is not None:
+                log.seek(0)
+                raise AssertionError(f"{command[0]} ended early:\n{log.read()}")
+            try:
+                return fetch(f"http://127.0.0.1:{port}/health")[0] == 200
+            except OSError:
+                return False
+
+        try:
+            wait_for(is_up, 120)
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(10)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def fetch(url, body=None, headers=None):
+    """The status and the text of the reply. A body that is not bytes is sent as JSON."""
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(urllib.request.Request(url, data, headers or {}), timeout=60) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.code, error.read().decode()
+
+
+def metric(url, name):
+    """The value of one line of `/metrics`, such as `requests_total{status="200"}`."""
+    values = dict(line.rsplit(" ", 1) for line in fetch(f"{url}/metrics")[1].splitlines() if line[0] != "#")
+    return float(values.get(f"unspool_{name}", 0))
