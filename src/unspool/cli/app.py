@@ -1,5 +1,7 @@
 """The list of commands."""
 
+import io
+import sys
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -7,9 +9,14 @@ import typer
 
 from unspool import __version__
 from unspool.cli.console import clean_failures
+from unspool.cli.formats import formats
+from unspool.cli.parse import parse
+from unspool.cli.trace import trace
 from unspool.parsing import machine
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (parse, trace, formats):
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -32,5 +39,7 @@ def _unspool(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and raise SystemExit with its status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale, as JSON must be
     with clean_failures():
         app(arguments, prog_name="unspool")

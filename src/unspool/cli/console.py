@@ -18,6 +18,10 @@ def visible(text: str) -> str:
     return "".join(each if each.isprintable() else _ESCAPES.get(each) or ascii(each)[1:-1] for each in text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def tell(text: object) -> None:
     """Write to standard error. The text may quote a model or a stranger's file, so it is made `visible`."""
     print("\n".join(map(visible, str(text).split("\n"))), file=sys.stderr)

@@ -1,8 +1,4 @@
-"""The argument and the two flags that name a model and its format, and the `Model` that they add up to.
-
-def command(model: ModelArgument, tool_call_parser: ToolCallParser = None, reasoning_parser: ReasoningParser = None):
-    loaded = load_model(model, tool_call_parser, reasoning_parser)
-"""
+"""The arguments and flags that commands share, and the `Model` that they add up to."""
 
 import os
 from dataclasses import replace
@@ -18,6 +14,15 @@ _CHOICES = "a name from `unspool formats`, a saved format file, or `none`. By de
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub id, a model folder, or a tokenizer or GGUF file.")
+]
+FileArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="FILE",
+        show_default=False,
+        help="JSON Lines; by default, standard input. A record has `token_ids` or `text`, and may have "
+        "`prompt_token_ids` or `prompt`, `tools` and `finish_reason`.",
+    ),
 ]
 ToolCallParser = Annotated[
     str | None, typer.Option("--tool-call-parser", metavar="FORMAT", help=f"How calls are written: {_CHOICES}")

@@ -1,0 +1,40 @@
+"""JSON that is written back as it was read: no number is rounded, and no string is refused."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+# Legal in JSON as they are, but terminals obey them, `splitlines` breaks at them, or UTF-8 has no bytes for them.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class _Digits:
+    """A number that a float would not write the same way."""
+
+    text: str
+
+
+def _float(text: str) -> float | _Digits:
+    number = float(text)
+    return number if repr(number) == text else _Digits(text)
+
+
+loads = json.JSONDecoder(parse_float=_float).decode
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+
+
+def dumps(value: Any) -> str:
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", _dumps(value))
+
+
+def _dumps(value: Any) -> str:
+    if isinstance(value, _Digits):
+        return value.text
+    try:
+        return _encode(value)
+    except TypeError:  # there are digits somewhere inside
+        if isinstance(value, list):
+            return "[" + ", ".join(map(_dumps, value)) + "]"
+        return "{" + ", ".join(f"{_encode(key)}: {_dumps(item)}" for key, item in value.items()) + "}"

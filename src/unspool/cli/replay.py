@@ -1,0 +1,92 @@
+"""Feeding a generation one token at a time, to learn where each token went and when."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from unspool.cli.records import Generation
+from unspool.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning
+from unspool.message import Message
+from unspool.model import Model
+from unspool.parsing.fields import Segment
+
+
+@dataclass(frozen=True)
+class Replay:
+    """In a generation given as text, each character counts as a token.
+
+    `held` are the tokens whose text went out in a later feed than their own. `problem_tokens` has the tokens of
+    each of the message's problems, and `broken_off` the names of the calls that began to stream and did not end.
+    """
+
+    message: Message
+    held: set[int]
+    problem_tokens: list[range]
+    broken_off: list[str]
+
+
+def replay(model: Model, generation: Generation) -> Replay:
+    stream = model.stream(generation.tools, generation.prompt)
+    # A message counts in tokens and in characters, and only the machine knows how the two line up.
+    machine = stream._pipeline._machine
+    feeds: list[list[Event]] = []
+    offsets = [0]  # token i made the characters from offsets[i] to offsets[i + 1]
+    for token in generation.output:
+        feeds.append(stream.feed_text(token, tokens=1) if isinstance(token, str) else stream.feed(token))
+        offsets.append(machine.scanner.length)
+    feeds.append(stream.finish(generation.finish_reason))
+    message = stream.message
+
+    held = _held_in_calls(message, feeds)
+    for kind, field in ((Reasoning, "reasoning"), (Content, "content")):
+        segments = [segment for segment in machine.transcript.segments() if segment.field == field]
+        lengths = (sum(len(event.text) for event in feed if isinstance(event, kind)) for feed in feeds)
+        held |= _held_in_text(segments, offsets, list(accumulate(lengths)))
+    # Special tokens that decode to nothing have no text to hold.
+    special = model.vocabulary.special_ids
+    held = {index for index in held if generation.output[index] not in special or offsets[index] < offsets[index + 1]}
+
+    places = [_tokens_at(offsets, problem.offset, problem.offset + len(problem.raw)) for problem in message.problems]
+    events = [event for feed in feeds for event in feed]
+    names = [event.name for event in events if isinstance(event, CallStart)]
+    broken_off = [names[event.index] for event in events if isinstance(event, CallEnd) and not event.complete]
+    return Replay(message, held, places, broken_off)
+
+
+def _tokens_at(offsets: Sequence[int], start: int, end: int) -> range:
+    """The tokens that made these characters, with the first bytes of the first one. Never empty, if there are any."""
+    count = len(offsets) - 1
+    first = min(bisect_left(offsets, start), bisect_right(offsets, start) - 1, count - 1)
+    return range(max(first, 0), min(max(bisect_left(offsets, end), first + 1), count))
+
+
+def _held_in_text(segments: list[Segment], offsets: list[int], sent: list[int]) -> set[int]:
+    """`sent` is how many characters of the field had gone out after each feed."""
+    held = set()
+    before = 0
+    for segment in segments:
+        for index in _tokens_at(offsets, segment.start, segment.end):
+            end = min(max(offsets[index + 1], offsets[index] + 1), segment.end)
+            if sent[index] < before + end - segment.start:
+                held.add(index)
+        before += segment.end - segment.start
+    return held
+
+
+def _held_in_calls(message: Message, feeds: list[list[Event]]) -> set[int]:
+    """A call goes out as JSON and not as written, so a token is held if nothing of its call goes out until later."""
+    sent_at: dict[str, list[int]] = {}
+    current: list[int] = []
+    for index, feed in enumerate(feeds):
+        for event in feed:
+            if isinstance(event, CallStart):
+                current = sent_at[event.id] = []
+            if isinstance(event, CallStart | CallArguments):
+                current.append(index)
+    held: set[int] = set()
+    for span in message.spans:
+        if span.field == "tool_call" and span.index is not None:
+            times = sent_at[message.tool_calls[span.index].id]
+            held |= set(range(span.start, min(span.end, times[-1]))).difference(times)
+    return held
