@@ -1,0 +1,110 @@
+"""Token ids to delta messages, through a chain of incremental parsers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from unspool.decoding import Vocabulary, load_vocabulary
+from unspool.decoding.ids import as_ids
+from unspool.errors import InputError
+from unspool.stream.plan import Plan
+from unspool.streamers.base import StreamerBase
+from unspool.streamers.chunks import Chunker
+from unspool.streamers.deltas import MessageSum
+from unspool.streamers.incremental import FormatParser, IncrementalParser
+from unspool.streamers.names import resolve_parsers
+from unspool.streamers.status import StreamingStatus, as_status
+
+
+class TextParserStreamer(StreamerBase):
+    """Passes each piece of text through `parsers` in turn, and calls `write(message)` with what they made of it.
+
+    That message has the text left over as its "content". Subclass to see these deltas, or only ask for their sum with
+    `get_parsed_message`. Since `write` is taken, ids go in through `feed`.
+    """
+
+    def __init__(self, tokenizer: object, parsers: Iterable[IncrementalParser | str] = ()) -> None:
+        self._parsers = resolve_parsers(parsers)
+        self._vocabulary = load_vocabulary(tokenizer)
+        self._marker_ids = _marker_ids(self._vocabulary, self._parsers)
+        self.end_ids = self._vocabulary.end_ids
+        self._start(())
+
+    def write(self, message: dict[str, Any]) -> StreamingStatus | bool | None:
+        """Takes each delta message. To stop the generation, return True or a `StreamingStatus`."""
+        if not isinstance(message, dict):
+            raise InputError("TextParserStreamer.write takes the parsed messages. Pass ids or text to feed().")
+        return StreamingStatus.RUNNING
+
+    def get_parsed_message(self) -> dict[str, Any]:
+        """The sum of this generation's deltas. It stays until the next generation starts."""
+        return {"content": ""} | self._sum.total()
+
+    def reset(self) -> None:
+        """Forgets the current generation, as happens anyway when the next one starts."""
+        for parser in self._parsers:
+            parser.reset()
+            parser.set_status(StreamingStatus.RUNNING)
+        self._start(())
+
+    def begin(self, prompt: Any = ()) -> None:
+        prompt = as_ids(prompt)
+        self.reset()
+        self._start(prompt)
+        text = self._vocabulary.decoder(skip_special_tokens=False).feed(prompt)
+        for parser in self._parsers:
+            if isinstance(parser, FormatParser):
+                parser.continue_prompt(text)
+
+    def feed(self, ids: Any) -> StreamingStatus:
+        """Takes one id or several, or text."""
+        checked = ids if isinstance(ids, str) else as_ids(ids)
+        if self._ended:
+            self.reset()
+        status = StreamingStatus.RUNNING
+        for text, tokens in [(checked, [])] if isinstance(checked, str) else self._chunker.feed(checked):
+            delta: dict[str, Any] = {}
+            for parser in self._parsers:
+                text = _passed_on(parser, parser.parse(delta, text, tokens))
+                status = status or as_status(parser.get_status())
+            delta["content"] = text
+            self._sum.add(delta)
+            answer = as_status(self.write(delta))
+            status = status or answer
+        return status
+
+    def _write(self, chunk: Any) -> StreamingStatus:
+        """`feed`, by its name in OpenVINO GenAI."""
+        return self.feed(chunk)
+
+    def end(self) -> None:
+        """Releases all that the decoder and the parsers hold."""
+        if self._ended:
+            return
+        self._ended = True
+        text, tokens = self._chunker.finish()
+        delta: dict[str, Any] = {}
+        for parser in self._parsers:
+            if text or tokens:
+                text = _passed_on(parser, parser.parse(delta, text, tokens))
+            text += _passed_on(parser, parser.flush(delta, self._ending))
+        delta["content"] = text
+        self._sum.add(delta)
+        if any(delta.values()):
+            self.write(delta)
+
+    def _start(self, prompt: Any) -> None:
+        self._chunker = Chunker(self._vocabulary.decoder(prompt, keep=self._marker_ids))
+        self._sum = MessageSum()
+        self._ended = False
+
+
+def _passed_on(parser: IncrementalParser, text: object) -> str:
+    if not isinstance(text, str):
+        raise InputError(f'{type(parser).__name__} must return the text to pass on, or "", but returned {text!r}.')
+    return text
+
+
+def _marker_ids(vocabulary: Vocabulary, parsers: list[IncrementalParser]) -> frozenset[int]:
+    """The tokens that the parsers have to see, special or not."""
+    formats = [parser.format for parser in parsers if isinstance(parser, FormatParser)]
+    return frozenset(id for format in formats for id in Plan(vocabulary, format).kept)

@@ -1,0 +1,84 @@
+"""Parsers for finished texts. Each reads the "content" of a message, which is a dict, and changes it in place."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from unspool.errors import InputError
+from unspool.formats.lookup import get_format
+from unspool.parsing import parse
+from unspool.streamers.values import load_arguments, reasoning_format
+
+
+class Parser:
+    """The base of all parsers for finished texts."""
+
+    def parse(self, message: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+
+class ReasoningParser(Parser):
+    """Sets "reasoning_content". Without `expect_open_tag`, a text starts in reasoning."""
+
+    def __init__(
+        self,
+        expect_open_tag: bool = True,
+        keep_original_content: bool = True,
+        open_tag: str = "<think>",
+        close_tag: str = "</think>",
+    ) -> None:
+        self._format = reasoning_format(expect_open_tag, open_tag, close_tag)
+        self._keep_original_content = keep_original_content
+
+    def parse(self, message: dict[str, Any]) -> None:
+        parsed = parse(_content(message), self._format)
+        message["reasoning_content"] = parsed.reasoning
+        if not self._keep_original_content:
+            message["content"] = parsed.content
+
+
+class DeepSeekR1ReasoningParser(ReasoningParser):
+    def __init__(self) -> None:
+        super().__init__(expect_open_tag=False)
+
+
+class Phi4ReasoningParser(ReasoningParser):
+    def __init__(self) -> None:
+        super().__init__(expect_open_tag=True)
+
+
+class Llama3JsonToolParser(Parser):
+    """Sets "tool_calls", if there are any, each with a "name" and its "parameters". The content stays."""
+
+    def parse(self, message: dict[str, Any]) -> None:
+        _set_calls(message, "llama3_json", "parameters")
+
+
+class Llama3PythonicToolParser(Parser):
+    """Sets "tool_calls", if there are any, each with a "name" and its "arguments". The content stays."""
+
+    def parse(self, message: dict[str, Any]) -> None:
+        _set_calls(message, "pythonic", "arguments")
+
+
+def parse_texts(texts: str | Iterable[str], parsers: Iterable[Parser]) -> list[dict[str, Any]]:
+    """A message for each text: {"content": text}, after each parser in turn has seen it."""
+    parsers = list(parsers)
+    for parser in parsers:
+        if not isinstance(parser, Parser):
+            raise InputError(f"parse_texts takes instances of unspool.streamers.Parser, not {parser!r}.")
+    messages = [{"content": text} for text in ([texts] if isinstance(texts, str) else texts)]
+    for message in messages:
+        for parser in parsers:
+            parser.parse(message)
+    return messages
+
+
+def _set_calls(message: dict[str, Any], format_name: str, key: str) -> None:
+    if calls := parse(_content(message), get_format(format_name)).tool_calls:
+        message["tool_calls"] = [{"name": call.name, key: load_arguments(call.arguments)} for call in calls]
+
+
+def _content(message: object) -> str:
+    if not (isinstance(message, dict) and isinstance(content := message.get("content"), str)):
+        raise InputError('A parser takes a dict with the text as its "content", such as {"content": "Hi"}.')
+    return content

@@ -1,0 +1,84 @@
+"""Token ids to a callback that takes text."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from unspool.decoding import load_vocabulary
+from unspool.decoding.ids import as_ids
+from unspool.errors import InputError
+from unspool.streamers.base import StreamerBase
+from unspool.streamers.chunks import Chunker
+from unspool.streamers.status import StreamingStatus, as_status
+
+
+class TextStreamer(StreamerBase):
+    """Calls `callback(text)` with each piece of text as soon as it is certain.
+
+    A callback with two required parameters gets `(text, tokens)`: every id once and in order, with the text that it
+    made, which is empty for a skipped special token. To stop the generation, return True or a `StreamingStatus`.
+
+    `tokenizer` is anything that `load_vocabulary` takes. `detokenization_params` may set "skip_special_tokens".
+    """
+
+    def __init__(
+        self,
+        tokenizer: object,
+        callback: Callable[[str], object] | Callable[[str, list[int]], object],
+        detokenization_params: Mapping[str, Any] = {},
+    ) -> None:
+        self._takes_tokens = _takes_tokens(callback)
+        self._callback: Callable[..., object] = callback
+        vocabulary = load_vocabulary(tokenizer)
+        self._decoder = vocabulary.decoder((), _skips_special_tokens(detokenization_params))
+        self._chunker = Chunker(self._decoder)
+        self.end_ids = vocabulary.end_ids
+
+    def begin(self, prompt: Any = ()) -> None:
+        self._decoder.reset(prompt)
+        self._chunker = Chunker(self._decoder)
+
+    def write(self, token: Any) -> StreamingStatus:
+        """Takes one id or several. All are delivered, and the first answer that is not RUNNING is returned."""
+        if not self._takes_tokens:
+            text = self._decoder.feed(token)
+            return as_status(self._callback(text)) if text else StreamingStatus.RUNNING
+        status = StreamingStatus.RUNNING
+        for text, ids in self._chunker.feed(as_ids(token)):
+            answer = as_status(self._callback(text, ids))
+            status = status or answer
+        return status
+
+    def end(self) -> None:
+        """Delivers what is held. The next id starts a new text."""
+        text, ids = self._chunker.finish()
+        if self._takes_tokens and (text or ids):
+            self._callback(text, ids)
+        elif text:
+            self._callback(text)
+
+
+def _takes_tokens(callback: Callable[..., object]) -> bool:
+    remedy = "Pass a plain function that takes (text) or (text, tokens)."
+    if not callable(callback):
+        raise InputError(f"The callback, of type {type(callback).__name__}, cannot be called. {remedy}")
+    if inspect.iscoroutinefunction(callback):
+        raise InputError(f"The callback is async, and would never be awaited. {remedy} Or iterate an EventStreamer.")
+    try:
+        signature = inspect.signature(callback)
+    except ValueError:  # some built-in functions have none
+        return False
+    for arguments in (("",), ("", [])):
+        try:
+            signature.bind(*arguments)
+        except TypeError:
+            continue
+        return len(arguments) == 2
+    raise InputError(f"The callback has the parameters {signature}. {remedy}")
+
+
+def _skips_special_tokens(params: Mapping[str, Any] | None) -> bool:
+    params = params or {}
+    if not isinstance(params, Mapping) or params.keys() - {"skip_special_tokens"}:
+        raise InputError(f'detokenization_params is a dict that can only have "skip_special_tokens", not {params!r}.')
+    return bool(params.get("skip_special_tokens", True))
