@@ -17,8 +17,8 @@ from unspool.templates.proof import Proof
 from unspool.templates.template import ChatTemplate
 
 REMEDY = (
-    "Name a format, with `format=unspool.get_format(calls=..., reasoning=...)` or the flags `--calls` and "
-    "`--reasoning`; `unspool inspect` shows what the template writes."
+    "Name a format with --tool-call-parser, or with load(source, format=get_format(calls=...)); "
+    "`unspool inspect` shows what the template writes."
 )
 _ESSENTIAL = ("call", "parallel calls")
 

@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from unspool.templates.conventions import REASONING_PLACES, Conventions, Json, ToolsPlace
 from unspool.templates.limits import RenderError
+from unspool.templates.markup import squeeze
 from unspool.templates.probes import CALL, CONTENT, FOLLOW_UP, IDS, KEYS, NAMES, QUESTION, REASONING, VALUES, Turn
 from unspool.templates.template import ChatTemplate
 
@@ -74,10 +75,13 @@ def _tools(template: ChatTemplate, known: Conventions) -> Conventions:
 
 
 def _calls(template: ChatTemplate, known: Conventions) -> Conventions:
-    def merit(option: Conventions) -> tuple[bool, bool, bool]:
+    def merit(option: Conventions) -> tuple[int, ...]:
         text = _turn(template, option, Turn(calls=(CALL,)).message())
         misprinted = f"{{'{KEYS[0]}'" in text or f'\\"{KEYS[0]}' in text  # Python's repr, or JSON encoded twice
-        return VALUES[0] in text, not misprinted, NAMES[0] in text
+        if NAMES[0] not in text and VALUES[0] not in text:
+            return ()
+        # An empty string may bring an empty answer with it, and None the word "None".
+        return VALUES[0] in text, not misprinted, NAMES[0] in text, option.arguments == "object", -len(squeeze(text))
 
     shapes: Any = product(("", None), ("object", "text"))
     return max((replace(known, content_beside_calls=empty, arguments=form) for empty, form in shapes), key=merit)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from unspool.errors import FormatError
 from unspool.formats import CallSyntax, JsonObject, NoArguments
-from unspool.templates.markup import shared_end, shared_start, without_end, without_start
+from unspool.templates.markup import TAG, closer_of, first_marker, shared_end, shared_start, without_end, without_start
 from unspool.templates.prober import ONE_CALL, TWO_CALLS
 from unspool.templates.probes import IDS, NAMES, calling
 from unspool.templates.readers import Reading, Render, readings
@@ -55,6 +55,8 @@ def _syntax(reading: Reading, render: Render) -> CallSyntax | None:
         opener = separator = closer = ""
         if isinstance(reading.arguments, JsonObject) and head.rstrip().endswith("[") and tail.lstrip().startswith("]"):
             opener, head, separator, tail, closer = head, "", ", ", "", tail
+    if not (opener + separator + closer).strip():
+        opener, head, tail, closer = _without_envelope(head, tail)
     opener, closer, separator = (re.sub(r"\{(name|id)\}", "{_}", text) for text in (opener, closer, separator))
     head = head.replace("{name}", "{_}", head.count("{name}") - 1) if "{name}" in head else head
     if isinstance(reading.arguments, JsonObject):
@@ -62,6 +64,15 @@ def _syntax(reading: Reading, render: Render) -> CallSyntax | None:
     if separator.strip() == ",":  # a list, whose brackets may stand apart from the markers around them
         opener, closer = _BRACKET.sub(" ", opener), _BRACKET.sub(" ", closer.lstrip())
     return CallSyntax(reading.arguments, head, tail, opener, separator, closer)
+
+
+def _without_envelope(head: str, tail: str) -> tuple[str, str, str, str]:
+    """Takes an outer element for the markers of a run, so that a call is still read when a model forgets it."""
+    outer = first_marker(head)
+    inner_head, inner_tail = without_start(head, outer).lstrip(), without_end(tail, closer_of(outer))
+    if "{" in outer or inner_tail == tail or not TAG.match(inner_head) or not inner_tail.strip():
+        return "", head, tail, ""
+    return head.removesuffix(inner_head), inner_head, inner_tail, tail.removeprefix(inner_tail)
 
 
 def _with_counters(gaps: list[str]) -> list[str]:

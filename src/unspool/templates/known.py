@@ -15,11 +15,11 @@ def known_reasoning(format: Format) -> tuple[Format, str]:
     if own is None:
         return format, ""
     alike = {name: entry.format for name, entry in catalog.REASONING.items() if _same(entry.format.reasoning, own)}
-    for name in sorted(alike, key=lambda name: alike[name].reasoning != own):
-        if known := alike[name].reasoning:
-            merged = _merged(alike[name], format)
-            return replace(merged, reasoning=replace(known, starts_open=own.starts_open)), name
-    return format, ""
+    syntaxes = {name: known.reasoning for name, known in alike.items() if known.reasoning}
+    if not syntaxes:
+        return format, ""
+    name = max(syntaxes, key=lambda name: syntaxes[name].starts_open == own.starts_open)
+    return replace(_merged(alike[name], format), reasoning=replace(syntaxes[name], starts_open=own.starts_open)), name
 
 
 def known_calls(format: Format, example: str = "") -> Iterator[tuple[Format, str]]:
@@ -62,8 +62,8 @@ def _merged(known: Format, own: Format) -> Format:
 
 
 def _unclaimed(markers: tuple[str, ...], known: Format) -> tuple[str, ...]:
-    claimed = {squeeze(marker) for marker in (*known.markers, *known.end)}
-    return tuple(marker for marker in markers if squeeze(marker) not in claimed)
+    claimed = [marker.split() for marker in (*known.markers, *known.end)]
+    return tuple(marker for marker in markers if marker.split() not in claimed)
 
 
 def _same(known: ReasoningSyntax | None, own: ReasoningSyntax) -> bool:

@@ -1,7 +1,6 @@
 """Reading off a template all but its calls: how a turn wraps its answer, joins its parts and ends."""
 
 import re
-from dataclasses import replace
 
 from unspool.formats import Format, patterns
 from unspool.templates.markup import (
@@ -13,6 +12,7 @@ from unspool.templates.markup import (
     shared_end,
     shared_start,
     squeeze,
+    starts_with,
     without_end,
     without_start,
 )
@@ -29,87 +29,54 @@ class Layout:
 
     def __init__(self, prober: Prober) -> None:
         self._prober = prober
+        self._eos = prober.template.eos_token
         self._reasoning = derive_reasoning(prober)
         self._block = (self._reasoning.open, self._reasoning.close) if self._reasoning else ()
-        self._before, _, self._after = prober.body(ANSWER).partition(CONTENT)
-        call = prober.body(ONE_CALL)
+        call = self._through_eos(prober.body(ONE_CALL))
         self.renders_calls = VALUES[0] in call or NAMES[0] in call
-        self._answer_end, self._call_end = self._ends(self._through_eos(call).rpartition(VALUES[1])[2])
-        self._opener = self._unframed(self._before).lstrip()
+        before, _, self._after = prober.body(ANSWER).partition(CONTENT)
+        self._answer_end, call_end = self._turn_ends(call.rpartition(VALUES[1])[2])
+        self._ends = [*markers(self._answer_end), *markers(call_end), *self._next_headers()]
+        self._opener = self._unframed(before).lstrip()
         self._closer = without_end(self._after, self._answer_end)
+        self._opener_beside_calls = self._find_opener_beside_calls()
         self.format = self._format()
 
     def calls_only(self, turn: Turn) -> str:
         text = self._unframed(self._through_eos(self._prober.body(turn)))
-        if self._closer.strip() and squeeze(text).startswith(squeeze(self._opener + self._closer)):
-            text = self._unframed(without_start(text, self._opener, self._closer))  # an empty answer
-        elif self._opener and TAG.fullmatch(self._opener.strip()) and self._precedes_calls():
-            text = without_start(text, self._opener)
-        return without_end(text, self._call_end).strip()
+        if self._opener_beside_calls and starts_with(text, self._opener_beside_calls):
+            text = self._unframed(without_start(text, self._opener_beside_calls, self._closer))  # an empty answer
+        while end := next((end for end in self._ends if ends_with(text, end)), ""):
+            text = without_end(text, end)
+        return self._prober.lent + text.strip()
 
-    def _precedes_calls(self) -> bool:
-        """Whether the answer's opener is not a call's as well, but stands before calls as an empty answer."""
-        gap = self._prober.body(ANSWER_AND_CALL).partition(CONTENT)[2]
-        return NAMES[0] in gap and self._opener.strip() not in gap.partition(NAMES[0])[0]
+    def _find_opener_beside_calls(self) -> str:
+        """What opens an answer that calls follow, unless it is how each call starts too."""
+        before, _, after = self._prober.body(ANSWER_AND_CALL).partition(CONTENT)
+        opener = self._unframed(before).lstrip()
+        return opener if NAMES[0] in after and squeeze(opener) not in squeeze(after.partition(NAMES[0])[0]) else ""
 
     def _unframed(self, text: str) -> str:
         """`text` less an empty block of reasoning, and the header of a further message."""
         return without_start(text, *self._block, self._prober.header)
 
     def _through_eos(self, text: str) -> str:
-        eos = self._prober.template.eos_token
-        last = max(text.rfind(word) for word in (*VALUES, *NAMES, CONTENT))
-        at = text.find(eos, max(last, 0)) if eos else -1
-        return text if at < 0 else text[: at + len(eos)]
+        last = max(0, *(text.rfind(word) for word in (*VALUES, *NAMES, CONTENT)))
+        at = text.find(self._eos, last) if self._eos else -1
+        return text if at < 0 else text[: at + len(self._eos)]
 
-    def _ends(self, after_call: str) -> tuple[str, str]:
+    def _turn_ends(self, after_call: str) -> tuple[str, str]:
         """What ends a turn after an answer, and after a call."""
-        last = last_marker(self._after)
-        answer_end = last if _can_end(last) else ""
-        if not self.renders_calls:
-            return answer_end, ""
-        if _can_end(shared := shared_end(self._after, after_call)):
+        if self.renders_calls and _can_end(shared := shared_end(self._after, after_call)):
             return shared, shared
+        # What only the last turn has, such as an end of the whole text, follows the turn's own end.
+        in_every_turn = shared_start(self._after, self._prober.in_history(ANSWER).partition(CONTENT)[2])
+        last = last_marker(in_every_turn) + self._after[len(in_every_turn) :]
+        answer_end = last if _can_end(last) else ""
         # A call may have an end of its own, which no other call then follows.
-        own = last_marker(after_call)
-        own = next((tag for tag in TAG.findall(own)[-1:] if own.endswith(tag)), "")
-        is_end = own == self._prober.template.eos_token or (answer_end and "/" not in own)
-        if not (own and is_end) or self._prober.body(TWO_CALLS).count(own) > 1:
-            return answer_end, ""
-        return answer_end, own
-
-    def _format(self) -> Format:
-        openers, noise = [self._opener], markers(self._closer)
-        after_reasoning = self._prober.body(THOUGHT).partition(REASONING)[2]
-        if self._reasoning and CONTENT in after_reasoning:
-            gap = without_start(after_reasoning.partition(CONTENT)[0], self._reasoning.close)
-            noise += self._header_in(gap)
-            openers.append(without_start(gap, self._prober.header).lstrip())
-        ends = [*markers(self._answer_end), *markers(self._call_end), *self._next_headers()]
-        for gap in self._gaps_before_calls():
-            noise += [*markers(without_end(gap, self._prober.header)), *self._header_in(gap)]
-        return Format(
-            reasoning=self._reasoning,
-            content_open=_distinct(openers),
-            noise=_distinct(noise),
-            end=_distinct([end for end in ends if end not in noise and _can_end(end)]),
-            call_id=_CALL_IDS[self._prober.conventions.ids],
-        )
-
-    def _header_in(self, gap: str) -> list[str]:
-        header = self._prober.header
-        return [header] if squeeze(header) in squeeze(gap) else []
-
-    def _gaps_before_calls(self) -> list[str]:
-        """What joins an answer, or reasoning, to the calls after it."""
-        opener = self.calls_only(ONE_CALL).partition(NAMES[0])[0] if self.renders_calls else ""
-        gaps = []
-        for turn, word, closers in ((ANSWER_AND_CALL, CONTENT, ()), (THOUGHT_AND_CALL, REASONING, self._block[1:])):
-            gap, found, _ = self._prober.body(turn).partition(word)[2].partition(NAMES[0])
-            if found and ends_with(gap, opener):
-                gap = without_start(without_end(gap, opener), *closers)
-                gaps.append(without_start(gap, self._opener if word == REASONING else "", self._closer))
-        return gaps
+        own = "".join(tag for tag in TAG.findall(after_call)[-1:] if ends_with(after_call, tag))
+        is_end = own == self._eos or (answer_end and "/" not in own)
+        return answer_end, own if own and is_end and self._prober.body(TWO_CALLS).count(own) < 2 else ""
 
     def _next_headers(self) -> list[str]:
         """Where a turn has no end marker, the model ends it by starting the next message."""
@@ -120,7 +87,46 @@ class Layout:
             after_call = self._prober.body(ONE_CALL).rpartition(VALUES[1])[2]
             in_history = self._prober.in_history(ONE_CALL, _RESULT).rpartition(VALUES[1])[2]
             followers.append(without_start(in_history, shared_start(in_history, after_call)))
-        return [marker for text in followers if TAG.fullmatch(marker := first_marker(text))]
+        return [marker for text in followers if TAG.fullmatch(marker := first_marker(text)) and " " not in marker]
+
+    def _format(self) -> Format:
+        openers, noise = [self._opener, self._opener_beside_calls], markers(self._closer)
+        gap, found, _ = self._prober.body(THOUGHT).partition(REASONING)[2].partition(CONTENT)
+        if self._reasoning and found:
+            gap = without_start(gap, self._reasoning.close)
+            noise += self._header_in(gap)
+            openers.append(without_start(gap, self._prober.header).lstrip())
+            # What closes reasoning ends one message of the turn, and others may follow.
+            noise += [end for end in self._ends if end == self._reasoning.close.strip() != self._eos]
+        for gap in self._gaps_before_calls():
+            noise += [*markers(without_end(gap, self._prober.header)), *self._header_in(gap)]
+        # A bare word opens an answer only after the marker that the prompt lends.
+        openers = [text if TAG.match(text) else f"{self._prober.lent} {text}".lstrip() for text in openers if text]
+        return Format(
+            reasoning=self._reasoning,
+            content_open=_distinct(openers),
+            noise=_distinct(noise),
+            end=_distinct([end for end in self._ends if end not in noise and _can_end(end)]),
+            call_id=_CALL_IDS[self._prober.conventions.ids],
+        )
+
+    def _header_in(self, gap: str) -> list[str]:
+        header = self._prober.header
+        return [header] if squeeze(header) in squeeze(gap) else []
+
+    def _gaps_before_calls(self) -> list[str]:
+        """What joins an answer, or reasoning, to the calls after it."""
+        opener = self.calls_only(ONE_CALL).partition(NAMES[0])[0] if self.renders_calls else ""
+        empty_answer = (self._opener_beside_calls, self._closer)
+        gaps = []
+        for turn, word, known in (
+            (ANSWER_AND_CALL, CONTENT, (self._closer,)),
+            (THOUGHT_AND_CALL, REASONING, (*self._block[1:], *empty_answer)),
+        ):
+            gap, found, _ = self._prober.body(turn).partition(word)[2].partition(NAMES[0])
+            if found and ends_with(gap, opener):
+                gaps.append(without_start(without_end(gap, opener), *known))
+        return gaps
 
 
 def _can_end(text: str) -> bool:
@@ -129,4 +135,7 @@ def _can_end(text: str) -> bool:
 
 
 def _distinct(found: list[str]) -> tuple[str, ...]:
-    return tuple({squeeze(marker): marker for marker in reversed(found) if patterns.lead(marker)}.values())[::-1]
+    firsts: dict[str, str] = {}
+    for marker in filter(patterns.lead, found):
+        firsts.setdefault(squeeze(marker), marker)
+    return tuple(firsts.values())

@@ -1,4 +1,4 @@
-"""What one rendering may spend. A template is a stranger's program, and Jinja's sandbox bounds neither time nor size."""
+"""What one rendering may spend. A template is a stranger's program, and Jinja's sandbox bounds no time or size."""
 
 import re
 import time
@@ -7,9 +7,10 @@ from typing import Any
 
 from unspool.errors import TemplateError
 
-BASE_STEPS = 300_000
+BASE_STEPS = 100_000
 BASE_SIZE = 8_000_000
 BASE_SECONDS = 5.0
+STEPS_A_SECOND = 200_000
 MAX_INTEGER_BITS = 4096
 
 _WIDTH = re.compile(r"[%:][^%{}\d]{0,3}(\d*)\.?(\d*)")
@@ -25,8 +26,8 @@ class Budget:
     def __init__(self, variables: Mapping[str, Any]) -> None:
         given = sum(_sizes(variables))
         # Templates look ahead or back from each message, which takes quadratic time.
-        self._steps = BASE_STEPS + given + 8 * len(variables["messages"]) ** 2
-        self._deadline = time.thread_time() + BASE_SECONDS * self._steps / BASE_STEPS
+        self._steps = BASE_STEPS + 8 * (given + len(variables["messages"]) ** 2)
+        self._deadline = time.thread_time() + BASE_SECONDS + self._steps / STEPS_A_SECOND
         self._size = BASE_SIZE + 16 * given
 
     def step(self) -> None:

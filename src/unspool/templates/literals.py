@@ -23,6 +23,8 @@ def holds_arguments(text: str, call: Call, reader: Arguments | None) -> bool:
     if isinstance(reader, JsonObject | HeaderJson):
         found = (each for value, _, _ in json_objects(text) for each in (value, *map(unquoted, value.values())))
         return not call.arguments or any(same(each, call.arguments) for each in found)
+    if reader is None:  # nothing says that the template is at fault
+        return True
     if isinstance(reader, Pythonic):
         return any(same(each, call.arguments) for each in _keywords(text, call.name))
     return all(any(form in text for form in _spellings(word)) for word in _strings(call.arguments))

@@ -1,6 +1,7 @@
 """Cutting out of a rendered conversation the part that the model would have written."""
 
 import re
+from functools import cached_property
 
 from unspool.errors import TemplateError
 from unspool.templates import markup
@@ -13,7 +14,6 @@ from unspool.templates.markup import (
     last_marker,
     shared_end,
     shared_start,
-    squeeze,
     starts_with,
     without_end,
     without_start,
@@ -49,9 +49,28 @@ class Prober:
         self._from_history = self._takes_last_turn_for_prefill()
         self._thinking = self._setting_that_renders_reasoning()
         self._user_end = after_question(self._render([ASK], ANSWER))
-        self._lead = self._before_markers(self._shared_lead())
+        self._lead = self._without_reasoning_opener(self._shared_lead())
         self.header = without_start(self._lead, shared_start(self._lead, self._user_end, ATOM)).strip()
         self._trailer = self._find_trailer()
+
+    @cached_property
+    def lent(self) -> str:
+        """The end of the header, if it also starts each call: the prompt then supplies it for the first."""
+        calls = self.body(TWO_CALLS)
+        if not calls.lstrip().startswith(NAMES[0]) or NAMES[1] not in calls:
+            return ""
+        return last_marker(shared_end(self._lead, calls.partition(NAMES[1])[0], ATOM))
+
+    def prompts(self) -> list[str]:
+        """The prompt under each setting, with tools and without."""
+        bare = [attempt(self.template, self.conventions, [ASK], None, True, setting) for setting in self.settings]
+        return [*map(self.prompt, self.settings), *bare]
+
+    def drops_from_history(self, text: str) -> bool:
+        """Whether the template leaves out `text` where it starts the answer of an earlier turn."""
+        messages = [ASK, Turn(content=text + CONTENT).message(), ASK_AGAIN, Turn(content=FOLLOW_UP).message()]
+        rendered = self._render([*messages, ASK_AGAIN], ANSWER)
+        return CONTENT in rendered and REASONING not in rendered
 
     def prompt(self, setting: Json | None = None) -> str:
         return self._render([ASK], ANSWER, setting, prompt=True)
@@ -90,7 +109,12 @@ class Prober:
 
     def _takes_last_turn_for_prefill(self) -> bool:
         turns = ((ONE_CALL, VALUES[0]), (ANSWER, CONTENT))
-        return any(word not in self._last(turn) and word in self._followed(turn) for turn, word in turns)
+        if any(word not in self._last(turn) and word in self._followed(turn) for turn, word in turns):
+            return True
+        # Such a template may also go on from the prompt's opener of reasoning, with the answer.
+        prompt, earlier = after_question(self.prompt()), self._followed(ANSWER)
+        opens = markup.closer_of(last_marker(prompt)) and CONTENT in earlier and last_marker(prompt) not in earlier
+        return bool(opens) and starts_with(self._last(ANSWER), prompt + CONTENT)
 
     def _setting_that_renders_reasoning(self) -> Json:
         options = [*self.settings, dict.fromkeys(switches(self.template), True)] if self.conventions.reasoning else []
@@ -102,43 +126,37 @@ class Prober:
         turns = [self._rendered(ANSWER), self._followed(ANSWER), self._rendered(ONE_CALL)]
         turns.append(self._rendered(THOUGHT, self._thinking))
         starts = [text[: found.start()] for text in turns if (found := _PROBE_WORD.search(text))]
-        prompts = self._aligned_prompts(starts[0] if starts else "")
-        lead, *others = [*prompts, *starts] or [""]
+        prompts = [self._aligned_prompt(setting, "".join(starts[:1])) for setting in self.settings]
+        lead, *others = [*prompts, *starts]
         for text in others:
             lead = shared_start(lead, text, ATOM)
         rests = [without_start(text, lead) for text in prompts]
-        if lead.endswith("|>") and rests and all(re.match(r"\w+<\|", rest) for rest in rests):
+        if lead.endswith("|>") and all(re.match(r"\w+<\|", rest) for rest in rests):
             return lead[: lead.rindex("<|")]  # the cut fell inside a marker of several tokens
         return lead
 
-    def _aligned_prompts(self, start: str) -> list[str]:
-        """Each setting's prompt, less any words to the model that it puts before the header and `start` lacks."""
-        prompts = []
-        for setting in self.settings:
-            prompt = after_question(self.prompt(setting))
-            header = without_start(prompt, after_question(self._render([ASK], ANSWER, setting)))
-            marker = first_marker(header)
-            if marker and marker in start and not starts_with(start, without_end(prompt, header)):
-                prompt = start.partition(marker)[0] + header
-            if header.strip() or squeeze(prompt) != squeeze(shared_start(prompt, start)) or not prompts:
-                prompts.append(prompt)
-        return prompts
+    def _aligned_prompt(self, setting: Json, start: str) -> str:
+        """The setting's prompt, less any words to the model that it has before the header and `start` lacks."""
+        prompt = after_question(self.prompt(setting))
+        header = without_start(prompt, after_question(self._render([ASK], ANSWER, setting)))
+        marker = first_marker(header)
+        if marker and marker in start and not starts_with(start, without_end(prompt, header)):
+            return start.partition(marker)[0] + header
+        return prompt
 
-    def _before_markers(self, lead: str) -> str:
-        """`lead` less the start of the turn itself, which is in it when every prompt and turn begin alike."""
-        calls = without_start(self._rendered(TWO_CALLS), lead)
-        if calls.lstrip().startswith(NAMES[0]) and NAMES[1] in calls:
-            return without_end(lead, last_marker(shared_end(lead, calls.partition(NAMES[1])[0], ATOM)))
+    def _without_reasoning_opener(self, lead: str) -> str:
+        """Where every prompt and turn opens reasoning, if only to close it, the opener looks like part of the lead."""
+        opener = last_marker(lead)
         prefills = [without_start(after_question(self.prompt(setting)), lead) for setting in self.settings]
         followers = [*prefills, without_start(self._rendered(ANSWER), lead)]
-        closers = [markup.closer_of(last_marker(lead))]
-        thought = without_start(self._rendered(THOUGHT, self._thinking), lead).lstrip()
-        if thought.startswith(REASONING) and not all(map(str.strip, prefills)):
-            followers += [thought.removeprefix(REASONING)] if closers[0] in thought and closers[0] else []
-            closers.append(first_marker(thought.removeprefix(REASONING).partition(CONTENT)[0]))
-        if any(closer and starts_with(text, closer) for closer in closers for text in followers if text.strip()):
-            return without_end(lead, last_marker(lead))
-        return lead
+        closers = [markup.closer_of(opener)]
+        before, found, after = without_start(self._rendered(THOUGHT, self._thinking), lead).partition(REASONING)
+        if found and not before.strip() and not all(map(str.strip, prefills)):
+            if closers[0] and starts_with(after, closers[0]):
+                return without_end(lead, opener)
+            closers.append(first_marker(after.partition(CONTENT)[0]))
+        is_closed = any(starts_with(text, closer) for closer in closers if closer for text in followers)
+        return without_end(lead, opener) if is_closed else lead
 
     def _after_header(self, text: str) -> str:
         if starts_with(text, self._lead):

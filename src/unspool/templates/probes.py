@@ -78,7 +78,7 @@ PROOFS = {
     "reasoning": Turn(_THOUGHT, _ANSWER),
     "call": Turn(calls=(_BOOK,)),
     "no arguments": calling("list_ferries"),
-    "parallel calls": Turn(calls=(_BOOK, Call("find_tide", {"coast": "west"}), Call("ring-pier", {"pier": "old"}))),
+    "parallel calls": Turn(calls=(_BOOK, Call("find-tide", {"coast": "west"}))),
     "content and call": Turn(content=_ANSWER, calls=(_BOOK,)),
     "reasoning and call": Turn(_THOUGHT, calls=(_BOOK,)),
     "numbers and booleans": calling("set_fare", adults=12, price=-3.5, cabin=True, pets=False, postcode="40210"),

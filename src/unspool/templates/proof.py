@@ -62,7 +62,7 @@ class Proof:
 
     def _obstacle(self, turn: Turn, body: str, reasoning: ReasoningSyntax | None, reader: Arguments | None) -> str:
         if not body:
-            return "the template refuses such a turn"
+            return "the template does not render such a turn"
         if any(call.name not in body for call in turn.calls):
             return "the template leaves calls out"
         if turn.reasoning not in body:

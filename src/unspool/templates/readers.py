@@ -112,9 +112,9 @@ def _nested_xml(gaps: _Gaps, render: Render) -> Reading | None:
     before, after, _ = _edges(gaps)
     nested = _with_value(render, [VALUES[0]])
     item = re.search(rf"{spelled(before)}(\w+){spelled(gaps.assign)}\s*{VALUES[0]}", nested)
-    if "{key}" not in after or not item:
+    if "{key}" not in after:
         return None
-    reader = NestedXml(f"{before}{{key}}{gaps.assign}", after, item[1])
+    reader = NestedXml(f"{before}{{key}}{gaps.assign}", after, item[1] if item else NestedXml.item)
     return Reading(reader, _between(before, after.replace("{key}", KEYS[1])))
 
 

@@ -4,7 +4,7 @@ from unspool.formats import ReasoningSyntax, catalog
 from unspool.templates import markup
 from unspool.templates.markup import ATOM, closer_of, first_marker, markers, opener_of, starts_with, without_start
 from unspool.templates.prober import ANSWER, THOUGHT, THOUGHT_AND_CALL, Prober
-from unspool.templates.probes import CONTENT, NAMES, REASONING, Turn
+from unspool.templates.probes import CONTENT, NAMES, REASONING
 
 _MAX_CANDIDATES = 60
 
@@ -91,11 +91,7 @@ def _stripped(prober: Prober) -> tuple[str, str] | None:
 
 def _cut_at(prober: Prober, opener: str) -> str:
     """The tag through which the template drops the text of an earlier turn."""
-    for tag in _tags(prober):
-        text = prober.in_history(Turn(content=f"{opener}{REASONING}{tag}{CONTENT}"))
-        if tag != opener and CONTENT in text and REASONING not in text:
-            return tag
-    return ""
+    return next((t for t in _tags(prober) if t != opener and prober.drops_from_history(opener + REASONING + t)), "")
 
 
 def _tags(prober: Prober) -> list[str]:
@@ -107,7 +103,7 @@ def _tags(prober: Prober) -> list[str]:
 
 def _mentioned(prober: Prober) -> tuple[str, str] | None:
     """Known markers that a prompt tells the model to use."""
-    prompts = [prober.prompt(setting) for setting in prober.settings]
+    prompts = prober.prompts()
     for entry in catalog.REASONING.values():
         known = entry.format.reasoning
         if known and any(known.open.strip() in text and known.close.strip() in text for text in prompts):

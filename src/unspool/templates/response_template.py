@@ -67,7 +67,8 @@ def _only(field: Json, side: str) -> str:
 
 def _patterns(expression: str) -> list[str]:
     """The patterns that match what a regular expression does. Its named groups become holes."""
-    found, done, position = [""], [], 0
+    done: list[str] = []
+    found, position = [""], 0
     while position < len(expression):
         if expression[position] == "|":
             found, done, position = [""], done + found, position + 1

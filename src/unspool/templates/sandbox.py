@@ -82,14 +82,14 @@ def _concat(pieces: Iterable[str]) -> str:
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
-    concat = staticmethod(_concat)  # type: ignore[assignment]
+    concat = staticmethod(_concat)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator != "+":
             _budget.get().before_operator(operator, left, right)
         return _weighed(self.binop_table[operator](left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
         budget.step()
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `str.format`

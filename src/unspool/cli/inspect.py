@@ -1,0 +1,142 @@
+"""`unspool inspect`: a model's format, where it came from, and how it was proved."""
+
+import json
+import os
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from unspool.cli.console import tell, visible
+from unspool.decoding import load_vocabulary
+from unspool.errors import LoadError, TemplateError
+from unspool.formats import Format
+from unspool.formats.writing import write_turn
+from unspool.templates import ChatTemplate, Finding
+from unspool.templates.derive import examine, is_unreadable
+from unspool.templates.search import search
+
+_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
+_LARGEST_TEMPLATE = 1_000_000
+_SOURCES = {
+    "response_template": "the checkpoint's response_template",
+    "template": "the chat template",
+    "model_type": "the model's type",
+    "vocabulary": "the marker tokens in the vocabulary",
+    "default": "nothing, so it is plain text",
+}
+_REASONING, _CONTENT = "The user wants the forecast.", "I will look it up."
+_CALL = ("get_weather", {"city": "Oban", "days": 3})
+
+
+def inspect(
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="A hub id, a model folder, a tokenizer or GGUF file, or a template file."),
+    ],
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Write only the format, as a file that the parser flags accept.")
+    ] = False,
+) -> None:
+    """Show a model's format, where it came from, an example, and the result of each probe."""
+    finding = _find(model)
+    if as_json:
+        print(finding.format.to_json().rstrip())
+    else:
+        sections = (_summary(finding), _markers(finding.format), _example(finding.format), _probes(finding))
+        print("\n\n".join(filter(None, ("\n".join(lines) for lines in sections))))
+    if is_unreadable(finding) or (finding.problem and not finding.probes and finding.source == "default"):
+        raise TemplateError(finding.problem)
+    if finding.problem:
+        tell(f"warning: {finding.problem}")
+
+
+def _find(model: str) -> Finding:
+    source = _template_in(Path(model))
+    return search(load_vocabulary(model)) if source is None else examine(ChatTemplate(source))
+
+
+def _template_in(path: Path) -> str | None:
+    """The template, if the path names a file that holds one and no tokenizer."""
+    is_named_so = path.suffix.lower() in _TEMPLATE_SUFFIXES and not os.path.isdir(path)
+    if not (is_named_so or (os.path.isfile(path) and path.stat().st_size < _LARGEST_TEMPLATE)):
+        return None
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (BOM_UTF16_LE, BOM_UTF16_BE) else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        if not is_named_so:
+            return None
+        reason = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else "is not text; save it as UTF-8"
+        raise LoadError(f"The template {path} {reason}.") from error
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        return text if is_named_so or "{%" in text else None
+    source = document.get("chat_template") if isinstance(document, dict) and len(document) == 1 else None
+    return source if isinstance(source, str) else None
+
+
+def _row(label: str, text: str) -> str:
+    return f"  {label:<22}{visible(text)}".rstrip()
+
+
+def _summary(finding: Finding) -> Iterator[str]:
+    def describe(present: bool, name: str) -> str:
+        return f"{name} (built in)" if name else "derived" if present else "none"
+
+    format = finding.format
+    yield "Format"
+    yield _row("decided by", _SOURCES[finding.source])
+    yield _row("calls", describe(format.reads_calls, finding.calls))
+    yield _row("reasoning", describe(format.reasoning is not None, finding.reasoning))
+    yield from (_row("note", note) for note in finding.notes)
+
+
+def _markers(format: Format) -> Iterator[str]:
+    rows: list[tuple[str, str]] = []
+    if reasoning := format.reasoning:
+        rows += [("reasoning opens", reasoning.open), ("reasoning closes", reasoning.close)]
+        rows.append(("output starts in", "reasoning, where there is no prompt" if reasoning.starts_open else ""))
+    if channels := format.channels:
+        rows += [("message starts", channels.start), ("body starts", channels.body)]
+        rows += [("message ends", end) for end in channels.ends]
+    for syntax in format.calls:
+        rows += [("calls open", syntax.open), ("call starts", syntax.head), ("arguments", repr(syntax.arguments))]
+        rows += [("call ends", syntax.tail), ("between calls", syntax.separator), ("calls close", syntax.close)]
+    rows.append(("call id", format.call_id if format.reads_calls else ""))
+    for label, markers in (
+        ("content opens", format.content_open),
+        ("dropped", format.noise),
+        ("turn ends", format.end),
+    ):
+        rows += [(label, marker) for marker in markers]
+    if shown := [_row(label, text) for label, text in rows if text.strip()]:
+        yield from ("Markers", *shown)
+
+
+def _example(format: Format) -> Iterator[str]:
+    """A turn in this format, cut into the parts that go to each field of the message."""
+    name, arguments = _CALL
+    text = write_turn(format, _REASONING, _CONTENT, [_CALL] if format.reads_calls else [])
+    yield "Example"
+    for label, field in (("reasoning", _REASONING), ("content", _CONTENT)):
+        if field in text:
+            before, _, text = text.partition(field)
+            yield from [_row("marker", before)] if before.strip() else []
+            yield _row(label, field)
+    if text.strip():
+        yield _row("call" if format.reads_calls else "marker", text)
+    if format.reads_calls:
+        yield _row("  which is", f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})")
+
+
+def _probes(finding: Finding) -> Iterator[str]:
+    if finding.probes:
+        yield "Probes"
+    for probe in finding.probes:
+        yield _row(probe.name, f"{probe.status}: {probe.detail}" if probe.detail else probe.status)
+        if probe.status == "failed":
+            yield _row("  written as", probe.output)

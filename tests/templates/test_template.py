@@ -1,0 +1,208 @@
+"""Rendering: as transformers does, within limits, and from a history in OpenAI's shape."""
+
+import copy
+import json
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.needs import need
+from tests.support.templates import CONTENT, HERMES, JSON, calls, chat, reasoning
+from unspool.decoding.checkpoint import Checkpoint
+from unspool.errors import InputError, RequestError, TemplateError
+from unspool.templates import ChatTemplate
+
+ASK = {"role": "user", "content": "Grüß <dich>"}
+TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object", "properties": {}}}}]
+CALL = {"id": "call_0123456789abc", "type": "function", "function": {"name": "tide", "arguments": '{"port": "Ō"}'}}
+HISTORY = [
+    ASK,
+    {"role": "assistant", "content": None, "reasoning": "Hm.", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": CALL["id"], "content": "High."},
+]
+
+FEATURES = """{{ bos_token }}
+  {% for m in messages %}
+    {% if m.role == 'skip' %}{% continue %}{% endif %}
+    {% generation %}{{ m | tojson }}{{ m | tojson(indent=2, sort_keys=true, ensure_ascii=true) }}{% endgeneration %}
+    {% for a, b in m.items() %}{{ loop.length }}{{ loop.revindex }}{{ a ~ b }}{{ loop.last }}{% endfor %}
+  {% endfor %}
+{% set ns = namespace(seen=[]) %}{% set ns.seen = ns.seen + [(1, 2)] %}{{ ns.seen }}
+{{ messages | map(attribute='role') | join(', ') }} {{ '%s=%03d' % ('a', 7) }} {{ '{:>4}'.format('x') }} {{ '-' * 3 }}
+{{ '/'.join(messages | map(attribute='role')) }} {{ 'a\nb' | indent(2) }} {{ 'aba' | replace('a', 'cc') }} {{ 2 ** 5 }}
+{% for x in [] %}{% else %}none{% endfor %} {{ strftime_now('%Y') | length }} {{ tools is none }} {{ pad_token }}
+"""
+
+
+def test_renders_as_transformers_does():
+    utilities = need("transformers.utils.chat_template_utils")
+    messages = [ASK, {"role": "skip"}, {"role": "assistant", "content": "Hi"}]
+    wanted, _ = utilities.render_jinja_template([messages], chat_template=FEATURES, bos_token="<s>", pad_token="_")
+    assert ChatTemplate(FEATURES, "<s>", special_tokens={"pad_token": "_"}).render(messages) == wanted[0]
+
+
+def test_a_template_survives_pickling():
+    template = ChatTemplate(HERMES, "<s>", "</s>", {"pad_token": "_"})
+    prompt = template.render_request(HISTORY, TOOLS)
+    assert pickle.loads(pickle.dumps(template)).render_request(HISTORY, TOOLS) == prompt
+
+
+def test_jinja_is_imported_only_to_render():
+    code = "import sys, unspool.templates as t; t.ChatTemplate('x'); sys.exit('jinja2' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("sources", "with_tools", "without"),
+    [
+        ({"default": "d", "tool_use": "t", "rag": "r"}, "t", "d"),
+        ({"default": "d"}, "d", "d"),
+        ({"rag": "r", "tool_use": "t"}, "t", "t"),
+        ({"rag": "r"}, "r", "r"),
+    ],
+)
+def test_picks_among_named_templates(sources, with_tools, without):
+    checkpoint = Checkpoint(sources, {"eos_token": "</s>"})
+    assert [ChatTemplate.of(checkpoint, tools).source for tools in (True, False)] == [with_tools, without]
+    assert ChatTemplate.of(checkpoint).eos_token == "</s>"
+    assert ChatTemplate.of(Checkpoint()) is None
+
+
+def test_the_source_must_be_text():
+    with pytest.raises(InputError, match="source must be text"):
+        ChatTemplate(None)
+
+
+def doubling(start, step):
+    return f"{{% set n = namespace(x={start}) %}}{{% for _ in range(99) %}}{{% set n.x = {step} %}}{{% endfor %}}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+        "{% set s = 'x' * 1000000 %}{% for _ in range(99999) %}{{ s }}{% endfor %}",
+        "{% set s = 'x' * 1000000 %}{% set all %}{% for _ in range(99999) %}{{ s }}{% endfor %}{% endset %}",
+        doubling("'x'", "n.x + n.x"),
+        doubling("'x'", "n.x ~ n.x"),
+        doubling("'xx'", "n.x.replace('x', 'xx')"),
+        doubling("['x' * 999]", "[n.x, n.x]"),
+        doubling("['x' * 999]", "n.x + n.x"),
+        doubling("3", "n.x * n.x"),
+        "{{ 'x' * 10 ** 10 }}",
+        "{{ ['x' * 99999] * 99999 }}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ range(10 ** 9) | list }}",
+        "{{ 'x' | center(10 ** 10) }}",
+        "{{ 'x'.ljust(10 ** 10) }}",
+        "{{ '%9999999999s' % 'x' }}",
+        "{{ '{:9999999999}'.format('x') }}",
+        "{{ ('\\n' * 99999) | indent(99999, blank=true) }}",
+        "{{ range(99999) | join('x' * 99999) }}",
+        "{{ ('x' * 99999).join('y' * 99999) }}",
+        "{{ ('x' * 99999) | replace('x', 'y' * 99999) }}",
+        "{{ [1] | tojson(indent=10 ** 10) }}",
+        "{{ " + "(" * 2000 + "1" + ")" * 2000 + " }}",
+    ],
+    ids=lambda source: source[-50:],
+)
+def test_a_template_that_loops_or_explodes_is_stopped(source):
+    with pytest.raises(TemplateError, match=r"was stopped|Range too big|cannot be compiled"):
+        ChatTemplate(source).render([ASK])
+
+
+@pytest.mark.parametrize("source", ["{{ messages.append(1) }}", "{{ messages.__class__.__name__ }}"])
+def test_a_template_reaches_nothing_but_its_data(source):
+    with pytest.raises(TemplateError, match="unsafe"):
+        ChatTemplate(source).render([ASK])
+
+
+def test_long_prompts_fit_the_limits():
+    assert len(ChatTemplate(HERMES).render([{"role": "user", "content": "x" * 20_000_000}])) > 20_000_000
+    looks_ahead = "{% for m in messages %}{% for later in messages[loop.index:] %}{% endfor %}.{% endfor %}"
+    assert ChatTemplate(looks_ahead).render([ASK] * 1000) == "." * 1000
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        JSON,
+        "{{ '' + c.arguments }}",
+        "{{ c.arguments }}",
+        '{{ \'{\' }}{% for k, v in c.arguments.items() %}"{{ k }}": "{{ v }}"{% endfor %}}',
+    ],
+)
+def test_arguments_are_given_as_the_template_wants_them(arguments):
+    history = copy.deepcopy(HISTORY)
+    prompt = ChatTemplate(chat(CONTENT + calls("<do>{{ c.name }}" + arguments))).render_request(history, TOOLS)
+    assert 'assistant\n<do>tide{"port": "Ō"}<|stop|>' in prompt
+    assert history == HISTORY
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        reasoning("<m>", "</m>"),
+        reasoning("<m>", "</m>", "thinking"),
+        reasoning("<m>", "</m>", "tool_plan"),
+        "{% for p in m.content %}{% if p.type == 'thinking' %}<m>{{ p.thinking }}</m>{% endif %}{% endfor %}",
+    ],
+)
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+def test_reasoning_is_given_where_the_template_looks(turn, field):
+    history = [ASK, {"role": "assistant", "content": "Yes.", field: "Hm."}]
+    assert "<m>Hm.</m>" in ChatTemplate(chat(turn)).render_request(history)
+
+
+def test_reasoning_is_left_out_where_the_template_refuses_it():
+    refusal = "{% if m.thinking and not loop.last %}{{ raise_exception('no') }}{% endif %}"
+    template = ChatTemplate(chat(refusal + reasoning("<m>", "</m>", "thinking") + CONTENT))
+    assert "assistant\nYes." in template.render_request(
+        [ASK, {"role": "assistant", "content": "Yes.", "reasoning": "Hm."}, ASK]
+    )
+
+
+@pytest.mark.parametrize(
+    "turn", ["{{ m.content + '' }}CALLS", "{% if m.content is none %}CALLS{% else %}{{ m.content }}{% endif %}"]
+)
+def test_calls_without_content_are_rendered(turn):
+    template = ChatTemplate(chat(turn.replace("CALLS", calls("<do>{{ c.name }}" + JSON))))
+    assert "assistant\n<do>tide" in template.render_request(HISTORY, TOOLS)
+
+
+@pytest.mark.parametrize("listing", ["{{ functions + datetime[:0] }}", "{{ messages[0].tools }}"])
+def test_tools_are_given_where_the_template_looks(listing):
+    prompt = ChatTemplate(listing + "|{{ messages[-1].content }}").render_request([ASK], TOOLS)
+    assert json.loads(prompt.partition("|")[0]) == [TOOLS[0]["function"]]
+
+
+def test_foreign_ids_are_shortened_alike_and_results_are_named():
+    check = "{% if t.id | length != 9 %}{{ raise_exception('no') }}{% endif %}"
+    source = chat(calls(check + "{{ c.name }}" + JSON + "#{{ t.id }}#"))
+    source += "{{ messages[-1].name }}#{{ messages[-1].tool_call_id }}"
+    _, call_id, name, result_id = ChatTemplate(source).render_request(HISTORY, TOOLS, False).split("#")
+    assert (len(call_id), result_id) == (9, call_id)
+    assert name.endswith("tide")
+
+
+def test_text_parts_and_the_developer_role_suit_a_template_that_knows_neither():
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    prompt = ChatTemplate(chat()).render_request([{"role": "developer", "content": parts}], None, False)
+    assert prompt == "<|start|>system\na\nb<|stop|>\n"
+
+
+def test_text_suits_a_template_that_knows_only_parts():
+    source = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    assert ChatTemplate(source).render_request([ASK]) == ASK["content"]
+
+
+@pytest.mark.parametrize(
+    "function", [{"name": "tide", "arguments": '{"port": '}, {"name": "tide", "arguments": "[1]"}, {}]
+)
+def test_a_broken_call_in_the_history_is_the_callers_error(function):
+    with pytest.raises(RequestError, match=r"must be a JSON object|needs a `function`"):
+        ChatTemplate(HERMES).render_request([ASK, {"role": "assistant", "tool_calls": [{"function": function}]}])
