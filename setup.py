@@ -2,11 +2,23 @@
 
 import os
 import sys
+from pathlib import Path
 
 from setuptools import Extension, setup
 
 PER_TOKEN_MODULES = [
     "events.py",
+    "decoding/decoder.py",
+    "decoding/filters.py",
+    "decoding/ids.py",
+    "decoding/table.py",
+    "decoding/utf8.py",
+    "parsing/**/*.py",
+    "stream/*.py",
+    "openai/backend.py",
+    "openai/chat.py",
+    "openai/chunks.py",
+    "openai/options.py",
 ]
 
 
@@ -16,9 +28,12 @@ def extensions() -> list[Extension]:
         return []
     from mypyc.build import mypycify
 
-    paths = [f"src/unspool/{module}" for module in PER_TOKEN_MODULES]
-    options = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
-    modules: list[Extension] = mypycify([*options, *paths], group_name="unspool._compiled")
+    found = [path for pattern in PER_TOKEN_MODULES for path in sorted(Path("src/unspool").glob(pattern))]
+    paths = [path.as_posix() for path in found if path.name != "__init__.py"]
+    options = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent", "--no-site-packages"]
+    modules: list[Extension] = mypycify(
+        [*options, *paths], group_name="unspool._compiled", opt_level="2", debug_level="0"
+    )
     for module in modules:
         module.optional = True
     return modules

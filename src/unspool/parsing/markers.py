@@ -50,7 +50,8 @@ class Marker:
             if step.hole and until is not None:
                 step.until = until
                 # Text that is delimited on both sides can be anything; a bare name has to look like one.
-                step.takes_any_text = index > 0 and (step.hole == "key" or until.text[0] in "\"'")
+                quoted_name = step.hole == "name" and until.text[0] in "\"'"
+                step.takes_any_text = index > 0 and (step.hole == "key" or quoted_name)
         self.empty = not self.steps
         self.lead = self.steps[0].word if self.steps else None
         self.last = self.steps[-1].word if self.steps else None

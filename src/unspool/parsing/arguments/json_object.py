@@ -11,7 +11,7 @@ from unspool.parsing.arguments.values import CLOSE_BRACE, COLON, COMMA, JSON, OP
 from unspool.parsing.characters import QUOTE
 from unspool.parsing.draft import Draft
 from unspool.parsing.markers import Word
-from unspool.parsing.scanner import Broken, Reading, Scanner
+from unspool.parsing.scanner import Broken, Note, Reading, Scanner
 
 
 @final
@@ -26,6 +26,7 @@ class JsonObjectReader(Reader):
         yield from _expect(scanner, OPEN_BRACE)
         has_other_keys = False
         while True:
+            start = scanner.offset()
             key = yield from _read_text(scanner)
             if not self._name_key:
                 if draft.name:
@@ -48,8 +49,10 @@ class JsonObjectReader(Reader):
             elif key == self._id_key and scanner.peek() == QUOTE and not draft.arguments:
                 draft.written_id = yield from _read_text(scanner)
             else:
-                has_other_keys = has_other_keys or not self._belongs(key)
                 yield from read_value(scanner, [], JSON, 1)
+                if not self._belongs(key):
+                    has_other_keys = True
+                    scanner.slips.append(Note("stray", start, scanner.offset(), "the call has a key of no meaning"))
             while scanner.skip_space():
                 yield
             if scanner.peek() == CLOSE_BRACE:

@@ -1,0 +1,22 @@
+"""Outputs shaped after public bug reports. They were written for this project, and are model-labelled."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+import unspool
+from tests.support.turns import check_rules, reply
+
+CASES = [json.loads(line) for line in Path(__file__).with_name("reports.jsonl").read_bytes().splitlines()]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_report(case):
+    format = unspool.get_format(case["calls"], case["reasoning"])
+    message = check_rules(random.Random(0), case["output"], format, case["tools"], case["prompt"], case["finish"])
+    expect = case["expect"]
+    calls = [(call["name"], call["arguments"]) for call in expect["tool_calls"]]
+    assert json.dumps(reply(message)) == json.dumps((expect["reasoning"], expect["content"], calls)), case["why"]
+    assert message.finish_reason == expect["finish_reason"]
