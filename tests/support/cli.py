@@ -1,6 +1,7 @@
 """Running the `unspool` command in this process."""
 
 import io
+import json
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
@@ -8,7 +9,12 @@ from unittest import mock
 
 import pytest
 
+from tests.support.vocabularies import SMOLLM, hub_tokenizer, vocabulary_of
+from unspool import load_vocabulary
 from unspool.cli import main
+
+HERMES = ("--tool-call-parser", "hermes", "--reasoning-parser", "think")
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 
 
 @dataclass
@@ -23,9 +29,33 @@ def run(*arguments: object, stdin: str | bytes = b"") -> Result:
     out, err = io.TextIOWrapper(io.BytesIO(), encoding="utf-8"), io.StringIO()
     with (
         mock.patch.object(sys, "stdin", source),
+        mock.patch("unspool.model.load_vocabulary", _load_smollm_once),
         redirect_stdout(out),
         redirect_stderr(err),
         pytest.raises(SystemExit) as stopped,
     ):
         main([str(argument) for argument in arguments])
     return Result(stopped.value.code or 0, out.buffer.getvalue().decode(), err.getvalue())
+
+
+def _load_smollm_once(source):
+    return vocabulary_of(source) if source == SMOLLM else load_vocabulary(source)
+
+
+def parse_lines(*records: object, flags=HERMES, model=SMOLLM) -> tuple[list[dict], Result]:
+    """What `unspool parse` writes for these records, each a JSON value or the bytes of a line."""
+    result = run("parse", model, *flags, stdin=json_lines(*records))
+    return [json.loads(line) for line in result.out.splitlines()], result
+
+
+def json_lines(*records: object) -> bytes:
+    return b"".join((each if isinstance(each, bytes) else json.dumps(each).encode()) + b"\n" for each in records)
+
+
+def ids_of(text: str) -> list[int]:
+    return hub_tokenizer(SMOLLM).encode(text).ids
+
+
+def calls_in(record: dict) -> list[tuple[str, dict]]:
+    functions = [call["function"] for call in record["message"].get("tool_calls", [])]
+    return [(function["name"], json.loads(function["arguments"])) for function in functions]

@@ -10,12 +10,14 @@ import typer
 from unspool import __version__
 from unspool.cli.console import clean_failures
 from unspool.cli.formats import formats
+from unspool.cli.inspect import inspect
 from unspool.cli.parse import parse
+from unspool.cli.serve import serve
 from unspool.cli.trace import trace
 from unspool.parsing import machine
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (parse, trace, formats):
+for command in (parse, trace, inspect, formats, serve):
     app.command()(command)
 
 

@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Generator, Iterator
-from itertools import chain
+from itertools import chain, count, repeat
 from typing import NamedTuple
 
 # Stands for bytes that are not text. No decoder gives a lone surrogate otherwise.
@@ -28,7 +28,10 @@ Pieces = Iterator[tuple[int, str]]
 
 
 class Cut(NamedTuple):
-    """The text of a record that starts at `line`. In an array it is also the `item`-th; both count from 1."""
+    """The text of a record that starts at `line`. In an array it is also the `item`-th; both count from 1.
+
+    The text is empty where an array lacks its closing bracket.
+    """
 
     text: str
     line: int
@@ -67,38 +70,52 @@ def _lines(pieces: Pieces) -> Iterator[Cut]:
 
 def _items(pieces: Pieces, in_array: bool) -> Generator[Cut, None, tuple[int, str] | None]:
     """Values that may share lines or span them. Returns what follows the array on its last line."""
-    opened = [""]
+    nesting = _Nesting()
     parts: list[str] = []
-    previous = ""
-    line = first_line = count = 0
+    line = first_line = 0
+    numbers = count(1) if in_array else repeat(None)
     for line, piece in pieces:
-        start = position = 0
-        first_line = first_line or line
-        while found := _NEXT[opened[-1]].search(piece, position):
-            mark, position, inside = found[0], found.end(), opened[-1]
+        start, first_line = 0, first_line or line
+        for boundary in nesting.boundaries(piece):
+            if text := ("".join(parts) + piece[start : boundary.start()]).strip(_BLANK):
+                yield Cut(text, first_line, next(numbers))
+            if boundary[0] == "]":
+                return line, piece[boundary.end() :]
+            start = boundary.start() if boundary[0] == "{" else boundary.end()
+            parts, first_line = [], 0 if boundary[0] == "\n" else line
+        parts.append(piece[start:])
+    if text := "".join(parts).strip(_BLANK):
+        yield Cut(text, first_line, next(numbers))
+    if in_array and not nesting.opened:
+        yield Cut("", line, next(numbers))
+    return None
+
+
+class _Nesting:
+    """Follows brackets and quotes from piece to piece, and forgives what `json` will report anyway."""
+
+    def __init__(self) -> None:
+        self.opened: list[str] = []
+        self._previous = ""
+
+    def boundaries(self, piece: str) -> Iterator[re.Match[str]]:
+        """The marks that end a value: a comma, a newline, the array's bracket, or the next object's brace."""
+        opened, position = self.opened, 0
+        while found := _NEXT[(inside := opened[-1] if opened else "")].search(piece, position):
+            mark, position = found[0], found.end()
             if inside == '"':
-                if len(mark) == 1:
+                if mark[0] != "\\":
                     opened.pop()
                 continue
-            # An object cannot stand where a key should: the record before it has lost its end.
-            if not inside or (inside == mark == "{" and previous != ":"):
-                if mark not in '"[':
-                    if text := ("".join(parts) + piece[start : found.start()]).strip(_BLANK):
-                        count += 1
-                        yield Cut(text, first_line, count if in_array else None)
-                    opened, parts, first_line = [""], [], 0 if mark == "\n" else line
-                    start = found.start() if mark == "{" else position
-                if mark == "]":
-                    return line, piece[position:]
+            if inside == mark == "{" and self._previous != ":":
+                opened.clear()  # an object cannot stand where a key should, so the record before it has lost its end
+            if not opened and mark not in '"[':
+                yield found
             if mark in '"[{':
                 opened.append(mark)
             elif mark == "]" and inside == "[":
                 opened.pop()
             elif mark == "}":
-                while len(opened) > 1 and opened.pop() != "{":
+                while opened and opened.pop() != "{":
                     pass
-            previous = mark
-        parts.append(piece[start:])
-    if (text := "".join(parts).strip(_BLANK)) or in_array:
-        yield Cut(text, first_line or line, count + 1 if in_array else None)
-    return None
+            self._previous = mark
