@@ -94,11 +94,13 @@ def swap_value(value, rng):
 
 
 def seed_files():
-    added = [{"id": 1, "content": "<s>", "special": True}]
+    added = [{"id": 1, "content": "<s>", "special": True, "normalized": True}]
+    normalizer = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, *DECODERS[:3]]}
     for vocab in ({token: id for id, token in enumerate(TOKENS)}, [[token, 0.0] for token in TOKENS]):
         for steps in (DECODERS[:1] + DECODERS[6:8] + DECODERS[9:] + DECODERS[2:3], DECODERS[1:6], DECODERS[8:9]):
             decoder = {"type": "Sequence", "decoders": steps}
-            yield json.dumps({"model": {"vocab": vocab}, "added_tokens": added, "decoder": decoder}).encode()
+            document = {"model": {"vocab": vocab}, "added_tokens": added, "decoder": decoder, "normalizer": normalizer}
+            yield json.dumps(document).encode()
 
     encoded = [base64.b64encode(token.encode()).decode() for token in TOKENS if token]
     yield "".join(f"{token} {rank}\n" for rank, token in enumerate(encoded)).encode()

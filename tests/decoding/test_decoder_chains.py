@@ -4,7 +4,7 @@ import itertools
 import random
 
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer, normalizers
 
 from tests.support.vocabularies import streamed, tokenizer_json, write_json
 from unspool.decoding import load_vocabulary
@@ -114,6 +114,28 @@ def test_what_cannot_be_streamed_is_refused_by_name(tmp_path, decoder, named):
 def test_an_older_metaspace(tmp_path, add_prefix_space, text):
     vocabulary = load(tmp_path, {"type": "Metaspace", "replacement": "▁", "add_prefix_space": add_prefix_space})
     assert vocabulary.decode([TOKENS.index("▁a")] * 2) == text
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")],
+        [normalizers.NFKD(), normalizers.StripAccents(), normalizers.Lowercase(), normalizers.Strip()],
+        [normalizers.BertNormalizer()],
+        [normalizers.BertNormalizer(lowercase=False)],
+    ],
+)
+def test_added_tokens_that_are_normalized(tmp_path, steps):
+    load(tmp_path, LLAMA)
+    library = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    library.normalizer = normalizers.Sequence(steps)
+    library.add_tokens([AddedToken("<Ré ½> ", normalized=True), AddedToken("<Ré>", normalized=False)])
+    library.add_special_tokens([AddedToken("<End>", normalized=True)])
+    vocabulary = load_vocabulary(library)
+    ids = [0, *(vocabulary.added_tokens[text] for text in ("<Ré ½> ", "<Ré>", "<End>"))]
+    assert vocabulary.decode(ids, False) == library.decode(ids, False)
+    # `tokenizers` fails to skip a special token that its normalizer changes.
+    assert vocabulary.decode(ids) == library.decode(ids[:-1])
 
 
 def test_an_invalid_byte_does_not_spoil_its_neighbours(tmp_path):

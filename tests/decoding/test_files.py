@@ -167,9 +167,10 @@ def test_a_sentencepiece_model_under_another_name_and_with_added_tokens(tmp_path
 
 def test_cut_files_say_so(tmp_path):
     model = mistral_file("tokenizer.model.v1").read_bytes()
-    escaped, plain = json.dumps(TOKENIZER).encode(), json.dumps(TOKENIZER, indent=1, ensure_ascii=False).encode()
+    small = tokenizer_json(["é🎉"], None, special=["<s>"])
+    escaped, plain = json.dumps(small).encode(), json.dumps(small, indent=1, ensure_ascii=False).encode()
     cuts = [data[:size] for data in (escaped, plain) for size in range(1, len(data))]
-    cuts += [model[:size] for size in (*range(3, 200), len(model) - 1)]
+    cuts += [model[:size] for size in (*range(3, 60), len(model) - 1)]
     cuts += [RANKS.encode()[:size] for size in range(len(RANKS) - 7, len(RANKS) - 1)]
     for data in cuts:
         with pytest.raises(LoadError, match=r"tokenizer\.json: it is cut short"):

@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 
 import pytest
 
@@ -118,9 +119,13 @@ def test_metadata(tmp_path, byte_order):
 def test_the_weights_are_not_read(tmp_path):
     path = write_chat_model(tmp_path / "model.gguf")
     with path.open("r+b") as file:
-        file.truncate(2**40)  # sparse
-    assert len(load_vocabulary(path)) == 7
-    path.unlink()
+        file.truncate(2**27)
+    tracemalloc.start()
+    try:
+        assert len(load_vocabulary(path)) == 7
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_file_cut_anywhere_says_so(tmp_path):

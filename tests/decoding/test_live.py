@@ -87,6 +87,19 @@ def test_openvino(tmp_path, source):
             assert streamed(vocabulary, ids, (), skip) == tokenizer.decode(ids, skip)
 
 
+@pytest.mark.slow
+def test_a_folder_with_only_openvinos_tokenizer(tmp_path):
+    original = need("transformers").AutoTokenizer.from_pretrained(SMOLLM)
+    openvino_tokenizer(original, tmp_path)
+    write_json(tmp_path / "generation_config.json", {"eos_token_id": 0})
+    vocabulary = load_vocabulary(tmp_path)
+    assert (vocabulary.decode(original.encode(MULTILINGUAL)), vocabulary.end_ids) == (MULTILINGUAL, {0, 2})
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken" / "openvino_detokenizer.xml").write_text("<net")
+    with pytest.raises(LoadError, match="cannot open its tokenizer"):
+        load_vocabulary(tmp_path / "broken")
+
+
 def test_a_decoder_written_in_python_is_refused():
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.decoder = tokenizers.decoders.Decoder.custom(object())

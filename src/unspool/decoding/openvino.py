@@ -4,6 +4,8 @@ It lists its tokens, but its rules are a compiled graph. So we ask it to decode 
 rules that we conclude against a sample of its vocabulary.
 """
 
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from unspool.decoding.decoder import Decoder
@@ -16,6 +18,17 @@ from unspool.decoding.settings import AddedToken, Settings
 from unspool.decoding.table import Table
 
 _SAMPLE_SIZE = 500
+
+
+def open_converted(folder: Path) -> Any:
+    try:
+        return import_module("openvino_genai").Tokenizer(folder)
+    except ImportError:
+        raise Unreadable(
+            "it has only OpenVINO's tokenizer. Add its tokenizer.json, or install openvino-genai"
+        ) from None
+    except RuntimeError as error:
+        raise Unreadable(f"OpenVINO GenAI cannot open its tokenizer ({' '.join(str(error).split())})") from error
 
 
 def read_openvino(tokenizer: Any, settings: Settings) -> Rules:
@@ -59,6 +72,7 @@ def _check(tokenizer: Any, rules: Rules, word: int) -> None:
 
 
 def _note_tokens(tokenizer: Any, pieces: list[bytes], settings: Settings) -> None:
+    settings.added_tokens = {id: token for id, token in settings.added_tokens.items() if 0 <= id < len(pieces)}
     alone = tokenizer.decode([[id] for id in range(len(pieces))], True)
     for id, (piece, text) in enumerate(zip(pieces, alone, strict=True)):
         if not text and piece.decode(errors="ignore").strip() and tokenizer.decode([id], False):
@@ -67,7 +81,8 @@ def _note_tokens(tokenizer: Any, pieces: list[bytes], settings: Settings) -> Non
     settings.suggested_tokens = {role: text for role, text in names.items() if text}
     if (end_id := tokenizer.get_eos_token_id()) >= 0:
         settings.end_ids.add(end_id)
-    settings.chat_templates = named_templates(tokenizer.get_original_chat_template() or tokenizer.chat_template)
+    template = tokenizer.get_original_chat_template() or tokenizer.chat_template
+    settings.chat_templates = settings.chat_templates or named_templates(template)
 
 
 def _unreadable() -> Unreadable:

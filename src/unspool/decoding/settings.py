@@ -13,6 +13,7 @@ from unspool.decoding.vocabulary import Vocabulary
 class AddedToken(NamedTuple):
     text: str
     special: bool
+    normalized: bool = False
 
 
 @dataclass

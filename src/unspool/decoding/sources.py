@@ -19,12 +19,14 @@ def load_vocabulary(source: object) -> Vocabulary:
     """
     if isinstance(loaded := getattr(source, "vocabulary", source), Vocabulary):
         return loaded
-    if isinstance(source, str | os.PathLike):
-        return _load_file(_locate(source))
-    return _load_live(source)
+    if not isinstance(source, str | os.PathLike):
+        return _load_live(source)
+    path = _locate(source)
+    return _load_converted(path) if path.is_dir() else _load_file(path)
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:
+    """The tokenizer file, or a folder that has its tokenizer only as OpenVINO converted it."""
     from unspool.decoding.files.folder import find_tokenizer
 
     name = os.path.expanduser(os.fsdecode(source))
@@ -33,9 +35,11 @@ def _locate(source: str | os.PathLike[str]) -> Path:
     if os.path.isdir(name):
         if path := find_tokenizer(Path(name)):
             return path
+        if Path(name, "openvino_detokenizer.xml").is_file():
+            return Path(name)
         raise LoadError(
             f"The folder {name} has no tokenizer.json, tekken.json, SentencePiece, tiktoken or GGUF file. "
-            "Add the model's tokenizer.json, or pass a loaded tokenizer, such as an OpenVINO pipeline's."
+            "Add the model's tokenizer.json, or pass a loaded tokenizer."
         )
     if not isinstance(source, str) or not name or _ONLY_A_PATH.search(name):
         raise LoadError(f"There is no file or folder {name!r}. Pass an existing one, or a Hub id such as 'org/name'.")
@@ -52,6 +56,16 @@ def _load_file(path: Path) -> Vocabulary:
     settings = read_configs(path.parent)
     with reading(path):
         return settings.vocabulary(read_tokenizer(path, settings), path.absolute())
+
+
+def _load_converted(folder: Path) -> Vocabulary:
+    from unspool.decoding.files.configs import read_configs
+    from unspool.decoding.files.reading import reading
+    from unspool.decoding.openvino import open_converted, read_openvino
+
+    settings = read_configs(folder)
+    with reading(folder):
+        return settings.vocabulary(read_openvino(open_converted(folder), settings), None)
 
 
 def _load_live(tokenizer: object) -> Vocabulary:

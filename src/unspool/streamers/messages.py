@@ -22,6 +22,8 @@ class TextParserStreamer(StreamerBase):
     `get_parsed_message`. Since `write` is taken, ids go in through `feed`.
     """
 
+    _ended: bool
+
     def __init__(self, tokenizer: object, parsers: Iterable[IncrementalParser | str] = ()) -> None:
         self._parsers = resolve_parsers(parsers)
         self._vocabulary = load_vocabulary(tokenizer)

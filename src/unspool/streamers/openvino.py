@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 from unspool.decoding.ids import as_ids
@@ -28,11 +29,11 @@ def for_openvino(streamer: StreamerBase, prompt: Any = (), *, end_ids: Iterable[
 @cache
 def _adapter_class() -> Any:
     try:
-        import openvino_genai
+        openvino_genai = import_module("openvino_genai")
     except ImportError as error:
         raise InputError("for_openvino needs OpenVINO GenAI: pip install openvino-genai") from error
 
-    class Adapter(openvino_genai.StreamerBase):
+    class Adapter(openvino_genai.StreamerBase):  # type: ignore[misc, name-defined]
         def __init__(self, streamer: StreamerBase, prompt: list[int], end_ids: list[int] | None) -> None:
             super().__init__()
             self._new_run = partial(Run, streamer, prompt, end_ids)

@@ -68,12 +68,12 @@ def _takes_tokens(callback: Callable[..., object]) -> bool:
         signature = inspect.signature(callback)
     except ValueError:  # some built-in functions have none
         return False
-    for arguments in (("",), ("", [])):
+    for count in (1, 2):
         try:
-            signature.bind(*arguments)
+            signature.bind(*range(count))
         except TypeError:
             continue
-        return len(arguments) == 2
+        return count == 2
     raise InputError(f"The callback has the parameters {signature}. {remedy}")
 
 

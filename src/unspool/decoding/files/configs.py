@@ -95,7 +95,8 @@ def _read_tokenizer_config(config: dict[str, Any], settings: Settings) -> None:
 
 def added_token(entry: object) -> AddedToken:
     fields = expect(entry, dict, "an added token")
-    return AddedToken(required(fields, "content", str), optional(fields, "special", False))
+    special, normalized = optional(fields, "special", False), optional(fields, "normalized", False)
+    return AddedToken(required(fields, "content", str), special, normalized)
 
 
 CLEAN_UP_BPE_SPACES = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"

@@ -6,6 +6,7 @@ from typing import Any
 from unspool.decoding.edits import TEXT_CLEAN_UP
 from unspool.decoding.files.configs import added_token
 from unspool.decoding.files.decoder_chain import chain_rules
+from unspool.decoding.files.normalizers import normalize
 from unspool.decoding.files.reading import Unreadable, by_id, optional, required
 from unspool.decoding.rules import Rules
 from unspool.decoding.settings import AddedToken, Settings
@@ -19,7 +20,8 @@ def read_tokenizer_json(document: dict[str, Any], settings: Settings) -> Rules:
         token = added_token(entry)
         own[required(entry, "id", int)] = token
     _merge_added_tokens(own, tokens, settings)
-    tokens.update((id, token.text) for id, token in settings.added_tokens.items())
+    for id, token in settings.added_tokens.items():
+        tokens[id] = normalize(token.text, document.get("normalizer")) if token.normalized else token.text
 
     listed = by_id(tokens)
     rules = chain_rules([token or "" for token in listed], document.get("decoder"))
@@ -44,8 +46,8 @@ def _merge_added_tokens(own: dict[int, AddedToken], tokens: dict[int, str], sett
     """As in transformers, the config files may add tokens and make them special, but cannot give an id a new text."""
     added = {id: token for id, token in settings.added_tokens.items() if tokens.get(id, token.text) == token.text}
     for id, token in own.items():
-        made_special = added.get(id) == AddedToken(token.text, special=True)
-        added[id] = AddedToken(token.text, token.special or made_special)
+        made_special = id in added and added[id].text == token.text and added[id].special
+        added[id] = token._replace(special=token.special or made_special)
     missing = {*settings.named_tokens.values(), *settings.unnamed_tokens} - {token.text for token in added.values()}
     if missing:
         added |= {id: AddedToken(text, special=True) for id, text in tokens.items() if text in missing}
