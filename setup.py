@@ -36,6 +36,9 @@ def extensions() -> list[Extension]:
     )
     for module in modules:
         module.optional = True
+        if sys.platform != "win32":
+            # Otherwise every small function is called through the symbol table, and none is inlined.
+            module.extra_compile_args.append("-fvisibility=hidden")
     return modules
 
 

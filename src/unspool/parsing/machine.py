@@ -27,7 +27,7 @@ from unspool.parsing.grammar import Grammar, RunRule
 from unspool.parsing.headers import Header, HeaderGrammar
 from unspool.parsing.markers import Lookout, Word
 from unspool.parsing.runs import RunReader, find_run
-from unspool.parsing.scanner import Broken, Note, Reading, Scanner
+from unspool.parsing.scanner import Broken, Note, Reading, Scanner, resume
 from unspool.parsing.sink import Sink
 from unspool.parsing.tools import Tools
 from unspool.parsing.transcript import Transcript
@@ -77,7 +77,7 @@ class Machine:
     def push(self, text: str) -> None:
         """Read text in which a marker that has a token counts only where `allow_marker` has said so."""
         self.scanner.push(text)
-        next(self._reading)
+        resume(self._reading)
 
     def push_text(self, text: str) -> None:
         """Read text in which markers count by their spelling."""
@@ -94,7 +94,7 @@ class Machine:
 
     def finish(self, cut: bool) -> None:
         self.scanner.finish(cut)
-        next(self._reading, None)
+        resume(self._reading)
 
     def finish_reason(self) -> FinishReason:
         return self.transcript.finish_reason(self.scanner.cut and not self.ended)

@@ -15,6 +15,12 @@ T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 
 
+def resume(reading: Reading[None]) -> None:
+    """Run a reader until it needs more text, or ends."""
+    for _ in reading:  # unlike `next`, this compiles to a direct call
+        break
+
+
 class Broken(Exception):
     """The text at the cursor cannot continue the call that is being read. The argument says why."""
 

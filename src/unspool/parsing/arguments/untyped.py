@@ -6,7 +6,7 @@ from typing import Final, final
 from unspool.parsing.arguments.strings import RawText
 from unspool.parsing.arguments.values import JSON, PYTHON, as_json, read_only_value
 from unspool.parsing.characters import END, escape
-from unspool.parsing.scanner import Broken, Reading, Scanner
+from unspool.parsing.scanner import Broken, Reading, Scanner, resume
 from unspool.parsing.schema import ANY, ARRAY, BOOLEAN, FRACTION, INTEGER, NULL, OBJECT, STRING, Schema
 
 _NUMBER: Final = INTEGER | FRACTION
@@ -65,7 +65,7 @@ class UntypedValue(RawText):
         if scanner is None or reading is None:
             return
         try:
-            next(reading, None)
+            resume(reading)
         except Broken:
             self.out.append('"' + escape("".join(scanner.pieces)))
             self._scanner = self._reading = None

@@ -11,7 +11,7 @@ from unspool.parsing.arguments.strings import RawText, read_json_string, read_py
 from unspool.parsing.characters import END, QUOTE, is_letter, quote
 from unspool.parsing.limits import MAX_DEPTH, MAX_NAME_LENGTH
 from unspool.parsing.markers import Lookout, Word
-from unspool.parsing.scanner import Broken, Reading, Scanner
+from unspool.parsing.scanner import Broken, Reading, Scanner, resume
 
 OPEN_BRACE: Final = 123
 CLOSE_BRACE: Final = 125
@@ -186,8 +186,7 @@ def as_json(text: str, dialect: Dialect) -> str:
     scanner.finish(cut=False)
     out: list[str] = []
     try:
-        for _ in read_only_value(scanner, out, dialect):
-            pass
+        resume(read_only_value(scanner, out, dialect))
     except Broken:
         return ""
     return "".join(out)
