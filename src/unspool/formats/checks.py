@@ -17,6 +17,7 @@ def check_type(part: object, field: str, *types: type) -> None:
     if not isinstance(value, types):
         wanted = " or ".join("None" if kind is type(None) else kind.__name__ for kind in types)
         raise refuse(part, field, f"must be {wanted}, not {type(value).__name__}")
+    _check_unicode(part, field, value)
 
 
 def freeze_list(part: object, field: str, item_type: type) -> None:
@@ -24,7 +25,14 @@ def freeze_list(part: object, field: str, item_type: type) -> None:
     value = getattr(part, field)
     if not isinstance(value, list | tuple) or not all(isinstance(item, item_type) for item in value):
         raise refuse(part, field, f"must be a list of {item_type.__name__}")
+    for item in value:
+        _check_unicode(part, field, item)
     object.__setattr__(part, field, tuple(value))
+
+
+def _check_unicode(part: object, field: str, value: object) -> None:
+    if isinstance(value, str) and any("\ud800" <= char <= "\udfff" for char in value):
+        raise refuse(part, field, "is not valid Unicode: it holds half a surrogate pair")
 
 
 def check_pattern(

@@ -64,8 +64,8 @@ class Grammar:
         self.reasoning_open = _markers([reasoning.open] if reasoning else [], tokens)
         self.reasoning_close = _markers([reasoning.close] if reasoning else [], tokens)
         self.content_open = _markers(list(format.content_open), tokens)
-        # An end marker that can also start something else does not end the turn.
-        goes_on = [end for end in format.end if any([marker.startswith(end) for marker in format.markers])]
+        # An end marker that is also part of another does not end the turn.
+        goes_on = [end for end in format.end if any([end in marker for marker in format.markers])]
         self.noise = _markers([*format.noise, *goes_on], tokens)
         self.ends = _markers([end for end in format.end if end not in goes_on], tokens)
         self.runs = _runs(format, tokens) if calls else []

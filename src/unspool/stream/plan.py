@@ -37,7 +37,8 @@ class Plan:
 
         # Where an engine gives text, an end token arrives as its spelling.
         spelled_ends = [spelling for spelling in candidates if added[spelling] in ends]
-        format = replace(format, end=tuple(dict.fromkeys([*format.end, *spelled_ends])))
+        going_on = [spelling for spelling in in_markers if added[spelling] in vocabulary.end_ids]
+        format = replace(format, end=tuple(dict.fromkeys([*format.end, *spelled_ends, *going_on])))
         tokens_in_format = tuple(in_markers | in_ends | set(spelled_ends))
         self._with_calls = Grammar(format, True, tokens_in_format)
         self._without_calls = Grammar(format, False, tokens_in_format)
