@@ -1,6 +1,7 @@
 """Tokenizer and config files: what is read from them, however they were saved, and what is said of broken ones."""
 
 import base64
+import gc
 import json
 import shutil
 
@@ -208,6 +209,7 @@ def test_cut_files_say_so(tmp_path):
 def test_a_broken_file_is_named_with_its_fault(tmp_path, name, content, message):
     with pytest.raises(LoadError, match=f"{name}: .*{message}"):
         load(tmp_path, {name: content})
+    assert gc.isenabled()
 
 
 def test_paths_that_lead_nowhere(tmp_path):

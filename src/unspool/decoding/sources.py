@@ -1,7 +1,10 @@
 """From whatever names a tokenizer to its `Vocabulary`. Readers are imported late, to keep `import unspool` light."""
 
+import gc
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from unspool.decoding.vocabulary import Vocabulary
@@ -23,6 +26,18 @@ def load_vocabulary(source: object) -> Vocabulary:
         return _load_live(source)
     path = _locate(source)
     return _load_converted(path) if path.is_dir() else _load_file(path)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A tokenizer.json is some 300,000 short-lived lists. Collecting among them takes longer than parsing them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:
@@ -54,7 +69,7 @@ def _load_file(path: Path) -> Vocabulary:
     from unspool.decoding.files.reading import reading
 
     settings = read_configs(path.parent)
-    with reading(path):
+    with reading(path), _collector_paused():
         return settings.vocabulary(read_tokenizer(path, settings), path.absolute())
 
 
@@ -74,5 +89,5 @@ def _load_live(tokenizer: object) -> Vocabulary:
     from unspool.decoding.settings import Settings
 
     settings = Settings()
-    with reading(f"this {type(tokenizer).__name__}"):
+    with reading(f"this {type(tokenizer).__name__}"), _collector_paused():
         return settings.vocabulary(read_live(tokenizer, settings), None)
