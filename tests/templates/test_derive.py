@@ -1,6 +1,7 @@
 """Formats that no built-in has are derived, and turns that the derivation never saw are read back with them."""
 
 import json
+import re
 
 import pytest
 
@@ -183,6 +184,37 @@ def test_calls_that_only_earlier_turns_show():
 )
 def test_reasoning_that_shows_in_the_prompt_or_is_cut_from_history(turn, prefill, starts_open):
     assert derive_format(chat(turn, prefill)).reasoning == ReasoningSyntax("<muse>", "</muse>", starts_open)
+
+
+def test_a_prompt_that_closes_an_empty_block_shows_both_markers():
+    block = "<|mind>thought\n<mind|>"
+    format = derive_format(chat("{% if loop.last %}" + block + "{% endif %}" + CONTENT, block))
+    assert format.reasoning == ReasoningSyntax("<|mind>thought\n", "<mind|>")
+
+
+def test_a_last_answer_that_is_taken_for_a_prefill_is_no_answer():
+    format = derive_format(chat("{% if loop.last %}<muse>{% endif %}" + CONTENT, "<muse>"))
+    assert format == Format(ReasoningSyntax("<muse>", "</muse>", starts_open=True), end=(EOS,))
+
+
+@pytest.mark.parametrize("brackets", [("[[", "]]"), ("<<", ">>"), ("«", "»"), ("@@", "@@"), ("[|", "|]")])
+def test_markers_in_any_brackets(brackets):
+    source = chat(THINKING["always a block"] + CALLS["tagged in pairs"])
+    source = re.sub(r"<(/?\w+)>", lambda tag: tag[1].replace("k", "key").replace("v", "value").join(brackets), source)
+    assert round_trip(source, "Hm.", "Yes.", MADE) == ("Hm.", "Yes.", MADE)
+
+
+def test_a_marker_that_the_prompt_supplies_for_the_first_call():
+    turn = "{% if m.content %}=>say\n{{ m.content }}{% endif %}" + calls("=>{{ c.name }}\n" + JSON)
+    for made in (MADE, []):
+        assert round_trip(chat(turn, "=>"), "", "Yes.", made) == ("", "Yes.", made)
+    assert round_trip(chat(turn, "=>"), made=MADE) == ("", "", MADE)
+
+
+def test_a_call_is_not_taken_from_the_way_that_text_arguments_are_passed_through():
+    passed = "{% if c.arguments is string %}{{ c.arguments }}{% else %}" + arguments("<a={{ k }}>" + VALUE + "</a>")
+    format = derive_format(chat(CONTENT + calls("<do={{ c.name }}>" + passed + "{% endif %}</do>")))
+    assert format.calls[0].arguments.reader == "tagged"
 
 
 def test_a_prompt_that_opens_the_answer_opens_no_reasoning():

@@ -139,4 +139,4 @@ def _probes(finding: Finding) -> Iterator[str]:
     for probe in finding.probes:
         yield _row(probe.name, f"{probe.status}: {probe.detail}" if probe.detail else probe.status)
         if probe.status == "failed":
-            yield _row("  written as", probe.output)
+            yield _row("  written as", probe.output.strip())

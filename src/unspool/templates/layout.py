@@ -94,10 +94,10 @@ class Layout:
         gap, found, _ = self._prober.body(THOUGHT).partition(REASONING)[2].partition(CONTENT)
         if self._reasoning and found:
             gap = without_start(gap, self._reasoning.close)
-            noise += self._header_in(gap)
             openers.append(without_start(gap, self._prober.header).lstrip())
             # What closes reasoning ends one message of the turn, and others may follow.
             noise += [end for end in self._ends if end == self._reasoning.close.strip() != self._eos]
+            noise += self._header_in(gap)
         for gap in self._gaps_before_calls():
             noise += [*markers(without_end(gap, self._prober.header)), *self._header_in(gap)]
         # A bare word opens an answer only after the marker that the prompt lends.

@@ -2,11 +2,23 @@
 
 import re
 
-_TAG = r"<[^<>\n]{1,80}>|\[/?[A-Za-z][\w |/-]{0,60}\]|[⟦⟨〈《«‹◁【〔][^\s⟧⟩〉》»›▷】〕]{1,60}[⟧⟩〉》»›▷】〕]"
+_NAME = r"[|｜]?/?[^\W\d][\w |｜▁:/-]{0,60}"
+_TAG = "|".join(
+    [
+        r"<<[^<>\n]{1,80}>>|<[^<>\n]{1,80}>",
+        rf"\[\[{_NAME}\]\]|\[{_NAME}\]",
+        r"[⟦⟨⟪〈《«‹◁【〔「『][^\s⟧⟩⟫〉》»›▷】〕」』]{1,60}[⟧⟩⟫〉》»›▷】〕」』]",
+        *(rf"{sign}{{1,3}}/?[\w｜▁:/-]{{2,60}}{sign}{{1,3}}" for sign in map(re.escape, "§¤")),
+        *(rf"{sign}{{2}}/?[\w｜▁:/-]{{2,60}}{sign}{{2}}" for sign in map(re.escape, "@#$%~^!=+")),
+    ]
+)
+_HOLE = r"\{(?:name|id|key|type|_)\}"
+
+# Whatever looks like one token. Text with other markers is still compared, by words and signs.
 TAG = re.compile(_TAG)
-ATOM = re.compile(rf"{_TAG}|\{{(?:name|id|key|type|_)\}}|\w+|(\S)\1*")
-# Some markers are a word between two tokens, as in `<|close|>think<|sep|>`.
-UNIT = re.compile(rf"<\|\w+\|>\w+<\|\w+\|>|{_TAG}|\{{(?:name|id|key|type|_)\}}|\w+|([^\s\[\]{{}}()])\1*|\S")
+ATOM = re.compile(rf"{_TAG}|{_HOLE}|\w+|\S")
+# Some markers are a word between two tokens, as in `<|close|>think<|sep|>`, and some a run of one sign.
+UNIT = re.compile(rf"(?:{_TAG})(?:\w+(?:{_TAG}))?|{_HOLE}|\w+|([^\s\[\]{{}}()<>])\1*|\S")
 
 
 def squeeze(text: str) -> str:

@@ -9,6 +9,7 @@ from unspool.templates.conventions import Json
 from unspool.templates.discovery import ASK, ASK_AGAIN, after_question, attempt, conventions_of, settings, switches
 from unspool.templates.markup import (
     ATOM,
+    TAG,
     ends_with,
     first_marker,
     last_marker,
@@ -18,7 +19,18 @@ from unspool.templates.markup import (
     without_end,
     without_start,
 )
-from unspool.templates.probes import CALL, CONTENT, FOLLOW_UP, NAMES, QUESTION, REASONING, SECOND_CALL, VALUES, Turn
+from unspool.templates.probes import (
+    CALL,
+    CONTENT,
+    FOLLOW_UP,
+    IDS,
+    NAMES,
+    QUESTION,
+    REASONING,
+    SECOND_CALL,
+    VALUES,
+    Turn,
+)
 from unspool.templates.template import ChatTemplate
 
 ANSWER = Turn(content=CONTENT)
@@ -28,7 +40,7 @@ TWO_CALLS = Turn(calls=(CALL, SECOND_CALL))
 THOUGHT_AND_CALL = Turn(REASONING, calls=(CALL,))
 ANSWER_AND_CALL = Turn(content=CONTENT, calls=(CALL,))
 
-_PROBE_WORD = re.compile(r"[Qq]z[a-z]")
+_PROBE_WORD = re.compile("|".join((CONTENT, REASONING, *NAMES, *IDS)))
 
 
 class Prober:
@@ -113,7 +125,8 @@ class Prober:
             return True
         # Such a template may also go on from the prompt's opener of reasoning, with the answer.
         prompt, earlier = after_question(self.prompt()), self._followed(ANSWER)
-        opens = markup.closer_of(last_marker(prompt)) and CONTENT in earlier and last_marker(prompt) not in earlier
+        opener = without_start(prompt, shared_start(prompt, earlier, ATOM)).strip()
+        opens = markup.closer_of(opener) and CONTENT in earlier and not self.conventions.reasoning
         return bool(opens) and starts_with(self._last(ANSWER), prompt + CONTENT)
 
     def _setting_that_renders_reasoning(self) -> Json:
@@ -130,9 +143,10 @@ class Prober:
         lead, *others = [*prompts, *starts]
         for text in others:
             lead = shared_start(lead, text, ATOM)
-        rests = [without_start(text, lead) for text in prompts]
-        if lead.endswith("|>") and all(re.match(r"\w+<\|", rest) for rest in rests):
-            return lead[: lead.rindex("<|")]  # the cut fell inside a marker of several tokens
+        last = "".join(TAG.findall(lead)[-1:])
+        words = [re.match(r"\w+(.*)", without_start(text, lead)) for text in prompts]
+        if last and lead.endswith(last) and all(word and TAG.match(word[1]) for word in words):
+            return lead.removesuffix(last)  # the cut fell inside a marker of several tokens
         return lead
 
     def _aligned_prompt(self, setting: Json, start: str) -> str:

@@ -51,7 +51,8 @@ class Proof:
             ):
                 if not same(got, wanted):
                     return ProbeResult(name, "failed", f"{field} came back as {got!r}, not {wanted!r}", body)
-            repair = next((f"{problem.kind}: {problem.detail}" for problem in message.problems), repair)
+            problems = [problem for problem in message.problems if problem.raw.strip() not in format.end]
+            repair = f"{problems[0].kind}: {problems[0].detail}" if problems else repair
         return ProbeResult(name, "passed", repair, body)
 
     def _cuts(self, body: str) -> list[tuple[str, str]]:

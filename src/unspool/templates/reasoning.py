@@ -1,8 +1,7 @@
 """Reading the markers of reasoning off a template."""
 
 from unspool.formats import ReasoningSyntax, catalog
-from unspool.templates import markup
-from unspool.templates.markup import ATOM, closer_of, first_marker, markers, opener_of, starts_with, without_start
+from unspool.templates.markup import ATOM, TAG, closer_of, first_marker, markers, opener_of, starts_with, without_start
 from unspool.templates.prober import ANSWER, THOUGHT, THOUGHT_AND_CALL, Prober
 from unspool.templates.probes import CONTENT, NAMES, REASONING
 
@@ -57,20 +56,21 @@ def _prefills(prober: Prober) -> list[str]:
 def _prefilled(prober: Prober) -> tuple[str, str] | None:
     """With reasoning off, a prompt holds an empty block or only its closer; with it on, the opener."""
     answer = prober.body(ANSWER).partition(CONTENT)[0]
-    rows = [markers(text) for text in (*_prefills(prober), answer) if text.strip()]
+    texts = [text.strip() for text in (*_prefills(prober), answer) if text.strip()]
+    rows = [markers(text) for text in texts]
+    blocks = [(row[0], row[1]) for row in rows if len(row) > 1]
+    blocks += [(text.removesuffix(row[2]), row[2]) for text, row in zip(texts, rows, strict=True) if len(row) == 3]
+    if block := next((block for block in blocks if block[1] == closer_of(block[0]) or _resemble(*block)), None):
+        return block
+    if closer := next((row[0] for row in rows if opener_of(row[0])), ""):
+        return opener_of(closer), closer
+    # What is left has no likeness to go by. An opener is then a marker with which no plain answer starts.
+    if block := next((b for b in blocks if all(map(TAG.fullmatch, b)) and not starts_with(answer, b[0])), None):
+        return block
     alone = [row[0] for row in rows if len(row) == 1]
-    for row in rows:
-        if len(row) > 1 and (row[1] == closer_of(row[0]) or _resemble(row[0], row[1])):
-            return row[0], row[1]
-    for row in rows:
-        if len(row) > 1 and row[0] in alone and not starts_with(answer, row[0]):
-            return row[0], row[1]
-    for marker in alone:
-        if opener := opener_of(marker):
-            return opener, marker
-    openers = [marker for marker in alone if not starts_with(answer, marker)]
-    for opener in openers:
-        if closer := _cut_at(prober, opener) or next((m for m in openers if _resemble(opener, m)), closer_of(opener)):
+    for opener in (marker for marker in alone if not starts_with(answer, marker)):
+        alike = next((marker for marker in alone if _resemble(opener, marker)), "")
+        if closer := _cut_at(prober, opener) or alike or closer_of(opener):
             return opener, closer
     return None
 
@@ -98,7 +98,7 @@ def _tags(prober: Prober) -> list[str]:
     from unspool.templates.sandbox import compiled
 
     strings = compiled(prober.template.source).strings
-    return list(dict.fromkeys(tag for text in strings for tag in markup.TAG.findall(text)))[:_MAX_CANDIDATES]
+    return list(dict.fromkeys(tag for text in strings for tag in TAG.findall(text)))[:_MAX_CANDIDATES]
 
 
 def _mentioned(prober: Prober) -> tuple[str, str] | None:
