@@ -74,7 +74,7 @@ def test_each_line_is_answered_before_the_next_is_read_and_in_utf8_whatever_the_
 
 def test_a_terminal_shows_progress(tmp_path):
     pty = pytest.importorskip("pty")
-    (tmp_path / "input").write_bytes(json_lines(*[{"text": "a"}] * 3))
+    (tmp_path / "input").write_bytes(json_lines(*[{"text": "a"}] * 3).rstrip())
     screen, terminal = pty.openpty()
     environment = {**os.environ, "TERM": "xterm"}
     done = subprocess.run(

@@ -91,7 +91,7 @@ def test_kept_numbers_keep_their_digits():
         (b'{"token_ids": null, "text": null}', "neither token_ids nor text"),
         (b'{"token_ids": "1 2"}', "token_ids must be a list"),
         (b'{"token_ids": 1}', "token_ids must be a list"),
-        (b'{"token_ids": [1, -100]}', "token_ids[1] must be a whole number, 0 or more, not -100"),
+        (b'{"token_ids": [1, -100]}', "token_ids[1] must be an integer, 0 or more, not -100"),
         (b'{"token_ids": [1.5]}', "token_ids[0]"),
         (b'{"token_ids": [true]}', "token_ids[0]"),
         (b'{"token_ids": [[1]]}', "token_ids[0]"),

@@ -26,6 +26,8 @@ class Generation:
 
 def open_input(file: str) -> io.BufferedReader:
     if file == "-":
+        if sys.stdin is None:
+            raise InputError("Standard input is closed. Give a FILE.")
         if sys.stdin.isatty():
             tell('Type one record a line, such as {"text": "Hello"}, and end with Ctrl-D. Or give a FILE.')
         return cast(io.BufferedReader, sys.stdin.buffer)
@@ -81,7 +83,7 @@ def _ids_or_text(record: dict[str, Any], ids_key: str, text_key: str) -> list[in
             raise InputError(f"{ids_key} must be a list of token ids, not {_brief(ids)}")
         for index, token in enumerate(ids):
             if type(token) is not int or token < 0:
-                raise InputError(f"{ids_key}[{index}] must be a whole number, 0 or more, not {_brief(token)}")
+                raise InputError(f"{ids_key}[{index}] must be an integer, 0 or more, not {_brief(token)}")
         if ids or text is None:
             return ids
     if not isinstance(text, str | None):

@@ -57,6 +57,7 @@ def _pieces(source: io.BufferedReader) -> Pieces:
             piece += text.read(1)
         yield line, piece
         line += piece.endswith("\n")
+    text.detach()  # or it would close the source, which is the caller's
 
 
 def _lines(pieces: Pieces) -> Iterator[Cut]:
