@@ -57,7 +57,6 @@ class Grammar:
     def __init__(self, format: Format, calls: bool, tokens: tuple[str, ...] = ()) -> None:
         reasoning, channels = format.reasoning, format.channels
         self.call_id = format.call_id
-        self.reads_calls = calls
         self.prompt_reader = PromptReader(format, calls)
         self.token_firsts = "".join({token[0] for token in tokens})
 
@@ -76,23 +75,26 @@ class Grammar:
         in_content = _leads(self.noise)
         if channels is not None:
             self.header = header = HeaderGrammar(channels, tokens)
-            self.addressed_call = RunRule([CallSyntax(HeaderJson(), head="{name}")], tokens)
+            self.addressed_call = RunRule([CallSyntax(HeaderJson(), head="{name}")], tokens) if calls else None
             self.reasoning_enders.append(header.ends[0])
             self.noise += header.ends
             in_content = _leads([*self.noise, header.start])
             header_leads = _leads([header.channel, header.recipient, header.body])
 
+        self.noise_before_content = self.noise + self.reasoning_close
+
         closers = self.reasoning_close + [run.close for run in self.runs]
         closers += [rule.tail for run in self.runs for rule in run.calls]
-        self.closing_tags = [marker.last for marker in closers if marker.last is not None and marker.last.is_tag]
+        closing_tags = [marker.last for marker in closers if marker.last is not None and marker.last.is_tag]
         marked_calls = [lead for run in self.runs if run.marked for lead in run.leads]
         all_calls = [lead for run in self.runs for lead in run.leads]
         in_content += all_calls
-        after_marker = in_content + header_leads + _leads(self.content_open) + [*self.closing_tags]
+        after_marker = in_content + header_leads + _leads(self.content_open) + [*closing_tags]
         before_content = after_marker + _leads(self.reasoning_open + self.reasoning_close)
         starts_with_name = None in all_calls
         ends = _leads(self.ends)
 
+        self._closing_tags = {word.text for word in closing_tags}
         self.pads_start = bool(before_content)
         self.pads_end = any([lead is not None for lead in in_content])
         self.in_reasoning = Lookout(_leads(self.reasoning_enders) + marked_calls + ends)
@@ -100,6 +102,9 @@ class Grammar:
         self.in_content = Lookout(in_content + ends)
         self.after_marker = Lookout(after_marker + ends, starts_with_name)
         self.before_content = Lookout(before_content + ends, starts_with_name)
+
+    def is_closing_tag(self, word: Word | None) -> bool:
+        return word is not None and word.text in self._closing_tags
 
 
 @lru_cache(maxsize=256)

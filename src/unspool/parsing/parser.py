@@ -47,8 +47,7 @@ class MessageParser:
         """End the output, with "stop" or "length", and release all that was held."""
         cut = is_cut(finish_reason)
         if self._finish_reason is None:
-            self._machine.finish(cut)
-            self._finish_reason = self._machine.finish_reason()
+            self._finish_reason = self._machine.finish(cut)
         return self._sink.drain()
 
     @property

@@ -1,21 +1,15 @@
 """Reading a run of calls: the markers around and between them, and what to do when they are wrong."""
 
-import re
-from typing import Final, final
+from typing import final
 
 from unspool.parsing.characters import END
 from unspool.parsing.draft import Draft
 from unspool.parsing.grammar import CallRule, RunRule
 from unspool.parsing.limits import MAX_CALL_LENGTH, MAX_STRAY_LENGTH
-from unspool.parsing.markers import Word
+from unspool.parsing.openings import match_head, sees_any
 from unspool.parsing.scanner import Broken, Note, Reading, Scanner
 from unspool.parsing.tools import Tools
 from unspool.parsing.transcript import Transcript
-
-# After these a bracket is part of some JSON or code, and not the start of a call with no marker.
-_INSIDE_DATA: Final = re.compile(r"""(?:[\[(=]|":|["'\d\]}],)\s*\Z|`\Z""")
-_INSIDE_WORD: Final = re.compile(r"[\w\])]\Z")
-_LOOK_BACK: Final = 32
 
 
 @final
@@ -31,14 +25,14 @@ class RunReader:
         self.claimed = start
         self.recognised = run.marked  # the text was meant as a call, whatever came of it
         self.failure = ""
-        self.too_long = False
-        self.has_unquoted_values = False
+        self.cut = False  # it failed only because the length limit cut it
         self.last_rule = run.calls[0]
         self._scanner = scanner
         self._tools = tools
         self._start = start
         self._transcript = transcript
         self._count = 0
+        self._has_unquoted_values = False
         self._draft: Draft | None = None
         self._unconfirmed: list[Draft] = []  # in a list with no marker, calls count only once it is closed
 
@@ -58,13 +52,23 @@ class RunReader:
         if self.failure:
             self._give_up()
 
+    def borrows_ending(self, closers: list[str]) -> bool:
+        """Whether a rehearsal broke off in a value, and seems complete only by running past one of its enclosure's
+        `closers` and into a later call.
+        """
+        if not self._has_unquoted_values:
+            return False
+        text = self._scanner.slice(self._start, self.claimed)
+        leads = [lead.text for lead in self.run.leads if lead is not None]
+        return any([lead in text.partition(closer)[2] for closer in closers for lead in leads])
+
     def _give_up(self) -> None:
         scanner = self._scanner
         if scanner.starved:
             scanner.position = scanner.end
-            self.too_long = scanner.limited()
-        if self.too_long:
-            self.failure = f"the call is longer than {MAX_CALL_LENGTH} characters"
+            self.cut = scanner.cut and not scanner.limited()
+            if scanner.limited():
+                self.failure = f"the call is longer than {MAX_CALL_LENGTH} characters"
         scanner.limit()
         scanner.slips.clear()
         self.recognised = self.recognised or bool(self._unconfirmed) or bool(self._draft and self._draft.recognised())
@@ -144,7 +148,7 @@ class RunReader:
     def _read_call(self, rule: CallRule, start: int, name: str, written_id: str, marked: bool) -> Reading[None]:
         scanner, run = self._scanner, self.run
         self.last_rule = rule
-        self.has_unquoted_values = self.has_unquoted_values or not rule.reader.quotes_strings
+        self._has_unquoted_values = self._has_unquoted_values or not rule.reader.quotes_strings
         self._draft = draft = Draft(start, self._tools, marked)
         draft.written_id = written_id
         if name:
@@ -176,64 +180,3 @@ class RunReader:
         self._unconfirmed.clear()
         scanner.slips.clear()
         self.claimed = scanner.offset()
-
-
-def find_run(
-    scanner: Scanner, runs: list[RunRule], tools: Tools, in_reasoning: bool, fresh: bool
-) -> Reading[RunRule | None]:
-    """The run that starts at the cursor, if any. Takes nothing. `fresh`: no text has come since the last marker."""
-    for run in runs:
-        if not run.marked and (in_reasoning or not (fresh or (yield from _may_start_unmarked(scanner, run, tools)))):
-            continue
-        if (yield from scanner.follows(run.open)) or (run.open.empty and (yield from _head_follows(scanner, run))):
-            return run
-    for run in runs:
-        heads = [rule.head.lead for rule in run.calls if rule.marked]
-        if not run.open.empty and (yield from sees_any(scanner, heads)) and (yield from _head_follows(scanner, run)):
-            return run
-    return None
-
-
-def match_head(scanner: Scanner, run: RunRule) -> Reading[CallRule | None]:
-    """Take the head of one of the run's calls, and stop where its arguments start."""
-    for rule in run.calls:
-        mark = scanner.mark()
-        if (yield from scanner.match(rule.head)):
-            if not rule.sequels or (yield from _sequel_follows(scanner, rule)):
-                return rule
-            scanner.restore(mark)
-    return None
-
-
-def sees_any(scanner: Scanner, words: list[Word | None]) -> Reading[bool]:
-    for word in words:
-        if (yield from scanner.sees(word)):
-            return True
-    return False
-
-
-def _sequel_follows(scanner: Scanner, rule: CallRule) -> Reading[bool]:
-    while True:
-        while scanner.skip_space():
-            yield
-        if scanner.peek() == END:
-            return not rule.head.empty
-        for word in rule.sequels:
-            if (yield from scanner.sees(word)):
-                return True
-        if not (yield from scanner.skip_echo()):
-            return False
-
-
-def _head_follows(scanner: Scanner, run: RunRule) -> Reading[bool]:
-    mark = scanner.mark()
-    found = (yield from match_head(scanner, run)) is not None
-    scanner.restore(mark)
-    return found
-
-
-def _may_start_unmarked(scanner: Scanner, run: RunRule, tools: Tools) -> Reading[bool]:
-    if not (yield from sees_any(scanner, run.leads)):
-        return False
-    before = scanner.slice(scanner.offset() - _LOOK_BACK, scanner.offset())
-    return not _INSIDE_DATA.search(before) and (tools.known or not _INSIDE_WORD.search(before))

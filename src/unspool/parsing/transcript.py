@@ -73,10 +73,8 @@ class Transcript:
         self.note(note)
         self._set_aside.append(Segment("problem", note.start, note.end))
 
-    def finish_reason(self, cut: bool) -> FinishReason:
-        if cut and not self.content.stopped:
-            return "length"
-        return "tool_calls" if self._calls else "stop"
+    def has_calls(self) -> bool:
+        return bool(self._calls)
 
     def segments(self) -> list[Segment]:
         """Where each part of the message stood in the output, in order."""

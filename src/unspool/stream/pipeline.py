@@ -36,7 +36,6 @@ class Pipeline:
         self._plan = plan
         self._decoder = plan.vocabulary.decoder(prompt.context(), keep=plan.kept)
         self._machine = Machine(grammar, sink, tools, prompt.last_turn(), hold, stops, earlier_calls, max_calls)
-        self._content = self._machine.transcript.content
         self._not_tokens: set[int] = set()  # the machine's pieces of text that stand for no token
         self._finish_reason: FinishReason | None = None
         self._message: Message | None = None
@@ -59,7 +58,7 @@ class Pipeline:
             if role == MARKER:
                 machine.allow_marker(text.rfind(self._plan.spellings[token]))
             machine.push(text)
-            if self._content.stopped or machine.ended:
+            if machine.stopped():
                 self._end(cut=False)
         machine.flush()
 
@@ -80,7 +79,7 @@ class Pipeline:
             self._not_tokens.add(len(self._machine.scanner.pieces) - 1)
         self._machine.push_text(piece)
         self.tokens += tokens
-        if self._content.stopped or self._machine.ended:
+        if self._machine.stopped():
             self._end(cut=False)
         self._machine.flush()
 
@@ -113,5 +112,4 @@ class Pipeline:
     def _end(self, cut: bool) -> None:
         self.done = True
         self._push_extra(self._decoder.finish())
-        self._machine.finish(cut)
-        self._finish_reason = self._machine.finish_reason()
+        self._finish_reason = self._machine.finish(cut)
