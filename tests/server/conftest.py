@@ -47,7 +47,7 @@ def chat_model(chat_folder):
 @pytest.fixture(scope="session")
 def scripted(chat_model):
     """From a kind of scripted engine to the one such engine and its URL."""
-    for module in ("aiohttp", "orjson", "prometheus_client"):
+    for module in ("aiohttp", "msgspec", "prometheus_client"):
         need(module)
     engines = need("tests.support.scripted_engines")
     started = {}

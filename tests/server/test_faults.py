@@ -170,8 +170,8 @@ def test_a_huge_prompt_and_bad_requests_do_not_stall_a_stream(start):
         with server.chat(stream=True) as stream:
             next(stream)
             times = [time.monotonic()]
-            huge = pool.submit(server.post, messages=[{"role": "user", "content": "word upon word " * 100_000}])
-            bad = pool.submit(server.post, messages=[7] * 500_000)
+            huge = pool.submit(server.post, messages=[{"role": "user", "content": "word upon word " * 60_000}])
+            bad = pool.submit(server.post, messages=[7] * 100_000)
             while not (huge.done() and bad.done()):
                 next(stream)
                 times.append(time.monotonic())

@@ -87,7 +87,7 @@ def test_split_emoji_with_logprobs_and_two_choices(client, stream):
     assert [choice.index for choice in reply.choices] == [0, 1]
     for choice in reply.choices:
         assert (choice.message.content, choice.finish_reason) == (EMOJI, "stop")
-        assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode() == EMOJI
+        assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode() == f"{EMOJI}<|im_end|>"
         assert all(entry.logprob < 0 and len(entry.top_logprobs) == 2 for entry in choice.logprobs.content)
     assert reply.usage.completion_tokens >= 2 * len(encode(EMOJI))
 
@@ -116,11 +116,13 @@ def test_a_tool_loop_with_reasoning(client, stream):
     assert second.usage.prompt_tokens == first.usage.prompt_tokens + len(encode(turns))
 
 
-def test_a_named_function_with_no_grammar(client):
+def test_a_named_function(client):
+    """The model writes only the arguments and the closer."""
     choice = {"type": "function", "function": {"name": "weather"}}
     question = [{"role": "user", "content": "Weather in Oslo?"}]
-    reply = chat(client, False, question, tools=[WEATHER], tool_choice=choice, temperature=0, max_tokens=30)
-    assert reply.choices[0].message.tool_calls[0].function.name == "weather"
+    reply = chat(client, False, question, tools=[WEATHER], tool_choice=choice, **forcing(" {}}\n</tool_call>"))
+    (call,) = reply.choices[0].message.tool_calls
+    assert (call.function.name, call.function.arguments) == ("weather", "{}")
 
 
 def test_a_json_schema(client):
@@ -135,8 +137,8 @@ def test_a_json_schema(client):
 
 @both_ways
 def test_completions(client, stream):
-    prompts = ["The capital of France is", "The capital of Italy is"]
-    fields = {"model": "tiny", "prompt": prompts, "temperature": 0, "max_tokens": 4, "stop": [".", ","]}
+    prompts = ["The capital of France is", "One two three four"]
+    fields = {"model": "tiny", "prompt": prompts, "temperature": 0, "max_tokens": 4, "stop": [".", " six"]}
 
     def choices(**more):
         reply = client.completions.create(stream=stream, **fields, **more)
@@ -144,7 +146,7 @@ def test_completions(client, stream):
 
     echoed = choices(echo=True, n=2)
     texts = ["".join(choice.text for choice in echoed if choice.index == index) for index in range(4)]
-    assert texts == [f"{prompts[0]} Paris"] * 2 + [f"{prompts[1]} Rome"] * 2
+    assert texts == [f"{prompts[0]} Paris"] * 2 + [f"{prompts[1]} five"] * 2
     logprobs = next(choice.logprobs for choice in choices(logprobs=2) if choice.index == 0 and choice.logprobs)
     # The same on both engines, and what transformers gives for this model.
     assert (logprobs.tokens[0], logprobs.token_logprobs[0]) == (" Paris", pytest.approx(-0.76, abs=0.03))

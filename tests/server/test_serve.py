@@ -100,9 +100,9 @@ def test_the_documented_nginx_carries_on_when_a_replica_stops(serve, engine, tmp
             config = config.replace(f"127.0.0.1:{documented};", f"{actual.removeprefix('http://')};")
             config = config.replace(f"127.0.0.1:{documented} ", f"{actual.removeprefix('http://')} ")
         folders = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-        (tmp_path / "nginx.conf").write_text(
-            f"daemon off; master_process off; pid nginx.pid; events {{}} http {{ access_log off; {folders}\n{config}}}"
-        )
+        # As root, it would switch to a group that not every system has.
+        main = "daemon off; master_process off; pid nginx.pid;" + ("user root;" if os.getuid() == 0 else "")
+        (tmp_path / "nginx.conf").write_text(f"{main} events {{}} http {{ access_log off; {folders}\n{config}}}")
         with running(["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"], port):
             engine.script = [HELLO, go_on, THERE]
             streams = [stream_from(url), stream_from(url)]

@@ -31,12 +31,16 @@ def wait_for(condition, seconds=20):
 def serving(app):
     """The app's URL."""
     uvicorn = need("uvicorn")
-    server = uvicorn.Server(uvicorn.Config(app, "127.0.0.1", 0, log_config=None, timeout_graceful_shutdown=1))
-    thread = threading.Thread(target=server.run, daemon=True)
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+    listener = socket.create_server(("127.0.0.1", 0))
+    # Left to itself, the kernel would hide megabytes of a slow reader's backlog.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**15)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     thread.start()
     wait_for(lambda: server.started)
     try:
-        yield f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
     finally:
         server.should_exit = True
         thread.join()

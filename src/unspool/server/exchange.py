@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterable, Coroutine
 from typing import Any
 
-import orjson
+import msgspec
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
@@ -93,7 +93,7 @@ class Exchange:
         """A stream that has begun ends with an error frame, and without `[DONE]`."""
         self.status, body = explain(error)
         if self._started:
-            await self._send({"type": "http.response.body", "body": b"data: %b\n\n" % orjson.dumps(body)})
+            await self._send({"type": "http.response.body", "body": b"data: %b\n\n" % msgspec.json.encode(body)})
         else:
             await self._reply(self.status, body)
 
@@ -103,7 +103,7 @@ class Exchange:
             await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
 
     async def _reply(self, status: int, reply: dict[str, Any]) -> None:
-        body = orjson.dumps(reply)
+        body = msgspec.json.encode(reply)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         if status in (429, 503):
             headers.append((b"retry-after", b"1"))

@@ -5,8 +5,8 @@ Null means the default. An unknown field is refused, since it may be a sampling 
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic_core import from_json
 
 from unspool.errors import RequestError
 
@@ -118,18 +118,15 @@ class Request(BaseModel):
     def read(cls, body: bytes) -> tuple[Self, dict[str, Any]]:
         """The checked request, and its fields as they came."""
         try:
-            fields = orjson.loads(body)
-        except orjson.JSONDecodeError as error:
+            # It stops at 200 levels of nesting, which all later code can follow.
+            fields = from_json(body, allow_inf_nan=False)
+        except ValueError as error:
             raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
         if not isinstance(fields, dict):
             raise RequestError("The body must be a JSON object.")
         fields = {name: value for name, value in fields.items() if value is not None and name not in cls.ignored}
         try:
-            # orjson reads deeper nesting than it writes, and than our recursive code can follow.
-            orjson.dumps([[fields]])
             return cls.model_validate(fields), fields
-        except orjson.JSONEncodeError:
-            raise RequestError("The body's JSON is nested too deeply.") from None
         except ValidationError as error:
             raise _first_fault(error) from None
 

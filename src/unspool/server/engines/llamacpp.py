@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import orjson
+from msgspec import Struct, json
 
 from unspool.errors import RequestError
 from unspool.openai import BackendOutput, TokenLogprobs
@@ -10,8 +10,29 @@ from unspool.server.engines.protocol import Sampling
 from unspool.server.engines.remote import Reader, RemoteEngine
 
 
+class _Token(Struct):
+    id: int
+    logprob: float
+    top_logprobs: tuple["_Token", ...] = ()
+
+
+class _Frame(Struct, gc=False):
+    content: str
+    tokens: list[int]
+    tokens_predicted: int
+    stop: bool
+    stop_type: str | None = None
+    completion_probabilities: tuple[_Token, ...] = ()
+
+
+class _Embedding(Struct):
+    index: int
+    embedding: list[list[float]]
+
+
 class LlamaCppEngine(RemoteEngine):
     generate_path = "/completion"
+    frame_decoder = json.Decoder(_Frame)
     # A request on a connection that has just carried a stream sometimes fails.
     reuses_connections = False
 
@@ -20,11 +41,10 @@ class LlamaCppEngine(RemoteEngine):
         return length if isinstance(length, int) else None
 
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
-        async with self._request("/embedding", {"content": inputs}) as response:
-            items = sorted(orjson.loads(await response.read()), key=lambda item: item["index"])
-            if any(len(item["embedding"]) != 1 for item in items):
-                raise RequestError("The engine gives a vector per token. Start it with --pooling.", "model")
-            return [item["embedding"][0] for item in items]
+        items = await self._post("/embedding", {"content": inputs}, list[_Embedding])
+        if any(len(item.embedding) != 1 for item in items):
+            raise RequestError("The engine gives a vector per token. Start it with --pooling.", "model")
+        return [item.embedding[0] for item in sorted(items, key=lambda item: item.index)]
 
     async def _generate_body(self, prompt: list[int], sampling: Sampling) -> dict[str, Any]:
         for name in ("presence_penalty", "frequency_penalty"):
@@ -65,28 +85,28 @@ class LlamaCppEngine(RemoteEngine):
     def _reader(self, sampling: Sampling, index: int) -> Reader:
         seen = 0
 
-        def read(frames: list[Any]) -> list[BackendOutput]:
+        def read(frames: list[_Frame]) -> list[BackendOutput]:
             nonlocal seen
             outputs = []
             ids: list[int] = []
             logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
             for frame in frames:
-                count, seen = frame["tokens_predicted"] - seen, frame["tokens_predicted"]
-                if count > len(frame["tokens"]):
+                count, seen = frame.tokens_predicted - seen, frame.tokens_predicted
+                if count > len(frame.tokens):
                     # It drops each id that ends inside a character, and sends the text with the id that completes
                     # it. If the output ends first there is no text, and an unfinished character is U+FFFD.
                     if ids:
                         outputs.append(BackendOutput(index, ids, logprobs))
                         ids, logprobs = [], None if logprobs is None else []
                     known = None if logprobs is None else _logprobs(frame)
-                    text = frame["content"] or "\ufffd"
+                    text = frame.content or "\ufffd"
                     outputs.append(BackendOutput(index, logprobs=known, text=text, text_tokens=count))
                 elif count > 0:
-                    ids += frame["tokens"]
+                    ids += frame.tokens
                     if logprobs is not None:
                         logprobs += _logprobs(frame)
-                if frame["stop"]:
-                    reason = "length" if frame["stop_type"] == "limit" else "stop"
+                if frame.stop:
+                    reason = "length" if frame.stop_type == "limit" else "stop"
                     return [*outputs, BackendOutput(index, ids, logprobs, finish_reason=reason)]
             if ids:
                 outputs.append(BackendOutput(index, ids, logprobs))
@@ -95,8 +115,8 @@ class LlamaCppEngine(RemoteEngine):
         return read
 
 
-def _logprobs(frame: dict[str, Any]) -> list[TokenLogprobs]:
+def _logprobs(frame: _Frame) -> list[TokenLogprobs]:
     return [
-        TokenLogprobs(token["logprob"], [(other["id"], other["logprob"]) for other in token["top_logprobs"]])
-        for token in frame.get("completion_probabilities", ())
+        TokenLogprobs(token.logprob, [(other.id, other.logprob) for other in token.top_logprobs])
+        for token in frame.completion_probabilities
     ]

@@ -2,19 +2,21 @@
 
 import asyncio
 import logging
-import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from functools import cached_property
-from typing import Any, ClassVar
+from time import monotonic
+from typing import Any, ClassVar, TypeVar
 
 import aiohttp
-import orjson
+import msgspec
 
 from unspool.errors import InputError, RequestError, UnspoolError
 from unspool.openai import BackendError, BackendOutput
 from unspool.server.engines.protocol import Sampling
+
+T = TypeVar("T")
 
 logger = logging.getLogger("unspool.server")
 
@@ -29,6 +31,7 @@ class RemoteEngine(ABC):
     """An engine at `url`. `timeout` is how many seconds it may be silent, before its first token or between two."""
 
     generate_path: ClassVar[str]
+    frame_decoder: ClassVar[msgspec.json.Decoder[Any]]
     reuses_connections: ClassVar[bool] = True
 
     def __init__(self, url: str, *, api_key: str | None = None, timeout: float = 300.0) -> None:
@@ -52,23 +55,31 @@ class RemoteEngine(ABC):
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]: ...
 
     async def generate(self, prompt: list[int], sampling: Sampling, index: int) -> AsyncGenerator[BackendOutput, None]:
-        read = self._reader(sampling, index)
-        async with self._request(self.generate_path, await self._generate_body(prompt, sampling)) as response:
-            unfinished = b""
-            progressed = time.monotonic()
-            while data := await response.content.readany():
-                *lines, unfinished = (unfinished + data).split(b"\n")
-                frames, error = _frames(lines)
-                for output in read(frames) if frames else ():
+        read, decode = self._reader(sampling, index), self.frame_decoder.decode
+        async with self._request(self.generate_path, await self._generate_body(prompt, sampling)) as (response, watch):
+            content, unfinished = response.content, b""
+            while data := await content.readany():
+                lines = (unfinished + data).split(b"\n")
+                unfinished = lines.pop()
+                frames, fault = [], None
+                for line in lines:
+                    if line[:5] == b"data:":
+                        try:
+                            frames.append(decode(line[5:]))
+                        except msgspec.DecodeError:
+                            fault = line[5:].strip()
+                            break
+                for output in read(frames):
+                    # Time spent on a slow client is not the engine's.
+                    watch.since = None
                     yield output
                     if output.finish_reason is not None:
                         return
-                    progressed = time.monotonic()
-                if error:
-                    raise error
-                # Pings keep the socket's own timer from running out.
-                if time.monotonic() - progressed > self._timeout:
-                    raise TimeoutError
+                    watch.since = monotonic()
+                if fault == b"[DONE]":
+                    break
+                if fault is not None:
+                    raise refusal(*_error_in(fault))
         raise BackendError("The engine's stream ended before the generation did.")
 
     async def context_length(self) -> int | None:
@@ -87,11 +98,16 @@ class RemoteEngine(ABC):
 
     async def _model_card(self) -> dict[str, Any]:
         """The engine's entry for its model, or {}. It expires, since the engine may restart with other settings."""
-        if time.monotonic() >= self._card_expires:
-            async with self._request("/v1/models", optional=True) as response:
-                self._card = dict(orjson.loads(await response.read())["data"][0]) if response.status == 200 else {}
-            self._card_expires = time.monotonic() + _CARD_SECONDS
+        if monotonic() >= self._card_expires:
+            async with self._request("/v1/models", optional=True) as (response, _):
+                found = response.status == 200
+                self._card = dict(msgspec.json.decode(await response.read())["data"][0]) if found else {}
+            self._card_expires = monotonic() + _CARD_SECONDS
         return self._card
+
+    async def _post(self, path: str, body: object, answer: type[T]) -> T:
+        async with self._request(path, body) as (response, _):
+            return msgspec.json.decode(await response.read(), type=answer)
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
@@ -104,7 +120,7 @@ class RemoteEngine(ABC):
             connector=connector,
             headers=self._headers,
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=self._timeout),
+            timeout=aiohttp.ClientTimeout(sock_connect=10),
             # Twice this is all that is read ahead of a slow client.
             read_bufsize=2**15,
         )
@@ -112,14 +128,17 @@ class RemoteEngine(ABC):
     @asynccontextmanager
     async def _request(
         self, path: str, body: object = None, *, optional: bool = False
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    ) -> AsyncIterator[tuple[aiohttp.ClientResponse, "_Watch"]]:
         """A GET, or with a body a POST. Whatever goes wrong, here or in reading the answer, becomes our own error."""
-        method, data = ("GET", None) if body is None else ("POST", aiohttp.BytesPayload(orjson.dumps(body)))
+        method, data = ("GET", None) if body is None else ("POST", aiohttp.BytesPayload(msgspec.json.encode(body)))
         try:
-            async with self._session.request(method, self._url + path, data=data, allow_redirects=False) as response:
-                if response.status != 200 and not (optional and response.status in (404, 405, 501)):
-                    raise refusal(response.status, _message(await response.read()))
-                yield response
+            async with asyncio.timeout(self._timeout):
+                response = await self._session.request(method, self._url + path, data=data, allow_redirects=False)
+            async with response:
+                with closing(_Watch(response.content, self._timeout)) as watch:
+                    if response.status != 200 and not (optional and response.status in (404, 405, 501)):
+                        raise refusal(response.status, _error_in(await response.read())[1])
+                    yield response, watch
         except UnspoolError:
             raise
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
@@ -135,6 +154,28 @@ class RemoteEngine(ABC):
             raise BackendError(f"The engine's answer cannot be read ({error!r}). Is --engine right?") from error
 
 
+class _Watch:
+    """Fails a read that has waited `timeout` seconds `since` the last output, which a ping is not.
+
+    A socket timeout would restart a timer for every token, which costs more than parsing it.
+    """
+
+    def __init__(self, content: aiohttp.StreamReader, timeout: float) -> None:
+        self.since: float | None = monotonic()
+        self._content = content
+        self._timeout = timeout
+        self._check()
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _check(self) -> None:
+        left = self._timeout - (0 if self.since is None else monotonic() - self.since)
+        self._timer = asyncio.get_running_loop().call_later(left if left > 0 else self._timeout, self._check)
+        if left <= 0:
+            self._content.set_exception(TimeoutError())
+
+
 def refusal(status: object, message: str) -> UnspoolError:
     """Our error for one of the engine's. Only a fault of the request is passed on as the client's."""
     if status in (400, 413, 422, 501):
@@ -144,22 +185,10 @@ def refusal(status: object, message: str) -> UnspoolError:
     return BackendError(f"The engine failed{f' with status {status}' if status else ''}: {message}")
 
 
-def _frames(lines: list[bytes]) -> tuple[list[Any], UnspoolError | None]:
-    """The frames up to the first that reports an error, and that error."""
-    frames: list[Any] = []
-    for line in lines:
-        if line.startswith(b"data:") and not line.endswith((b"[DONE]", b"[DONE]\r")):
-            frame = orjson.loads(line[5:])
-            if "error" in frame:
-                error = frame["error"]
-                return frames, refusal(error.get("code") if isinstance(error, dict) else None, _message(line[5:]))
-            frames.append(frame)
-    return frames, None
-
-
-def _message(body: bytes) -> str:
+def _error_in(body: bytes) -> tuple[object, str]:
+    """The status and the message of an error body or frame."""
     try:
-        error = orjson.loads(body)["error"]
-        return str(error["message"] if isinstance(error, dict) else error)
+        error = msgspec.json.decode(body)["error"]
+        return (error.get("code"), str(error["message"])) if isinstance(error, dict) else (None, str(error))
     except (ValueError, LookupError, TypeError):
-        return body[:300].decode(errors="replace")
+        return None, f"It sent {body[:200].decode(errors='replace')!r}. Is --engine right?"

@@ -2,20 +2,45 @@
 
 from typing import Any
 
-import orjson
+from msgspec import Struct, json
 
 from unspool.errors import RequestError
 from unspool.openai import BackendOutput, TokenLogprobs
 from unspool.server.engines.protocol import Sampling
 from unspool.server.engines.remote import Reader, RemoteEngine, refusal
 
+# A logprob, its token's id and its text. Minus infinity is not JSON, and arrives as null.
+_Entry = tuple[float | None, int, str | None]
+
+
+class _Finish(Struct):
+    type: str
+    message: str | None = None
+    status_code: int | None = None
+
+
+class _Meta(Struct, gc=False):
+    completion_tokens: int = 0
+    finish_reason: _Finish | None = None
+    output_token_logprobs: tuple[_Entry, ...] = ()
+    output_top_logprobs: list[list[_Entry] | None] | None = None
+
+
+class _Frame(Struct, gc=False):
+    meta_info: _Meta
+    output_ids: list[int]
+
+
+class _Embedding(Struct):
+    embedding: list[float]
+
 
 class SglangEngine(RemoteEngine):
     generate_path = "/generate"
+    frame_decoder = json.Decoder(_Frame)
 
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
-        async with self._request("/encode", {"input_ids": inputs}) as response:
-            return [item["embedding"] for item in orjson.loads(await response.read())]
+        return [item.embedding for item in await self._post("/encode", {"input_ids": inputs}, list[_Embedding])]
 
     async def _generate_body(self, prompt: list[int], sampling: Sampling) -> dict[str, Any]:
         if sampling.repetition_penalty != 1:
@@ -40,7 +65,7 @@ class SglangEngine(RemoteEngine):
         if sampling.seed is not None:
             parameters["sampling_seed"] = sampling.seed
         if sampling.json_schema is not None:
-            parameters["json_schema"] = orjson.dumps(sampling.json_schema).decode()
+            parameters["json_schema"] = json.encode(sampling.json_schema).decode()
         if sampling.grammar is not None:
             parameters["ebnf"] = sampling.grammar
         return {
@@ -54,25 +79,25 @@ class SglangEngine(RemoteEngine):
     def _reader(self, sampling: Sampling, index: int) -> Reader:
         seen = 0
 
-        def read(frames: list[Any]) -> list[BackendOutput]:
+        def read(frames: list[_Frame]) -> list[BackendOutput]:
             nonlocal seen
             ids: list[int] = []
             logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
             reason = None
             for frame in frames:
-                meta = frame["meta_info"]
-                if finish := meta.get("finish_reason"):
-                    reason = finish["type"]
+                meta = frame.meta_info
+                if finish := meta.finish_reason:
+                    reason = finish.type
                     if reason == "abort":
-                        raise refusal(finish.get("status_code"), finish.get("message") or "It aborted the request.")
+                        raise refusal(finish.status_code, finish.message or "It aborted the request.")
                 # A frame has all the ids so far, or with --incremental-streaming-output the new ones: either way,
                 # the new ones come last.
-                count = meta["completion_tokens"] - seen
-                if count > len(frame["output_ids"]):
+                count = meta.completion_tokens - seen
+                if count > len(frame.output_ids):
                     raise refusal(None, "It counts tokens whose ids it did not send.")
                 if count > 0:
                     seen += count
-                    ids += frame["output_ids"][-count:]
+                    ids += frame.output_ids[-count:]
                     if logprobs is not None:
                         logprobs += _logprobs(meta, count)
             return [BackendOutput(index, ids, logprobs, None, reason)] if ids or reason else []
@@ -80,12 +105,11 @@ class SglangEngine(RemoteEngine):
         return read
 
 
-def _logprobs(meta: dict[str, Any], count: int) -> list[TokenLogprobs]:
-    """Each entry is `[logprob, id, text]`. Minus infinity is not JSON, and arrives as null."""
-    tops = (meta.get("output_top_logprobs") or [None] * count)[-count:]
+def _logprobs(meta: _Meta, count: int) -> list[TokenLogprobs]:
+    tops = (meta.output_top_logprobs or [None] * count)[-count:]
     return [
         TokenLogprobs(_number(chosen[0]), [(other[1], _number(other[0])) for other in top or ()])
-        for chosen, top in zip(meta["output_token_logprobs"][-count:], tops, strict=True)
+        for chosen, top in zip(meta.output_token_logprobs[-count:], tops, strict=True)
     ]
 
 

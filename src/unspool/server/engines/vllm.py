@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import orjson
+from msgspec import Struct, json
 
 from unspool.errors import RequestError
 from unspool.openai import BackendOutput, TokenLogprobs
@@ -10,14 +10,38 @@ from unspool.server.engines.protocol import Sampling
 from unspool.server.engines.remote import Reader, RemoteEngine
 
 
+class _Logprobs(Struct):
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+
+
+class _Choice(Struct, gc=False):
+    token_ids: list[int]
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+
+
+class _Frame(Struct, gc=False):
+    choices: list[_Choice]
+
+
+class _Embedding(Struct):
+    index: int
+    embedding: list[float]
+
+
+class _Embeddings(Struct):
+    data: list[_Embedding]
+
+
 class VllmEngine(RemoteEngine):
     generate_path = "/v1/completions"
+    frame_decoder = json.Decoder(_Frame)
 
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
         body = {"model": (await self._model_card()).get("id"), "input": inputs, "encoding_format": "float"}
-        async with self._request("/v1/embeddings", body) as response:
-            items = sorted(orjson.loads(await response.read())["data"], key=lambda item: item["index"])
-            return [item["embedding"] for item in items]
+        items = (await self._post("/v1/embeddings", body, _Embeddings)).data
+        return [item.embedding for item in sorted(items, key=lambda item: item.index)]
 
     async def _generate_body(self, prompt: list[int], sampling: Sampling) -> dict[str, Any]:
         body: dict[str, Any] = {
@@ -52,16 +76,16 @@ class VllmEngine(RemoteEngine):
         return length - len(prompt)
 
     def _reader(self, sampling: Sampling, index: int) -> Reader:
-        def read(frames: list[Any]) -> list[BackendOutput]:
+        def read(frames: list[_Frame]) -> list[BackendOutput]:
             ids: list[int] = []
             logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
             reason = None
             for frame in frames:
-                for choice in frame["choices"]:
-                    ids += choice["token_ids"]
-                    reason = choice.get("finish_reason")
-                    if logprobs is not None and choice["token_ids"]:
-                        logprobs += _logprobs(choice["logprobs"])
+                for choice in frame.choices:
+                    ids += choice.token_ids
+                    reason = choice.finish_reason or reason
+                    if logprobs is not None and choice.logprobs:
+                        logprobs += _logprobs(choice.logprobs)
             # Its repetition detector cuts an output short, as the length limit does.
             reason = "length" if reason == "repetition" else reason
             return [BackendOutput(index, ids, logprobs, None, reason)] if ids or reason else []
@@ -69,13 +93,12 @@ class VllmEngine(RemoteEngine):
         return read
 
 
-def _logprobs(logprobs: dict[str, Any]) -> list[TokenLogprobs]:
+def _logprobs(logprobs: _Logprobs) -> list[TokenLogprobs]:
     """The chosen token comes first among the alternatives, whatever its rank, so they need sorting."""
     tops = (
-        [(int(name.removeprefix("token_id:")), value) for name, value in top.items()]
-        for top in logprobs["top_logprobs"]
+        [(int(name.removeprefix("token_id:")), value) for name, value in top.items()] for top in logprobs.top_logprobs
     )
     return [
         TokenLogprobs(logprob, sorted(top, key=lambda pair: -pair[1]))
-        for logprob, top in zip(logprobs["token_logprobs"], tops, strict=True)
+        for logprob, top in zip(logprobs.token_logprobs, tops, strict=True)
     ]
