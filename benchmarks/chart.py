@@ -32,8 +32,8 @@ def draw(results: Results, path: Path) -> None:
     axes.set_title("Token ids to OpenAI chat chunks, one token per step", loc="left", fontweight="bold")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
-    axes.margins(x=0.12)
-    axes.grid(axis="x", color="#e2e8f0")
+    axes.margins(x=0.12, y=0.07)
+    axes.grid(color="#e2e8f0")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(SERIES), frameon=False)
     with matplotlib.rc_context({"svg.hashsalt": "unspool"}):

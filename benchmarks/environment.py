@@ -28,7 +28,6 @@ SETTINGS = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_LOGGING_LEVEL": "CRITICAL",
     "TRANSFORMERS_VERBOSITY": "error",
     # Idle worker threads spin, which would count as CPU time.
     "OMP_NUM_THREADS": "1",

@@ -41,7 +41,7 @@ def measure(bench: "Bench") -> Costs:
         (who, [sys.executable, *probe()]) for name, who, probe in runs if bench.wants(f"footprint {name} {who}")
     ]
     costs: Costs = {}
-    for _ in range(min(bench.effort.rounds, 5)):
+    for _ in range(bench.effort.rounds):
         for who, command in commands:
             variables = os.environ | {"PYTHONPATH": os.fspath(bench.builds.get(who, ""))}
             for name, value in json.loads(subprocess.check_output(command, env=variables)).items():

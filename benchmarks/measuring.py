@@ -1,6 +1,7 @@
 """Timing contenders in turn, each library in a process of its own."""
 
 import gc
+import logging
 import re
 import sys
 import time
@@ -22,7 +23,7 @@ class Effort:
     largest: str
 
 
-FULL = Effort(rounds=7, cap=2.0, budget=1.5, largest="1 MB")
+FULL = Effort(rounds=5, cap=1.5, budget=0.8, largest="1 MB")
 QUICK = Effort(rounds=3, cap=0.4, budget=0.3, largest="100 KB")
 # Short runs are repeated for this long in each round, since the first after a change of process finds cold caches.
 BURST = 0.03
@@ -72,7 +73,7 @@ class Bench(ExitStack):
         cells = [Cell() for _ in entries]
         for round in range(self.effort.rounds):
             for cell, (contender, workload) in zip(cells, entries, strict=True):
-                # The first run stores its outputs for the check, so all but the slowest get at least one more.
+                # The first run stores its outputs for the check, so even a slow one gets a second.
                 if cell.wrong or cell.capped or (round > 1 and cell.spent > self.effort.budget):
                     continue
                 cap = OUR_CAP if contender.ours else self.effort.cap
@@ -91,6 +92,7 @@ class Bench(ExitStack):
 
 
 def _prepare(module: str, build: Path | None) -> None:
+    logging.disable()  # the servers complain of every GPU library that they miss
     if build:
         sys.path.insert(0, str(build))
         assert Path(import_module("unspool").__file__).is_relative_to(build)

@@ -1,6 +1,5 @@
 """One contender's run over one workload: what it is given, how it is timed, and how its answer is read."""
 
-import json
 import signal
 import time
 from collections import deque
@@ -9,6 +8,8 @@ from dataclasses import dataclass, field
 from operator import length_hint
 from pathlib import Path
 from typing import Any
+
+import orjson
 
 STOP = "\nObservation:"
 TOOL = {
@@ -49,7 +50,7 @@ class Answer:
                 name, arguments = calls.setdefault(call["index"], ([], []))
                 name.append(call["function"].get("name") or "")
                 arguments.append(call["function"].get("arguments") or "")
-        whole = [("".join(name), json.loads("".join(arguments))) for name, arguments in calls.values()]
+        whole = [("".join(name), orjson.loads("".join(arguments))) for name, arguments in calls.values()]
         return cls("".join(reasoning).strip(), "".join(content).strip(), whole)
 
     @classmethod
@@ -57,7 +58,7 @@ class Answer:
         *frames, last = stream.removesuffix("\n\n").split("\n\n")
         if last != "data: [DONE]":
             raise ValueError("the stream does not end with [DONE]")
-        chunks = (json.loads(frame.removeprefix("data: ")) for frame in frames)
+        chunks = (orjson.loads(frame.removeprefix("data: ")) for frame in frames)
         return cls.from_deltas(choice["delta"] for chunk in chunks for choice in chunk["choices"])
 
 

@@ -9,9 +9,7 @@ from trial import REQUEST, TOOLS, Answer, Trial
 
 import unspool
 from contenders import Reader
-from unspool.openai import ChatStream
-from unspool.openai.backend import BackendOutput
-from unspool.openai.postprocessor import Postprocessor
+from unspool.openai import BackendOutput, ChatStream, Postprocessor
 
 
 def decode(trial: Trial) -> Reader:
