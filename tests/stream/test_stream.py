@@ -100,6 +100,14 @@ def test_other_special_tokens_are_skipped_and_an_end_token_ends(model):
     assert (stream.message.content, stream.message.finish_reason) == ("a <tool", "stop")
 
 
+@pytest.mark.parametrize("pieces", [["a<|im_end|>b"], ["a<|im_", "end|>", "b"]])
+def test_text_after_the_end_is_ignored_however_it_is_cut(model, pieces):
+    stream = model.stream()
+    for piece in pieces:
+        stream.feed_text(piece)
+    assert (stream.done, stream.message.content, stream.message.problems) == (True, "a", [])
+
+
 def test_the_format_may_go_on_after_an_end_token(model):
     format = unspool.Format(calls=[unspool.formats.CallSyntax(unspool.formats.JsonObject(), head="<|im_end|>call")])
     going_on = unspool.Model(model.vocabulary, format)

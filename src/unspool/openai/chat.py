@@ -26,8 +26,8 @@ _REASONING_FIELDS: Final[dict[str, tuple[str, ...]]] = {
 @final
 class _Choice:
     def __init__(self, pipeline: Pipeline, writer: ChunkWriter) -> None:
-        self.pipeline = pipeline
-        self.writer = writer
+        self.pipeline: Final = pipeline
+        self.writer: Final = writer
         self.logprobs: list[dict[str, Any]] = []
 
     def add_logprobs(self, entries: list[dict[str, Any]]) -> None:
@@ -70,7 +70,7 @@ class ChatStream:
         earlier_calls = options.earlier_calls() if "{index}" in model.format.call_id else 0
         head = self._frame_head()
         foot = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
-        self._choices: list[_Choice] = []
+        self._choices: Final[list[_Choice]] = []
         for index in range(options.n):
             writer = ChunkWriter(head, foot, index, self._reasoning_fields)
             pipeline = Pipeline(

@@ -7,6 +7,8 @@ its text is made once, so a token's frame is three byte strings joined.
 import json
 from typing import Any, Final, final
 
+from mypy_extensions import i64
+
 from unspool.parsing.characters import escape, quote
 from unspool.parsing.sink import Sink
 
@@ -39,11 +41,11 @@ class ChunkWriter(Sink):
         self._head = head + f'{{"index":{index},"delta":{{'.encode()
         self._foot = foot
         self._reasoning_fields = reasoning_fields
-        self._frames: list[bytes] = []
+        self._frames: Final[list[bytes]] = []
         # The text of the frame being filled, and what goes around it. Text of one kind in one feed is one frame.
-        self._kind = -1
+        self._kind: i64 = -1
         self._text = ""
-        self._more: list[str] = []
+        self._more: Final[list[str]] = []
         self._before = b""
         self._after = b""
         self._delta_end = b""
@@ -92,7 +94,7 @@ class ChunkWriter(Sink):
         else:
             self._text = text
 
-    def _switch(self, kind: int, before: str, after: str) -> None:
+    def _switch(self, kind: i64, before: str, after: str) -> None:
         self._close_text()
         self._kind = kind
         self._before = self._head + before.encode()

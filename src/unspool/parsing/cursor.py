@@ -12,6 +12,8 @@ Offsets count characters from the start of the output. They are negative in the 
 
 from typing import Final
 
+from mypy_extensions import i64
+
 from unspool.parsing.characters import END, is_space
 from unspool.parsing.markers import Lookout, Word
 
@@ -26,19 +28,19 @@ class Cursor:
     def __init__(self, prefix: str = "") -> None:
         # The window: what the last feed brought, after whatever was still unread.
         self.text = prefix
-        self.position = 0
-        self.end = len(prefix)
-        self.base = -len(prefix)
+        self.position: i64 = 0
+        self.end: i64 = len(prefix)
+        self.base: i64 = -len(prefix)
         # All the text, as it was fed. It is read again only to go back or to quote a problem.
-        self.pieces = [prefix]
-        self.length = 0
+        self.pieces: Final = [prefix]
+        self.length: i64 = 0
         # The offsets at which a marker token starts, or text that may stand for one.
         self.token_starts: set[int] = set()
         self.closed = False  # nothing more will come into view
         self.starved = False  # a reader wanted more than will ever come
         self.finished = False
         self.cut = False
-        self._limit = _UNLIMITED
+        self._limit: i64 = _UNLIMITED
 
     def push(self, piece: str) -> None:
         self.pieces.append(piece)
@@ -53,7 +55,7 @@ class Cursor:
         self.cut = cut
         self._frame()
 
-    def limit(self, offset: int = _UNLIMITED) -> None:
+    def limit(self, offset: i64 = _UNLIMITED) -> None:
         """Hide the text from `offset` on, so that a reader fails there however the feeds were cut."""
         self._limit = offset
         self._frame()
@@ -69,28 +71,28 @@ class Cursor:
             self.end = self._limit - self.base
             self.closed = True
 
-    def offset(self) -> int:
+    def offset(self) -> i64:
         return self.base + self.position
 
     def waiting(self) -> bool:
         return self.position == self.end and not self.closed
 
-    def peek(self) -> int:
+    def peek(self) -> i64:
         """The next character, or END. Call it only when not `waiting`."""
         if self.position < self.end:
             return ord(self.text[self.position])
         self.starved = True
         return END
 
-    def skip(self, count: int = 1) -> None:
+    def skip(self, count: i64 = 1) -> None:
         self.position += count
 
-    def take(self, count: int) -> str:
+    def take(self, count: i64) -> str:
         start = self.position
         self.position += count
         return self.text if count == len(self.text) else self.text[start : self.position]
 
-    def space_ahead(self) -> int:
+    def space_ahead(self) -> i64:
         """How much whitespace is in view at the cursor."""
         index = self.position
         while index < self.end and is_space(ord(self.text[index])):
@@ -102,7 +104,7 @@ class Cursor:
         text, suspects, end = self.text, lookout.suspects, self.end
         index = self.position
         while index < end:
-            char = ord(text[index])
+            char: i64 = ord(text[index])
             if suspects[char & 0xFF] and self._stops_at(index, char, lookout):
                 break
             index += 1
@@ -115,13 +117,13 @@ class Cursor:
                 return True
         return False
 
-    def _stops_at(self, index: int, char: int, lookout: Lookout) -> bool:
+    def _stops_at(self, index: i64, char: i64, lookout: Lookout) -> bool:
         for word in lookout.words:
             if word.first == char and self._compare(word, index) != NO:
                 return True
         return lookout.any_text and not is_space(char)
 
-    def probe(self, word: Word) -> int:
+    def probe(self, word: Word) -> i64:
         """Whether the word is next: YES, NO or, until more comes, MAYBE."""
         found = self._compare(word, self.position)
         if found == MAYBE and self.closed:
@@ -129,28 +131,30 @@ class Cursor:
             return NO
         return found
 
-    def _compare(self, word: Word, start: int) -> int:
-        count = min(len(word.text), self.end - start)
+    def _compare(self, word: Word, start: i64) -> i64:
+        length: i64 = len(word.text)
+        count = min(length, self.end - start)
         for index in range(count):
             if ord(self.text[start + index]) != ord(word.text[index]):
                 return NO
-        for index in word.tokens:
-            if index < count and self.base + start + index not in self.token_starts:
+        for at in word.tokens:
+            if at < count and self.base + start + at not in self.token_starts:
                 return NO
-        return YES if count == len(word.text) else MAYBE
+        return YES if count == length else MAYBE
 
-    def seek(self, offset: int) -> None:
+    def seek(self, offset: i64) -> None:
         if offset < self.base:
             self.text = self.slice(offset, self.base) + self.text
             self.base = offset
             self._frame()
         self.position = offset - self.base
 
-    def slice(self, start: int, end: int) -> str:
+    def slice(self, start: i64, end: i64) -> str:
         """The text between two offsets, or as much of it as there is."""
         if start >= self.base:
             return self.text[start - self.base : end - self.base]
-        first, offset = len(self.pieces), self.length
+        first = len(self.pieces)
+        offset = self.length
         while offset > start and first > 0:
             first -= 1
             offset -= len(self.pieces[first])

@@ -2,6 +2,8 @@
 
 from typing import final
 
+from mypy_extensions import i64
+
 from unspool.parsing.limits import MAX_NAME_LENGTH
 from unspool.parsing.scanner import Broken
 from unspool.parsing.schema import Schema
@@ -10,8 +12,8 @@ from unspool.parsing.tools import Tools
 
 @final
 class Draft:
-    def __init__(self, start: int, tools: Tools, marked: bool) -> None:
-        self.start = start
+    def __init__(self, start: i64, tools: Tools, marked: bool) -> None:
+        self.start: i64 = start
         self.end = start
         self.tools = tools
         self.marked = marked  # if not, only its name and shape tell it from text
@@ -19,9 +21,9 @@ class Draft:
         self.written_id = ""
         self.arguments: list[str] = []  # pieces of JSON text
         # Set once the call has been announced.
-        self.index = -1
+        self.index: i64 = -1
         self.id = ""
-        self.sent = 0
+        self.sent: i64 = 0
 
     def set_name(self, name: str) -> None:
         if not name or len(name) > MAX_NAME_LENGTH:

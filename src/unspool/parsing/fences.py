@@ -2,6 +2,8 @@
 
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from unspool.parsing.characters import NEWLINE, is_letter, is_space
 
 _BACKTICK: Final = 96
@@ -13,10 +15,10 @@ class Fences:
     """Watches text go by, and holds none of it."""
 
     def __init__(self) -> None:
-        self._fence = 0  # the character of the open fence
-        self._fence_length = 0
-        self._run = 0  # the character of the run that may become a fence
-        self._run_length = 0
+        self._fence: i64 = 0  # the character of the open fence
+        self._fence_length: i64 = 0
+        self._run: i64 = 0  # the character of the run that may become a fence
+        self._run_length: i64 = 0
         self._line_is_blank = True
         self._on_opening_line = False
 
@@ -26,8 +28,9 @@ class Fences:
     def observe(self, text: str) -> bool:
         """Whether a block closes in this text."""
         closes = False
-        for index in range(len(text)):
-            char = ord(text[index])
+        length: i64 = len(text)
+        for index in range(length):
+            char: i64 = ord(text[index])
             if self._run:
                 if char == self._run:
                     self._run_length += 1
@@ -47,7 +50,7 @@ class Fences:
         self._line_is_blank = True
         self._on_opening_line = False
 
-    def end_run(self, following: int = NEWLINE) -> bool:
+    def end_run(self, following: i64 = NEWLINE) -> bool:
         """Settle the backticks or tildes just seen, and say whether they close a block."""
         char, length = self._run, self._run_length
         self._run = self._run_length = 0

@@ -1,6 +1,8 @@
 """The reasoning and the content: text with its padding dropped and, in content, its stop strings applied."""
 
-from typing import final
+from typing import Final, final
+
+from mypy_extensions import i64
 
 from unspool.message import SpanField
 from unspool.parsing.characters import SPACES, is_space
@@ -12,17 +14,17 @@ from unspool.parsing.stops import StopStrings
 class Segment:
     """The characters from `start` to `end` went to `field`."""
 
-    def __init__(self, field: SpanField, start: int, end: int, index: int | None = None) -> None:
+    def __init__(self, field: SpanField, start: i64, end: i64, index: int | None = None) -> None:
         self.field: SpanField = field
-        self.start = start
-        self.end = end
+        self.start: i64 = start
+        self.end: i64 = end
         self.index = index
 
 
 @final
 class TextField:
     def __init__(self, name: SpanField, sink: Sink, stops: StopStrings | None = None) -> None:
-        self.parts: list[str] = []
+        self.parts: Final[list[str]] = []
         self.started = False  # it has more than whitespace
         self.after_marker = False  # nothing but whitespace has come since a marker
         self.stopped = False
@@ -31,20 +33,20 @@ class TextField:
         self.pads_end = True
         self._name: SpanField = name
         self._is_content = name == "content"
-        self._sink = sink
-        self._stops = stops
+        self._sink: Final = sink
+        self._stops: Final = stops
         self._segments: list[Segment] = []
         self._segment = Segment(name, 0, -1)
         # Whitespace that is padding unless more text follows, each piece with its offset. "" marks a call.
-        self._space: list[tuple[str, int]] = []
+        self._space: Final[list[tuple[str, int]]] = []
 
-    def write(self, text: str, start: int) -> None:
+    def write(self, text: str, start: i64) -> None:
         if start < 0:
             # The prompt is never sent again, but its text does part the output from a marker.
             if text[:-start].strip(SPACES):
                 self.after_marker = False
             text, start = text[-start:], 0
-        length = len(text)
+        length: i64 = len(text)
         solid = length
         while solid and is_space(ord(text[solid - 1])):
             solid -= 1
@@ -108,7 +110,7 @@ class TextField:
         if self._stops is not None:
             self._emit(self._stops.release())
 
-    def _send(self, text: str, start: int) -> None:
+    def _send(self, text: str, start: i64) -> None:
         if self.stopped:
             return
         if self._segment.end != start:

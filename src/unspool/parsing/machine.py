@@ -21,7 +21,7 @@ from typing import Final, final
 from unspool.message import FinishReason, Message, Span
 from unspool.parsing.call_ids import CallIds
 from unspool.parsing.grammar import Grammar
-from unspool.parsing.scanner import Scanner, resume
+from unspool.parsing.scanner import Note, Scanner, resume
 from unspool.parsing.sink import Sink
 from unspool.parsing.tools import Tools
 from unspool.parsing.transcript import Transcript
@@ -79,6 +79,12 @@ class Machine:
         if cut and not self.stopped():
             return "length"
         return "tool_calls" if self.transcript.has_calls() else "stop"
+
+    def note_trailing_text(self) -> None:
+        """Once finished: keep what was fed after an end marker, for a caller who was not told to stop there."""
+        start, end = self._turn.end, self.scanner.length
+        if self.scanner.slice(start, end).strip():
+            self.transcript.set_aside(Note("stray", start, end, "text follows the end of the turn"))
 
     def message(self, finish_reason: FinishReason | None, spans: list[Span]) -> Message:
         return self.transcript.message(self.scanner.pieces[1:], finish_reason, spans)

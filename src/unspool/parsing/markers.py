@@ -3,6 +3,8 @@
 import re
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from unspool.formats import patterns
 
 _TAG: Final = r"(?:<[^<>]+>|\[/?[A-Z_]+\])"
@@ -14,9 +16,9 @@ class Word:
     """Fixed text. `tokens` are the offsets in it at which one of the vocabulary's marker tokens must start."""
 
     def __init__(self, text: str, tokens: list[int] | None = None) -> None:
-        self.text = text
-        self.first = ord(text[0])
-        self.tokens = tokens or []
+        self.text: Final = text
+        self.first: Final[i64] = ord(text[0])
+        self.tokens: Final = tokens or []
         self.is_tag = len(text) > 2 and text[0] in "<[]" and text[-1] in ">]"
 
 
@@ -64,11 +66,11 @@ class Lookout:
     """The words at which a run of plain text has to stop; with `any_text`, it stops at all but whitespace."""
 
     def __init__(self, words: list[Word | None], any_text: bool = False) -> None:
-        self.words = list({word.text: word for word in words if word is not None}.values())
+        self.words: Final = list({word.text: word for word in words if word is not None}.values())
         self.any_text = any_text
         firsts = {word.first & 0xFF for word in self.words}
         # Indexed by a character's low byte, so that nearly every character is passed with one look-up.
-        self.suspects = bytes([any_text or low in firsts for low in range(256)])
+        self.suspects: Final = bytes([any_text or low in firsts for low in range(256)])
 
 
 def token_starts(pattern: str, tokens: tuple[str, ...]) -> dict[int, str]:

@@ -48,6 +48,7 @@ class MessageParser:
         cut = is_cut(finish_reason)
         if self._finish_reason is None:
             self._finish_reason = self._machine.finish(cut)
+            self._machine.note_trailing_text()
         return self._sink.drain()
 
     @property

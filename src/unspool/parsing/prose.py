@@ -7,6 +7,8 @@ time the calls are real.
 
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from unspool.parsing.fences import Fences
 from unspool.parsing.fields import TextField
 from unspool.parsing.grammar import Grammar
@@ -29,7 +31,7 @@ class Prose:
         self._scanner: Final = scanner
         self._fences = Fences()
         self._watches_fences: Final = bool(grammar.runs)
-        self._held_from = 0
+        self._held_from: i64 = 0
         self._held_in_fence = False
         self._rehearsals_are_real = False
 
@@ -46,14 +48,14 @@ class Prose:
         """Whether this is content, of which there has been none since the last marker."""
         return not self.in_reasoning and (self.content.after_marker or not self.content.started)
 
-    def write(self, text: str, start: int) -> None:
+    def write(self, text: str, start: i64) -> None:
         fence_closed = self._watches_fences and self._fences.observe(text)
         if not self.holding:
             self._field.write(text, start)
         elif fence_closed and self._held_in_fence:
             self.release(start + len(text))
 
-    def write_from(self, start: int) -> None:
+    def write_from(self, start: i64) -> None:
         """What was read from `start` to the cursor is text after all."""
         self.write(self._scanner.slice(start, self._scanner.offset()), start)
 
@@ -65,7 +67,7 @@ class Prose:
         field.marker()
         self._fences = Fences()
 
-    def interrupt(self, offset: int) -> None:
+    def interrupt(self, offset: i64) -> None:
         """Something other than text starts here, which settles a fence that stands right before it."""
         if self._fences.end_run() and self._held_in_fence:
             self.release(offset)
@@ -79,7 +81,7 @@ class Prose:
             closers += [marker.lead.text for marker in self._grammar.reasoning_enders if marker.lead is not None]
         return closers
 
-    def hold(self, start: int) -> None:
+    def hold(self, start: i64) -> None:
         """A complete rehearsal stands from `start` to the cursor."""
         if not self.holding and self._scanner.offset() > 0:
             self.holding = True
@@ -87,7 +89,7 @@ class Prose:
             self._held_in_fence = self._fences.inside()
         self._fences.new_line()
 
-    def release(self, end: int) -> None:
+    def release(self, end: i64) -> None:
         if self.holding:
             self.holding = self._held_in_fence = False
             self._field.write(self._scanner.slice(self._held_from, end), self._held_from)

@@ -3,6 +3,8 @@
 from collections.abc import Generator
 from typing import TypeAlias, TypeVar, final
 
+from mypy_extensions import i64
+
 from unspool.message import ProblemKind
 from unspool.parsing.characters import END, NEWLINE, is_name_character
 from unspool.parsing.cursor import MAYBE, YES, Cursor
@@ -29,7 +31,7 @@ class Broken(Exception):
 class Note:
     """A problem, as offsets."""
 
-    def __init__(self, kind: ProblemKind, start: int, end: int, detail: str) -> None:
+    def __init__(self, kind: ProblemKind, start: i64, end: i64, detail: str) -> None:
         self.kind: ProblemKind = kind
         self.start = start
         self.end = end
@@ -40,7 +42,7 @@ class Note:
 class Mark:
     """A place to come back to after looking ahead."""
 
-    def __init__(self, offset: int, echo: Word | None, echo_at: int, slips: int) -> None:
+    def __init__(self, offset: i64, echo: Word | None, echo_at: i64, slips: i64) -> None:
         self.offset = offset
         self.echo = echo
         self.echo_at = echo_at
@@ -59,7 +61,7 @@ class Scanner(Cursor):
         self.type = ""
         # The last tag that matched. If it comes again at `_echo_at`, the model has doubled it.
         self.echo: Word | None = None
-        self._echo_at = 0
+        self._echo_at: i64 = 0
         # Repairs that count only if what is being read turns out to be a call.
         self.slips: list[Note] = []
 
@@ -73,7 +75,7 @@ class Scanner(Cursor):
         while len(self.slips) > mark.slips:
             self.slips.pop()
 
-    def repaired(self, start: int, detail: str) -> None:
+    def repaired(self, start: i64, detail: str) -> None:
         self.slips.append(Note("repaired", start, self.offset(), detail))
 
     def skip_space(self) -> bool:
@@ -186,7 +188,7 @@ class Scanner(Cursor):
         return bool(value)
 
 
-def _fits(step: Step, char: int) -> bool:
+def _fits(step: Step, char: i64) -> bool:
     until = step.until
     if until is None or not step.takes_any_text:
         return is_name_character(char)

@@ -72,7 +72,7 @@ class Schema:
     def _branches(self) -> list[dict[Any, Any]]:
         branches: list[dict[Any, Any]] = []
         seen: set[int] = set()
-        waiting = list(self._nodes)
+        waiting: list[Any] = list(self._nodes)
         while waiting:
             node = waiting.pop()
             if isinstance(node, dict) and id(node) not in seen:

@@ -1,6 +1,8 @@
 """Finding stop strings in text that arrives in pieces."""
 
-from typing import Any, final
+from typing import Any, Final, final
+
+from mypy_extensions import i64
 
 from unspool.errors import InputError
 
@@ -10,15 +12,15 @@ class _Stop:
     """One stop string and how much of it has been seen (Knuth, Morris and Pratt), so nothing is read twice."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
-        self.first = ord(text[0])
-        self.seen = 0
+        self.text: Final = text
+        self.first: i64 = ord(text[0])
+        self.seen: i64 = 0
         self.fallback = [0, 0]
         for index in range(1, len(text)):
             self.fallback.append(self.advance(ord(text[index])))
         self.seen = 0
 
-    def advance(self, char: int) -> int:
+    def advance(self, char: i64) -> i64:
         seen = self.seen
         while seen and ord(self.text[seen]) != char:
             seen = self.fallback[seen]
@@ -30,19 +32,20 @@ class _Stop:
 class StopStrings:
     def __init__(self, stops: list[str]) -> None:
         # Of two that end together the longer wins, so that no part of either is sent.
-        self._stops = [_Stop(text) for text in sorted(stops, key=len, reverse=True)]
-        self._firsts = 0
+        self._stops: Final = [_Stop(text) for text in sorted(stops, key=len, reverse=True)]
+        self._firsts: i64 = 0  # a bit for each first character, so that most characters are passed at once
         for stop in self._stops:
-            self._firsts |= 1 << (stop.first & 31)
+            self._firsts |= _bit(stop.first)
         self._held = ""
         self.match: str | None = None
 
     def filter(self, text: str) -> str:
         """The text that is now sure to come before any stop string."""
-        open_length = len(self._held)
-        for index in range(len(text)):
-            char = ord(text[index])
-            if not open_length and not (self._firsts >> (char & 31)) & 1:
+        open_length: i64 = len(self._held)
+        length: i64 = len(text)
+        for index in range(length):
+            char: i64 = ord(text[index])
+            if not open_length and not self._firsts & _bit(char):
                 continue
             open_length = 0
             for stop in self._stops:
@@ -64,6 +67,11 @@ class StopStrings:
         for stop in self._stops:
             stop.seen = 0
         return held
+
+
+def _bit(char: i64) -> i64:
+    one: i64 = 1
+    return one << (char % 61)
 
 
 def as_stop_strings(stop: object) -> list[str]:

@@ -1,11 +1,14 @@
 """The message as it takes shape, and the decision of when each part of it goes to the sink."""
 
-from typing import final
+from typing import Final, final
+
+from mypy_extensions import i64
 
 from unspool.message import FinishReason, Message, Problem, Span, ToolCall
 from unspool.parsing.call_ids import CallIds
 from unspool.parsing.draft import Draft
 from unspool.parsing.fields import Segment, TextField
+from unspool.parsing.limits import MAX_CALL_LENGTH
 from unspool.parsing.scanner import Note
 from unspool.parsing.sink import Sink
 from unspool.parsing.stops import StopStrings
@@ -15,20 +18,20 @@ from unspool.parsing.stops import StopStrings
 class Transcript:
     def __init__(self, sink: Sink, ids: CallIds, stops: list[str], hold: int | None, max_calls: int | None) -> None:
         self._stops = StopStrings(stops) if stops else None
-        self.reasoning = TextField("reasoning", sink)
-        self.content = TextField("content", sink, self._stops)
+        self.reasoning: Final = TextField("reasoning", sink)
+        self.content: Final = TextField("content", sink, self._stops)
         self.draft: Draft | None = None  # the call being read, if it may stream
         self.broke_off = False  # a call went out that is not in the message
-        self._sink = sink
+        self._sink: Final = sink
         self._ids = ids
-        self._hold = -1 if hold is None else hold
+        self._hold: i64 = -1 if hold is None else min(hold, MAX_CALL_LENGTH)
         self._max_calls = max_calls
         self._calls: list[Draft] = []
         self._announced = 0
         self._notes: list[Note] = []
         self._set_aside: list[Segment] = []
 
-    def stream(self, offset: int) -> None:
+    def stream(self, offset: i64) -> None:
         """Send what there is of the current call, if it has run past the hold."""
         draft = self.draft
         if draft is None:
@@ -105,7 +108,8 @@ class Transcript:
         self._sink.call_start(draft.index, draft.id, draft.name)
 
     def _send_arguments(self, draft: Draft) -> None:
-        sent, count = draft.sent, len(draft.arguments)
+        sent: i64 = draft.sent
+        count: i64 = len(draft.arguments)
         if count > sent:
             text = draft.arguments[sent] if count == sent + 1 else "".join(draft.arguments[sent:])
             draft.sent = count

@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from unspool.parsing.characters import END, SPACES
+from unspool.parsing.characters import END
 from unspool.parsing.failures import Failures
 from unspool.parsing.grammar import Grammar, RunRule
 from unspool.parsing.headers import Header, HeaderGrammar
@@ -18,6 +18,7 @@ from unspool.parsing.transcript import Transcript
 class TurnReader:
     def __init__(self, grammar: Grammar, scanner: Scanner, transcript: Transcript, tools: Tools) -> None:
         self.ended = False  # by an end marker
+        self.end = 0
         self._grammar: Final = grammar
         self._scanner: Final = scanner
         self._transcript: Final = transcript
@@ -39,15 +40,13 @@ class TurnReader:
                 prose.write(scanner.take(1), start)
             elif (self.ended or (scanner.closed and scanner.position == scanner.end)) and not self._reads_again():
                 break
-        end = scanner.offset()
-        self._failures.settle(end)
+        self.end = scanner.offset()
+        self._failures.settle(self.end)
         prose.reasoning.finish()
         prose.content.finish()
         while not scanner.closed:
             scanner.position = scanner.end
             yield
-        if scanner.slice(end, scanner.length).strip(SPACES):
-            self._transcript.set_aside(Note("stray", end, scanner.length, "text follows the end of the turn"))
 
     def _pass_text(self) -> None:
         start = self._scanner.offset()

@@ -1,6 +1,8 @@
 """One generation, from token ids to a sink."""
 
-from typing import final
+from typing import Final, final
+
+from mypy_extensions import i64
 
 from unspool.errors import InputError
 from unspool.message import FinishReason, Message
@@ -11,6 +13,8 @@ from unspool.parsing.tools import Tools
 from unspool.stream.plan import END, MARKER, Plan
 from unspool.stream.prompt import Prompt
 from unspool.stream.spans import find_spans
+
+_MOST_TOKENS_IN_A_TEXT: Final = 1 << 24
 
 
 @final
@@ -30,12 +34,12 @@ class Pipeline:
     ) -> None:
         grammar = plan.grammar(tools.any())
         earlier_calls = max(earlier_calls, prompt.count(grammar.prompt_reader.counted_marker))
-        self.tokens = 0
+        self.tokens: i64 = 0
         self.done = False
         self.finished = False  # the caller has said so
-        self._plan = plan
-        self._decoder = plan.vocabulary.decoder(prompt.context(), keep=plan.kept)
-        self._machine = Machine(grammar, sink, tools, prompt.last_turn(), hold, stops, earlier_calls, max_calls)
+        self._plan: Final = plan
+        self._decoder: Final = plan.vocabulary.decoder(prompt.context(), keep=plan.kept)
+        self._machine: Final = Machine(grammar, sink, tools, prompt.last_turn(), hold, stops, earlier_calls, max_calls)
         self._not_tokens: set[int] = set()  # the machine's pieces of text that stand for no token
         self._finish_reason: FinishReason | None = None
         self._message: Message | None = None
@@ -66,7 +70,7 @@ class Pipeline:
         if self.finished:
             raise already_finished()
         piece = as_text(text, "text")
-        if not isinstance(tokens, int) or tokens < 0:
+        if not isinstance(tokens, int) or not 0 <= tokens <= _MOST_TOKENS_IN_A_TEXT:
             raise InputError(f"tokens must be the number of tokens that the text stands for, not {tokens!r}")
         if self.done:
             return

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Final, final
 
+from mypy_extensions import i64
+
 from unspool.decoding import Vocabulary
 from unspool.formats import Format
 from unspool.parsing.grammar import Grammar
@@ -32,7 +34,7 @@ class Plan:
         for role, tokens in ((SKIPPED, set(vocabulary.special_ids)), (MARKER, set(self.spellings)), (END, ends)):
             for token in tokens:
                 roles[token] = role
-        self.roles = bytes(roles)
+        self._roles: Final = bytes(roles)
         self.kept = frozenset(self.spellings)
 
         # Where an engine gives text, an end token arrives as its spelling.
@@ -50,8 +52,8 @@ class Plan:
     def grammar(self, calls: bool) -> Grammar:
         return self._with_calls if calls else self._without_calls
 
-    def role(self, token: int) -> int:
-        return self.roles[token] if token < len(self.roles) else ORDINARY
+    def role(self, token: int) -> i64:
+        return self._roles[token] if token < len(self._roles) else ORDINARY
 
 
 def _tokens_in(patterns: tuple[str, ...], candidates: tuple[str, ...]) -> set[str]:

@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from mypy_extensions import i64
+
 from unspool.message import Span
 from unspool.parsing.fields import Segment
 
@@ -15,9 +17,12 @@ def find_spans(pieces: list[str], not_tokens: set[int], segments: list[Segment])
     """
     spans: list[Span] = []
     current = _NO_FIELD
-    first = count = offset = ahead = 0
+    first: i64 = 0
+    count: i64 = 0
+    offset: i64 = 0
+    ahead: i64 = 0
     for index in range(len(pieces)):
-        length = len(pieces[index])
+        length: i64 = len(pieces[index])
         while ahead < len(segments) and segments[ahead].end <= offset:
             ahead += 1
         overlaps = ahead < len(segments) and segments[ahead].start < offset + max(length, 1)

@@ -4,6 +4,8 @@ import re
 import unicodedata
 from typing import Final
 
+from mypy_extensions import i64
+
 from unspool.parsing.characters import BACKSLASH, END, QUOTE, escape, is_hex_digit
 from unspool.parsing.markers import Lookout, Word
 from unspool.parsing.scanner import Broken, Reading, Scanner
@@ -55,26 +57,27 @@ def read_json_string(scanner: Scanner, out: list[str]) -> Reading[None]:
         yield
 
 
-def _valid_json_ahead(scanner: Scanner) -> int:
+def _valid_json_ahead(scanner: Scanner) -> i64:
     text, end = scanner.text, scanner.end
     index = scanner.position
     while index < end:
-        char = ord(text[index])
+        char: i64 = ord(text[index])
         if char == QUOTE or char < 32:
             break
-        length = _json_escape_length(text, index, end) if char == BACKSLASH else 1
+        length: i64 = _json_escape_length(text, index, end) if char == BACKSLASH else 1
         if length <= 0:
             break
         index += length
     return index - scanner.position
 
 
-def _json_escape_length(text: str, start: int, end: int) -> int:
+def _json_escape_length(text: str, start: i64, end: i64) -> i64:
     """The length of the escape at `start`: 0 if it is unfinished, -1 if it is invalid."""
     if start + 1 == end:
         return 0
-    if text[start + 1] != "u":
-        return 2 if text[start + 1] in '"\\/bfnrt' else -1
+    letter: i64 = ord(text[start + 1])
+    if letter != ord("u"):
+        return 2 if letter == ord("n") or letter == QUOTE or chr(letter) in "\\/bfrt" else -1
     for index in range(start + 2, min(start + 6, end)):
         if not is_hex_digit(ord(text[index])):
             return -1
