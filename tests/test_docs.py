@@ -1,0 +1,31 @@
+"""The examples in the docs hold, and their links lead somewhere."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/library.md", "docs/custom-formats.md", "docs/tokenizers.md", "docs/integrations/streamers.md"],
+)
+def test_the_examples_hold(page):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL))
+    assert "assert " in code
+    exec(code, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_table_of_formats_is_the_catalog():
+    page = runpy.run_path(str(ROOT / "docs/list_formats.py"))["page"]()
+    assert (ROOT / "docs/formats.md").read_text("utf-8") == page, "run python docs/list_formats.py"
