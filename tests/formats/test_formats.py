@@ -18,7 +18,7 @@ VERSION_1 = """{
     {
       "arguments": {
         "open": "<set {key}>", "close": "</set>", "separator": "", "padding": "", "string_type": "",
-        "cdata": false, "escaped_keys": false, "reader": "tagged"
+        "cdata": false, "escaped_keys": false, "quoted_strings": false, "reader": "tagged"
       },
       "head": "<do {name}>", "tail": "</do>", "open": "", "separator": "", "close": ""
     }

@@ -351,3 +351,14 @@ def test_a_mistake_loses_nothing():
     with pytest.raises(unspool.InputError, match="finished"):
         parser.feed("b")
     assert parser.message.content == "a <tool"
+
+
+def test_a_prompt_may_end_inside_a_marker():
+    functionary = get_format("functionary_v32")
+    assert reply(read("all\nhi", functionary, [], "<|end_header_id|>\n\n>>>")) == ("", "hi", [])
+    assert reply(read(CALL[5:], prompt="<|im_start|>assistant\n" + CALL[:5])) == ("", "", OBAN)
+
+
+def test_an_argument_may_be_named_by_its_tag():
+    call = unspool.formats.CallSyntax(unspool.formats.Tagged("<{key}>", "</{key}>"), head="<do={name}>", tail="</do>")
+    assert reply(read("<do=tide><port>Oban</port></do>", unspool.Format(calls=[call]))) == ("", "", OBAN)

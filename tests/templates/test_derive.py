@@ -67,6 +67,8 @@ CALLS = {
         + arguments("<k>{{ k }}</k><t>{{ 'text' if v is string else 'json' }}</t><v>" + VALUE + "</v>")
         + "</do>"
     ),
+    "tagged with JSON values": calls("<do={{ c.name }}>" + arguments("<a={{ k }}>{{ v | tojson }}</a>") + "</do>"),
+    "tagged by key alone": calls("<do={{ c.name }}>" + arguments("<{{ k }}>" + VALUE + "</{{ k }}>") + "</do>"),
     "tagged by tokens": calls("<|do|>{{ c.name }}" + arguments("<|key|>{{ k }}<|is|>" + VALUE + "<|ok|>") + "<|od|>"),
     "tagged by key": calls(
         "<do><tool>{{ c.name }}</tool><with>" + arguments("<{{ k }}>" + VALUE + "</{{ k }}>") + "</with></do>"

@@ -40,7 +40,8 @@ class Tagged:
 
     The schema gives a value's type, unless `open` has a `{type}`: then it is a string where that reads
     `string_type`, and a literal otherwise. `padding` is what the format adds on each side of a value.
-    With `cdata` a string may stand in `<![CDATA[...]]>`; with `escaped_keys` a key has `&amp;` and `&quot;`.
+    With `cdata` a string may stand in `<![CDATA[...]]>`; with `escaped_keys` a key has `&amp;` and `&quot;`;
+    with `quoted_strings` every value is written as JSON.
     """
 
     open: str
@@ -50,13 +51,14 @@ class Tagged:
     string_type: str = ""
     cdata: bool = False
     escaped_keys: bool = False
+    quoted_strings: bool = False
     reader: Literal["tagged"] = field(default="tagged", repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("open", "close", "padding", "string_type"):
             check_type(self, name, str)
-        check_type(self, "cdata", bool)
-        check_type(self, "escaped_keys", bool)
+        for name in ("cdata", "escaped_keys", "quoted_strings"):
+            check_type(self, name, bool)
         check_pattern(self, "open", needs=["key"], allows=["type"])
         check_pattern(self, "close", marker=True, allows=["key"])
         check_patterns(self, "separator")

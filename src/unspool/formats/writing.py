@@ -122,7 +122,7 @@ def _raw(value: object) -> str:
 
 
 def _tagged(syntax: Tagged, key: str, value: object) -> str:
-    text = _raw(value)
+    text = _json(value) if syntax.quoted_strings else _raw(value)
     if syntax.cdata and isinstance(value, str) and any(char in value for char in "<&\n"):
         text = "<![CDATA[" + text.replace("]]>", "]]]]><![CDATA[>") + "]]>"
     if syntax.escaped_keys:

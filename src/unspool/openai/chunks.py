@@ -19,6 +19,11 @@ _ARGUMENTS: Final = 2
 _PLAIN_ENDING: Final = b'},"logprobs":null,"finish_reason":null}'
 DONE: Final = b"data: [DONE]\n\n"
 
+# Most frames carry one token, and a few thousand tokens make up nearly all text. All streams share this.
+_token_texts: Final[dict[str, bytes]] = {}
+_LONGEST_TOKEN: Final = 16
+_MOST_TOKENS: Final = 1 << 16
+
 
 def encode(text: str) -> bytes:
     """JSON text as UTF-8. Half a surrogate pair, which only text input can hold, becomes its JSON escape."""
@@ -26,6 +31,15 @@ def encode(text: str) -> bytes:
         return text.encode()
     except UnicodeEncodeError:
         return text.encode("utf-8", "backslashreplace")
+
+
+def _escaped(text: str) -> bytes:
+    data = encode(escape(text))
+    if len(text) <= _LONGEST_TOKEN:
+        if len(_token_texts) >= _MOST_TOKENS:
+            _token_texts.clear()
+        _token_texts[text] = data
+    return data
 
 
 def compact(value: Any) -> bytes:
@@ -110,7 +124,7 @@ class ChunkWriter(Sink):
         if self._more:
             text += "".join(self._more)
             self._more.clear()
-        data = encode(escape(text))
+        data = _token_texts.get(text) or _escaped(text)
         if self._kind == _REASONING and len(self._reasoning_fields) > 1:
             data += f'","{self._reasoning_fields[1]}":"'.encode() + data
         after = self._delta_end + self._ending(None) if self.logprobs else self._after

@@ -27,6 +27,8 @@ class Fences:
 
     def observe(self, text: str) -> bool:
         """Whether a block closes in this text."""
+        if not (self._run or self._line_is_blank or self._on_opening_line or "\n" in text):
+            return False
         closes = False
         length: i64 = len(text)
         for index in range(length):

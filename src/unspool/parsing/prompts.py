@@ -74,10 +74,13 @@ class PromptReader:
 
 
 def _any_of(markers: Iterable[str], partly: bool = False) -> re.Pattern[str] | None:
-    """Finds the markers up to their first hole; with `partly`, also a marker's first words at the very end."""
+    """Finds the markers up to their first hole; with `partly`, also the start of one at the very end."""
     choices = []
     for marker in markers:
-        first, *rest = [re.escape(word) for word in patterns.HOLE.split(marker)[0].split()]
+        words = patterns.HOLE.split(marker)[0].split()
+        if partly:
+            choices += [re.escape(words[0][:length]) + r"\Z" for length in range(2, len(words[0]))]
+        first, *rest = map(re.escape, words)
         choices.append(first + "".join(rf"\s*(?:{word}|\Z)" if partly else rf"\s*{word}" for word in rest))
     return re.compile("|".join(choices)) if choices else None
 

@@ -13,7 +13,6 @@ class _Stop:
 
     def __init__(self, text: str) -> None:
         self.text: Final = text
-        self.first: i64 = ord(text[0])
         self.seen: i64 = 0
         self.fallback = [0, 0]
         for index in range(1, len(text)):
@@ -33,20 +32,18 @@ class StopStrings:
     def __init__(self, stops: list[str]) -> None:
         # Of two that end together the longer wins, so that no part of either is sent.
         self._stops: Final = [_Stop(text) for text in sorted(stops, key=len, reverse=True)]
-        self._firsts: i64 = 0  # a bit for each first character, so that most characters are passed at once
-        for stop in self._stops:
-            self._firsts |= _bit(stop.first)
+        self._firsts: Final = list({text[0] for text in stops})
         self._held = ""
         self.match: str | None = None
 
     def filter(self, text: str) -> str:
         """The text that is now sure to come before any stop string."""
-        open_length: i64 = len(self._held)
+        if not text or not (self._held or self._may_start_in(text)):
+            return text
+        open_length: i64 = 0
         length: i64 = len(text)
         for index in range(length):
             char: i64 = ord(text[index])
-            if not open_length and not self._firsts & _bit(char):
-                continue
             open_length = 0
             for stop in self._stops:
                 open_length = max(open_length, stop.advance(char))
@@ -68,10 +65,11 @@ class StopStrings:
             stop.seen = 0
         return held
 
-
-def _bit(char: i64) -> i64:
-    one: i64 = 1
-    return one << (char % 61)
+    def _may_start_in(self, text: str) -> bool:
+        for first in self._firsts:
+            if first in text:
+                return True
+        return False
 
 
 def as_stop_strings(stop: object) -> list[str]:

@@ -120,6 +120,10 @@ def _nested_xml(gaps: _Gaps, render: Render) -> Reading | None:
 
 def _tagged(gaps: _Gaps, render: Render) -> Reading | None:
     before, after, separator = _edges(gaps)
+    last = after.lstrip().replace("{key}", KEYS[1])
+    quoted = gaps.assign.endswith('"') and after.startswith('"') and f'"{NUMBER}' not in _with_value(render, NUMBER)
+    if quoted:
+        gaps, after = gaps._replace(assign=gaps.assign[:-1]), after[1:]
     assign, close = gaps.assign.rstrip(), after.lstrip()
     padding = gaps.assign[len(assign) :]
     if not after.startswith(padding):
@@ -130,8 +134,8 @@ def _tagged(gaps: _Gaps, render: Render) -> Reading | None:
         assign, string_type = _with_type_hole(assign, other)
     cdata = "<![CDATA[" in _with_value(render, "<&\n") and "<![CDATA[" not in assign
     escaped_keys = "&amp;" in render(calling(NAMES[0], **{f"{KEYS[0]}&": VALUES[0]}))
-    reader = Tagged(f"{before}{{key}}{assign}", close, separator, padding, string_type, cdata, escaped_keys)
-    return Reading(reader, _between(before, close.replace("{key}", KEYS[1])))
+    reader = Tagged(f"{before}{{key}}{assign}", close, separator, padding, string_type, cdata, escaped_keys, quoted)
+    return Reading(reader, _between(before, last))
 
 
 def _with_type_hole(of_string: str, of_number: str) -> tuple[str, str]:

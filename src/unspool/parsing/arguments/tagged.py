@@ -54,14 +54,16 @@ class TaggedReader(Reader):
                 scanner.skip(len(self._syntax.padding))
             if self._syntax.cdata and (yield from scanner.sees(_CDATA_OPEN)):
                 yield from self._read_cdata(scanner, UntypedValue(out, 0))
-            elif declared:
-                literals = 0 if declared == self._syntax.string_type else ANY
+            elif declared or self._syntax.quoted_strings:
+                literals = 0 if declared and declared == self._syntax.string_type else ANY
                 yield from self._read_text(scanner, UntypedValue(out, literals), padded)
             else:
                 yield from self._read_text(scanner, typed_by(draft.schema().member(key), out), padded)
         yield from self._around.close_object(scanner, draft)
 
     def _opens(self, scanner: Scanner) -> Reading[bool]:
+        if (yield from scanner.follows(self._around.ender)):  # an opener such as `<{key}>` would fit it too
+            return False
         mark = scanner.mark()
         yield from scanner.match(self._separator)
         if (yield from scanner.match(self._open)):
