@@ -1,5 +1,6 @@
 """Runs the app under uvicorn, in one process or several."""
 
+import gc
 import os
 import signal
 import sys
@@ -59,6 +60,8 @@ def run(model: Model, settings: Settings, *, host: str, port: int, workers: int,
         return
     # A wrong setting should be one clear error here, and not a traceback from every worker.
     _app(model, settings)
+    gc.unfreeze()
+    gc.collect()
     with tempfile.TemporaryDirectory(prefix="unspool-metrics-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
         os.environ[_FORMAT_VARIABLE] = model.format.to_json()
@@ -73,7 +76,7 @@ def worker_app() -> Starlette:
 
 def _app(model: Model, settings: Settings) -> Starlette:
     location = settings.engine_url or settings.source
-    return create_app(
+    app = create_app(
         model,
         open_engine(settings.engine, location, api_key=settings.engine_api_key, timeout=settings.engine_timeout),
         name=settings.name,
@@ -81,6 +84,10 @@ def _app(model: Model, settings: Settings) -> Starlette:
         reasoning_field=settings.reasoning_field,
         limits=settings.limits,
     )
+    # Otherwise each full collection would go through all that is loaded by now, while every stream waits.
+    gc.collect()
+    gc.freeze()
+    return app
 
 
 def _allow_many_sockets() -> None:

@@ -63,7 +63,7 @@ class RemoteEngine(ABC):
                 unfinished = lines.pop()
                 frames, fault = [], None
                 for line in lines:
-                    if line[:5] == b"data:":
+                    if line and line[:5] == b"data:":
                         try:
                             frames.append(decode(line[5:]))
                         except msgspec.DecodeError:
@@ -99,6 +99,9 @@ class RemoteEngine(ABC):
     async def _model_card(self) -> dict[str, Any]:
         """The engine's entry for its model, or {}. It expires, since the engine may restart with other settings."""
         if monotonic() >= self._card_expires:
+            if self._card:
+                # The old one will do for the requests that come while this one asks.
+                self._card_expires = monotonic() + _CARD_SECONDS
             async with self._request("/v1/models", optional=True) as (response, _):
                 found = response.status == 200
                 self._card = dict(msgspec.json.decode(await response.read())["data"][0]) if found else {}
@@ -144,7 +147,7 @@ class RemoteEngine(ABC):
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             # The engine's address goes to the log only.
             logger.warning("Cannot connect to %s: %s", self._url, error)
-            self._card_expires = 0.0
+            self._card, self._card_expires = {}, 0.0
             raise BackendError("The engine cannot be reached.", 503) from error
         except TimeoutError as error:
             raise BackendError(f"The engine made no progress for {self._timeout:g} seconds.", 504) from error
