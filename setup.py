@@ -18,7 +18,9 @@ PER_TOKEN_MODULES = [
     "openai/backend.py",
     "openai/chat.py",
     "openai/chunks.py",
+    "openai/completions.py",
     "openai/options.py",
+    "openai/steps.py",
 ]
 
 

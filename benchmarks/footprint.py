@@ -24,7 +24,9 @@ IMPORT = """
 import time
 started = time.process_time()
 import unspool
-print('{"import time": %f}' % (time.process_time() - started))
+imported = time.process_time()
+unspool.load, unspool.openai.ChatStream
+print('{"import time": %f, "first use time": %f}' % (imported - started, time.process_time() - imported))
 """
 STREAMS = 50
 

@@ -23,6 +23,7 @@ COSTS = {
     "load bytes": ("Memory kept, MB", 1e6),
     "load peak bytes": ("Peak memory, MB", 1e6),
     "import time": ("`import unspool`, ms", 1e-3),
+    "first use time": ("Then the first use of `load` and `ChatStream`, which imports them, ms", 1e-3),
 }
 
 

@@ -1,27 +1,29 @@
-"""The output stage of LLM serving: token ids in; text, reasoning, tool calls and OpenAI responses out."""
+"""The output stage of LLM serving: token ids in; text, reasoning, tool calls and OpenAI responses out.
+
+Each name is imported on its first use, so a program pays only for the layers that it needs.
+"""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
-from unspool.decoding import Decoder, Vocabulary, load_vocabulary
-from unspool.errors import (
-    FormatError,
-    InputError,
-    LoadError,
-    RequestError,
-    TemplateError,
-    UnspoolError,
-    UnspoolWarning,
-)
-from unspool.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning
-from unspool.formats import Format, get_format
-from unspool.message import Message, Problem, Span, ToolCall
-from unspool.model import Model, load
-from unspool.parsing import MessageParser, parse
-from unspool.stream import Stream
-
+TYPE_CHECKING = False  # type checkers take it as true; importing it from `typing` would cost more than all the rest
 if TYPE_CHECKING:
-    from unspool import openai, streamers
+    from unspool import formats, openai, streamers, templates
+    from unspool.decoding import Decoder, Vocabulary, load_vocabulary
+    from unspool.errors import (
+        FormatError,
+        InputError,
+        LoadError,
+        RequestError,
+        TemplateError,
+        UnspoolError,
+        UnspoolWarning,
+    )
+    from unspool.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning
+    from unspool.formats import Format, get_format
+    from unspool.message import Message, Problem, Span, ToolCall
+    from unspool.model import Model, load
+    from unspool.parsing import MessageParser, parse
+    from unspool.stream import Stream
     from unspool.templates import derive_format
 
 __version__ = "0.1.0"
@@ -51,19 +53,44 @@ __all__ = [
     "UnspoolWarning",
     "Vocabulary",
     "derive_format",
+    "formats",
     "get_format",
     "load",
     "load_vocabulary",
     "openai",
     "parse",
     "streamers",
+    "templates",
 ]
 
+_SUBPACKAGES = ("formats", "openai", "streamers", "templates")
+_NAMES = {
+    "decoding": ("Decoder", "Vocabulary", "load_vocabulary"),
+    "errors": (
+        *("FormatError", "InputError", "LoadError", "RequestError"),
+        *("TemplateError", "UnspoolError", "UnspoolWarning"),
+    ),
+    "events": ("CallArguments", "CallEnd", "CallStart", "Content", "Event", "Reasoning"),
+    "formats": ("Format", "get_format"),
+    "message": ("Message", "Problem", "Span", "ToolCall"),
+    "model": ("Model", "load"),
+    "parsing": ("MessageParser", "parse"),
+    "stream": ("Stream",),
+    "templates": ("derive_format",),
+}
 
-def __getattr__(name: str) -> Any:
-    """What not every program needs is imported on first use."""
-    if name in ("openai", "streamers"):
-        return import_module(f"unspool.{name}")
-    if name == "derive_format":
-        return import_module("unspool.templates").derive_format
-    raise AttributeError(f"module 'unspool' has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBPACKAGES:
+            return import_module(f"unspool.{name}")
+        for module, names in _NAMES.items():
+            if name in names:
+                globals()[name] = value = getattr(import_module(f"unspool.{module}"), name)
+                return value
+        raise AttributeError(f"module 'unspool' has no attribute {name!r}")

@@ -114,7 +114,7 @@ CALLS: dict[str, Entry] = {
     "hermes": Entry(
         _calls(CallSyntax(JsonObject(), head="<tool_call>\n", tail="\n</tool_call>")),
         "Hermes 2 and 3, Qwen2.5, Qwen3, QwQ, Granite 4, MiMo-VL",
-        ("qwen", "qwen25", "granite4"),
+        ("qwen", "qwen25", "qwen3_json", "granite4", "ripple", "trinity"),
     ),
     "qwen3_coder": Entry(
         _calls(
@@ -127,7 +127,7 @@ CALLS: dict[str, Entry] = {
             )
         ),
         "Qwen3-Coder, Qwen3.5 and later, Nemotron 3, Step 3.5",
-        ("qwen3_xml", "step3p5"),
+        ("qwen3_xml", "qwen4", "step3p5", "step5", "granite_toolcall_parser", "nanbeige"),
     ),
     "llama3_json": Entry(
         _calls(
@@ -168,7 +168,7 @@ CALLS: dict[str, Entry] = {
             )
         ),
         "GLM 4.5 and later, Ling 3, Laguna",
-        ("glm", "glm47", "poolside_v1"),
+        ("glm", "glm47", "poolside_v1", "ling3", "flint"),
     ),
     "kimi_k2": Entry(
         _calls(
@@ -204,16 +204,18 @@ CALLS: dict[str, Entry] = {
     ),
     "harmony": Entry(_HARMONY, "gpt-oss", ("openai", "gpt-oss")),
     "atem": Entry(
-        replace(_ATEM, calls=_invokes("atem:function_calls", "atem:").calls), "Muse Glimmer, Onyx", ("muse_glimmer",)
+        replace(_ATEM, calls=_invokes("atem:function_calls", "atem:").calls),
+        "Muse Glimmer, Onyx",
+        ("muse", "muse_glimmer", "musespark"),
     ),
     "functools": Entry(_calls(_json_list("functools")), "Phi-4 mini, FireFunction v2", ("phi4_mini_json",)),
     "xlam": Entry(_calls(_json_list("")), "xLAM"),
     "granite": Entry(_calls(_json_list("<|tool_call|>"), _json_list("<tool_call>")), "Granite 3"),
     "granite_20b_fc": Entry(_calls(CallSyntax(JsonObject(), head="<function_call> ")), "Granite 20B function calling"),
-    "hunyuan_a13b": Entry(
-        _calls(_json_list("<tool_calls>", "</tool_calls>")), "Hunyuan A13B, Apriel 1.5 and 1.6", ("jamba", "apriel")
+    "hunyuan_a13b": Entry(_calls(_json_list("<tool_calls>", "</tool_calls>")), "Hunyuan A13B, Apriel 1.5 and 1.6"),
+    "apertus": Entry(
+        _calls(_json_list("<|tools_prefix|>", "<|tools_suffix|>", JsonObject(name_key=""))), "Apertus", ("apertus2509",)
     ),
-    "apertus": Entry(_calls(_json_list("<|tools_prefix|>", "<|tools_suffix|>", JsonObject(name_key=""))), "Apertus"),
     "command_r7b": Entry(
         _calls(_json_list("<|START_ACTION|>", "<|END_ACTION|>", _COHERE_JSON), **_COHERE_WRAPPERS),
         "Command R7B, Command A, Cohere2 MoE",
@@ -245,14 +247,15 @@ REASONING: dict[str, Entry] = {
         _reasoning("<think>\n", "\n</think>"),
         "Qwen3, GLM, Kimi K2, DeepSeek V3.1 and later, and most others",
         (
-            *("qwen3", "glm45", "glm47", "kimi_k2", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4"),
-            *("deepseek_v41", "nemotron_v3", "nemotron_3", "mimo", "poolside_v1"),
+            *("qwen3", "glm45", "glm47", "kimi_k2", "deepseek_v3", "deepseek_v4", "deepseek_v41", "nemotron_v3"),
+            *("nemotron_3", "mimo", "poolside_v1", "ling3", "granite_thinking_parser", "dots", "nanbeige", "interns1"),
+            *("qwen4", "flint", "xing4_0", "gigachat4", "ripple", "olmo3", "holo2", "zaya", "iquest_q1"),
         ),
     ),
     "deepseek_r1": Entry(
         _reasoning("<think>\n", "\n</think>", starts_open=True),
         "DeepSeek R1, QwQ, Qwen3 Thinking, MiniMax M2, Step 3",
-        ("qwen3-thinking", "minimax_m2", "minimax", "step3", "step3p5"),
+        ("qwen3-thinking", "minimax_m2", "minimax", "step3", "step3p5", "step5", "gigachat35"),
     ),
     "mistral": Entry(_reasoning("[THINK]", "[/THINK]"), "Magistral, Ministral 3"),
     "gemma4": Entry(_reasoning("<|channel>thought\n", "<channel|>"), "Gemma 4"),
@@ -264,10 +267,10 @@ REASONING: dict[str, Entry] = {
         "Command R7B, Command A, Cohere2 MoE",
         ("cohere_command3", "cohere_command4"),
     ),
-    "apertus": Entry(_reasoning("<|inner_prefix|>", "<|inner_suffix|>"), "Apertus"),
+    "apertus": Entry(_reasoning("<|inner_prefix|>", "<|inner_suffix|>"), "Apertus", ("apertus2509",)),
     "apriel": Entry(
         _reasoning("Here are my reasoning steps:\n", "\n[BEGIN FINAL RESPONSE]\n", noise=("[END FINAL RESPONSE]",)),
         "Apriel 1.5 and 1.6",
     ),
-    "atem": Entry(_ATEM, "Muse Glimmer, Onyx", ("muse_glimmer",)),
+    "atem": Entry(_ATEM, "Muse Glimmer, Onyx", ("muse", "muse_glimmer", "musespark")),
 }

@@ -1,5 +1,6 @@
 """Token ids in, Chat Completions out."""
 
+import json
 import os
 import time
 from typing import Any, Final, final
@@ -59,20 +60,17 @@ class ChatStream:
         self._options = options = ChatOptions(request)
         self._vocabulary = model.vocabulary
         self._reasoning_fields = _REASONING_FIELDS[reasoning_field]
-        self._id = "chatcmpl-" + os.urandom(12).hex()
-        self._created = int(time.time())
-        self._fingerprint = system_fingerprint
+        self._head = _frame_head(options.model, system_fingerprint)
         self._started = False
 
         plan, tools = model._plan, model._offer(options.tools)
         context = Prompt(plan, prompt)
         self._prompt_tokens = len(context.ids)
         earlier_calls = options.earlier_calls() if "{index}" in model.format.call_id else 0
-        head = self._frame_head()
         foot = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
         self._choices: Final[list[_Choice]] = []
         for index in range(options.n):
-            writer = ChunkWriter(head, foot, index, self._reasoning_fields)
+            writer = ChunkWriter(self._head, foot, index, self._reasoning_fields)
             pipeline = Pipeline(
                 plan, writer, tools, context, options.stops, as_hold(hold), earlier_calls, options.max_calls
             )
@@ -114,7 +112,7 @@ class ChatStream:
         if not all([other.pipeline.finished for other in self._choices]):
             return frames
         if self._options.include_usage:
-            frames += self._frame_head() + b'],"usage":' + compact(self._usage()) + b"}\n\n"
+            frames += self._head + b'],"usage":' + compact(self._usage()) + b"}\n\n"
         return frames + DONE
 
     @property
@@ -137,11 +135,9 @@ class ChatStream:
         for index, choice in enumerate(self._choices):
             if not choice.pipeline.done:
                 raise InputError(f"choice {index} has not ended; call finish(reason, index={index}) first")
-        response = {"id": self._id, "object": "chat.completion", "created": self._created, "model": self._options.model}
-        if self._fingerprint is not None:
-            response["system_fingerprint"] = self._fingerprint
+        envelope = json.loads(self._head.removeprefix(b"data: ") + b"]}")
         choices = [self._whole_choice(index) for index in range(len(self._choices))]
-        return {**response, "choices": choices, "usage": self._usage()}
+        return {**envelope, "object": "chat.completion", "choices": choices, "usage": self._usage()}
 
     def _choice(self, index: object) -> _Choice:
         if isinstance(index, int) and 0 <= index < len(self._choices):
@@ -157,13 +153,6 @@ class ChatStream:
         # Clients want the choices to first appear in order, whichever the engine starts with.
         self._started = True
         return b"".join([other.writer.role() for other in self._choices]) + choice.writer.drain()
-
-    def _frame_head(self) -> bytes:
-        fingerprint = "" if self._fingerprint is None else f'"system_fingerprint":{quote(self._fingerprint)},'
-        return encode(
-            f'data: {{"id":"{self._id}","object":"chat.completion.chunk","created":{self._created},'
-            f'"model":{quote(self._options.model)},{fingerprint}"choices":['
-        )
 
     def _whole_choice(self, index: int) -> dict[str, Any]:
         choice = self._choices[index]
@@ -184,3 +173,12 @@ class ChatStream:
             "total_tokens": self._prompt_tokens + generated,
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
+
+
+def _frame_head(model: str, system_fingerprint: str | None) -> bytes:
+    """What every frame of a new response has before its choices."""
+    fingerprint = "" if system_fingerprint is None else f'"system_fingerprint":{quote(system_fingerprint)},'
+    return encode(
+        f'data: {{"id":"chatcmpl-{os.urandom(12).hex()}","object":"chat.completion.chunk",'
+        f'"created":{int(time.time())},"model":{quote(model)},{fingerprint}"choices":['
+    )

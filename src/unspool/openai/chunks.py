@@ -52,7 +52,8 @@ class ChunkWriter(Sink):
 
     def __init__(self, head: bytes, foot: bytes, index: int, reasoning_fields: tuple[str, ...]) -> None:
         self.logprobs: list[dict[str, Any]] = []  # of tokens that no frame has reported yet
-        self._head = head + f'{{"index":{index},"delta":{{'.encode()
+        self._head = head
+        self._index = index
         self._foot = foot
         self._reasoning_fields = reasoning_fields
         self._frames: Final[list[bytes]] = []
@@ -86,12 +87,12 @@ class ChunkWriter(Sink):
 
     def role(self) -> bytes:
         """The choice's first frame."""
-        return self._head + b'"role":"assistant","content":""' + _PLAIN_ENDING + self._foot
+        return self._beginning() + b'"role":"assistant","content":""' + _PLAIN_ENDING + self._foot
 
     def write(self, delta: str, finish_reason: str | None = None) -> None:
         """Add a frame whose delta has these members."""
         self._close_text()
-        self._frames.append(self._head + encode(delta) + self._ending(finish_reason))
+        self._frames.append(self._beginning() + encode(delta) + self._ending(finish_reason))
 
     def drain(self) -> bytes:
         """The frames that are ready."""
@@ -111,7 +112,7 @@ class ChunkWriter(Sink):
     def _switch(self, kind: i64, before: str, after: str) -> None:
         self._close_text()
         self._kind = kind
-        self._before = self._head + before.encode()
+        self._before = self._beginning() + before.encode()
         self._delta_end = after.encode()
         self._after = self._delta_end + _PLAIN_ENDING + self._foot
 
@@ -129,6 +130,9 @@ class ChunkWriter(Sink):
             data += f'","{self._reasoning_fields[1]}":"'.encode() + data
         after = self._delta_end + self._ending(None) if self.logprobs else self._after
         return self._before + (data + after)
+
+    def _beginning(self) -> bytes:
+        return self._head + f'{{"index":{self._index},"delta":{{'.encode()
 
     def _ending(self, finish_reason: str | None) -> bytes:
         logprobs = compact({"content": self.logprobs}) if self.logprobs else b"null"

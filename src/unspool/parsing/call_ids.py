@@ -15,7 +15,7 @@ class CallIds:
     def __init__(self, form: str, earlier_calls: int) -> None:
         self._form = form
         self._index = earlier_calls
-        self._used: set[str] = set()
+        self._used: dict[str, bool] = {}  # an empty set is three times the size, and most streams make no call
 
     def next(self, name: str, written: str) -> str:
         """The next call's id. What the model has `written` is kept where it is new and has the right form."""
@@ -24,10 +24,10 @@ class CallIds:
             if re.fullmatch(r"[0-9]{1,9}", count):
                 self._index = max(self._index, int(count))
         elif written and written not in self._used and self._fits(written):
-            self._used.add(written)
+            self._used[written] = True
             return written
         made = self._make(name)
-        self._used.add(made)
+        self._used[made] = True
         self._index += 1
         return made
 

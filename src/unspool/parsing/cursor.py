@@ -35,7 +35,7 @@ class Cursor:
         self.pieces: Final = [prefix]
         self.length: i64 = 0
         # The offsets at which a marker token starts, or text that may stand for one.
-        self.token_starts: set[int] = set()
+        self.token_starts: dict[int, bool] = {}
         self.closed = False  # nothing more will come into view
         self.starved = False  # a reader wanted more than will ever come
         self.finished = False

@@ -21,10 +21,12 @@ class Segment:
         self.index = index
 
 
+_NOWHERE: Final = Segment("marker", 0, -1)
+
+
 @final
 class TextField:
     def __init__(self, name: SpanField, sink: Sink, stops: StopStrings | None = None) -> None:
-        self.parts: Final[list[str]] = []
         self.started = False  # it has more than whitespace
         self.after_marker = False  # nothing but whitespace has come since a marker
         self.stopped = False
@@ -36,7 +38,8 @@ class TextField:
         self._sink: Final = sink
         self._stops: Final = stops
         self._segments: list[Segment] = []
-        self._segment = Segment(name, 0, -1)
+        self._segment = _NOWHERE
+        self._sent: i64 = 0  # stop strings may have kept back the end of the segments
         # Whitespace that is padding unless more text follows, each piece with its offset. "" marks a call.
         self._space: Final[list[tuple[str, int]]] = []
 
@@ -89,7 +92,7 @@ class TextField:
 
     def segments(self) -> list[Segment]:
         """Where the text that was sent stood in the output."""
-        left = sum([len(part) for part in self.parts])
+        left = self._sent
         sent: list[Segment] = []
         for segment in self._segments:
             length = min(left, segment.end - segment.start)
@@ -97,6 +100,9 @@ class TextField:
                 sent.append(Segment(self._name, segment.start, segment.start + length))
             left -= length
         return sent
+
+    def text(self, output: str) -> str:
+        return "".join([output[segment.start : segment.end] for segment in self.segments()])
 
     def _release_space(self) -> None:
         for text, start in self._space:
@@ -126,7 +132,7 @@ class TextField:
     def _emit(self, text: str) -> None:
         if not text:
             return
-        self.parts.append(text)
+        self._sent += len(text)
         if self._is_content:
             self._sink.content(text)
         else:

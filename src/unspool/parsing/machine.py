@@ -63,7 +63,7 @@ class Machine:
 
     def allow_marker(self, index: int) -> None:
         """A marker's token starts at this index of the next text."""
-        self.scanner.token_starts.add(self.scanner.length + index)
+        self.scanner.token_starts[self.scanner.length + index] = True
 
     def flush(self) -> None:
         """End a feed: a call that has run past the hold is sent as far as it has come."""
@@ -93,5 +93,5 @@ class Machine:
         for first in self._token_firsts:
             index = text.find(first)
             while index >= 0:
-                self.scanner.token_starts.add(start + index)
+                self.scanner.token_starts[start + index] = True
                 index = text.find(first, index + 1)

@@ -1,5 +1,6 @@
 """Finding stop strings in text that arrives in pieces."""
 
+from functools import lru_cache
 from typing import Any, Final, final
 
 from mypy_extensions import i64
@@ -13,18 +14,28 @@ class _Stop:
 
     def __init__(self, text: str) -> None:
         self.text: Final = text
+        self.first: Final = text[0]
+        self.fallback: Final = _fallbacks(text)
         self.seen: i64 = 0
-        self.fallback = [0, 0]
-        for index in range(1, len(text)):
-            self.fallback.append(self.advance(ord(text[index])))
-        self.seen = 0
 
     def advance(self, char: i64) -> i64:
-        seen = self.seen
-        while seen and ord(self.text[seen]) != char:
-            seen = self.fallback[seen]
-        self.seen = seen + 1 if ord(self.text[seen]) == char else 0
+        self.seen = _advance(self.text, self.fallback, self.seen, char)
         return self.seen
+
+
+def _advance(text: str, fallback: list[int], seen: i64, char: i64) -> i64:
+    while seen and ord(text[seen]) != char:
+        seen = fallback[seen]
+    return seen + 1 if ord(text[seen]) == char else 0
+
+
+@lru_cache(maxsize=256)
+def _fallbacks(text: str) -> list[int]:
+    """For each length of a partial match, the length of the longest one that it ends in."""
+    fallback = [0, 0]
+    for index in range(1, len(text)):
+        fallback.append(_advance(text, fallback, fallback[index], ord(text[index])))
+    return fallback
 
 
 @final
@@ -32,7 +43,6 @@ class StopStrings:
     def __init__(self, stops: list[str]) -> None:
         # Of two that end together the longer wins, so that no part of either is sent.
         self._stops: Final = [_Stop(text) for text in sorted(stops, key=len, reverse=True)]
-        self._firsts: Final = list({text[0] for text in stops})
         self._held = ""
         self.match: str | None = None
 
@@ -66,8 +76,8 @@ class StopStrings:
         return held
 
     def _may_start_in(self, text: str) -> bool:
-        for first in self._firsts:
-            if first in text:
+        for stop in self._stops:
+            if stop.first in text:
                 return True
         return False
 

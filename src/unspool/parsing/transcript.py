@@ -86,11 +86,11 @@ class Transcript:
         return sorted(segments, key=lambda segment: segment.start)
 
     def message(self, output: list[str], finish_reason: FinishReason | None, spans: list[Span]) -> Message:
-        text = "".join(output) if self._notes else ""
+        text = "".join(output)
         notes = sorted(self._notes, key=lambda note: note.start)
         return Message(
-            content="".join(self.content.parts),
-            reasoning="".join(self.reasoning.parts),
+            content=self.content.text(text),
+            reasoning=self.reasoning.text(text),
             tool_calls=[ToolCall(call.id, call.name, call.arguments[0]) for call in self._calls],
             finish_reason=finish_reason,
             problems=[Problem(note.kind, text[note.start : note.end], note.detail, note.start) for note in notes],

@@ -40,7 +40,7 @@ class Pipeline:
         self._plan: Final = plan
         self._decoder: Final = plan.vocabulary.decoder(prompt.context(), keep=plan.kept)
         self._machine: Final = Machine(grammar, sink, tools, prompt.last_turn(), hold, stops, earlier_calls, max_calls)
-        self._not_tokens: set[int] = set()  # the machine's pieces of text that stand for no token
+        self._not_tokens: list[int] = []  # the machine's pieces of text that stand for no token
         self._finish_reason: FinishReason | None = None
         self._message: Message | None = None
 
@@ -80,7 +80,7 @@ class Pipeline:
         for _ in range(tokens - 1):
             self._machine.push("")
         if not tokens:
-            self._not_tokens.add(len(self._machine.scanner.pieces) - 1)
+            self._not_tokens.append(len(self._machine.scanner.pieces) - 1)
         self._machine.push_text(piece)
         self.tokens += tokens
         if self._machine.stopped():
@@ -102,7 +102,7 @@ class Pipeline:
         if self._message is not None:
             return self._message
         machine = self._machine
-        spans = find_spans(machine.scanner.pieces[1:], self._not_tokens, machine.transcript.segments())
+        spans = find_spans(machine.scanner.pieces[1:], set(self._not_tokens), machine.transcript.segments())
         message = machine.message(self._finish_reason, spans)
         if self.done:
             self._message = message
@@ -110,7 +110,7 @@ class Pipeline:
 
     def _push_extra(self, text: str) -> None:
         if text:
-            self._not_tokens.add(len(self._machine.scanner.pieces) - 1)
+            self._not_tokens.append(len(self._machine.scanner.pieces) - 1)
             self._machine.push(text)
 
     def _end(self, cut: bool) -> None:
