@@ -24,6 +24,12 @@ def test_text_arrives_whole_and_streamed(each_server):
     assert whole.usage.prompt_tokens == len(each_server.engine.prompts[0])
 
 
+def test_frames_that_arrive_in_pieces(each_server):
+    each_server.say(TEXT)
+    each_server.engine.piece = 23
+    assert each_server.chat().choices[0].message.content == TEXT
+
+
 def test_reasoning_and_calls(each_server):
     each_server.say(f"<think>\nCold? 🥶\n</think>\n\n{WEATHER_CALL}")
     choice = each_server.chat(tools=[WEATHER]).choices[0]

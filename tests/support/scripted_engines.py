@@ -49,6 +49,7 @@ class ScriptedEngine:
     def reset(self):
         self.script = []
         self.status = 200
+        self.piece = None  # how many characters of a frame go into one write
         self.context = 8192
         self.bodies = []
         self.headers = None
@@ -95,8 +96,10 @@ class ScriptedEngine:
                 if isinstance(step, int):
                     ids.append(step)
                     self.sent += 1
-                    yield frames(self.token(body, ids))
-                    await asyncio.sleep(0)
+                    text = frames(self.token(body, ids))
+                    for start in range(0, len(text), self.piece or 2**30):
+                        yield text[start : self.piece and start + self.piece]
+                        await asyncio.sleep(0.001 if self.piece else 0)
                 elif isinstance(step, float):
                     await asyncio.sleep(step)
                 elif isinstance(step, threading.Event):

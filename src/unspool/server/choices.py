@@ -57,9 +57,6 @@ class Choices:
                         self._metrics.first_token.observe(time.monotonic() - self._arrived)
                     tokens += len(output.token_ids) + output.text_tokens
                     yield output
-                    if output.finish_reason is not None:
-                        return
-            raise BackendError("The engine's stream ended before the generation did.")
         finally:
             self._metrics.completion_tokens.inc(tokens)
 
@@ -72,6 +69,9 @@ class Choices:
                 async with aclosing(self._one(index)) as outputs:
                     async for output in outputs:
                         await ready.put(output)
+                        if output.finish_reason is not None:
+                            return
+                raise BackendError(f"The engine's output ended before choice {index} did.")
             except Exception as error:
                 await ready.put(error)
 

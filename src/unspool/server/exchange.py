@@ -9,6 +9,7 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
+from unspool.openai.chunks import DONE
 from unspool.server.limits import Limits
 from unspool.server.refusals import Refusal, explain
 
@@ -36,7 +37,7 @@ class Exchange:
         self._send = send
         self._streams = False
         self._started = False
-        self._silent = True
+        self._latest = b""  # written since the last keep-alive was due
 
     async def read(self, limits: Limits) -> bytes | None:
         """The body, or None if the client left."""
@@ -62,32 +63,33 @@ class Exchange:
         leaving = asyncio.ensure_future(self._receive())
         try:
             while not (await asyncio.wait([working, leaving], timeout=keep_alive, return_when="FIRST_COMPLETED"))[0]:
-                if self._streams and self._silent:
+                if self._streams and not self._latest:
                     await self._start()
                     await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
-                self._silent = True
+                self._latest = b""
         finally:
             leaving.cancel()
             if working.cancel():
                 await asyncio.wait([working])
         if working.cancelled():
+            # Clients may hang up as soon as they have the last frame.
+            self.status = 200 if self._latest.endswith(DONE) else CLIENT_LEFT
             return
         if (reply := working.result()) is not None:
             await self._reply(200, reply)
         else:
+            self.status = 200
             await self._send({"type": "http.response.body"})
 
     async def stream(self, chunks: AsyncIterable[bytes]) -> None:
         """Each write waits until the client has room for it, and nothing is read from the engine meanwhile."""
         self._streams = True
+        send = self._send
         async for chunk in chunks:
-            self._silent = False
+            self._latest = chunk
             if not self._started:
                 await self._start()
-            if chunk.endswith(b"[DONE]\n\n"):
-                # Clients may hang up as soon as they have this.
-                self.status = 200
-            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
 
     async def fail(self, error: BaseException) -> None:
         """A stream that has begun ends with an error frame, and without `[DONE]`."""

@@ -55,32 +55,27 @@ class RemoteEngine(ABC):
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]: ...
 
     async def generate(self, prompt: list[int], sampling: Sampling, index: int) -> AsyncGenerator[BackendOutput, None]:
-        read, decode = self._reader(sampling, index), self.frame_decoder.decode
+        read, decoder = self._reader(sampling, index), self.frame_decoder
         async with self._request(self.generate_path, await self._generate_body(prompt, sampling)) as (response, watch):
-            content, unfinished = response.content, b""
-            while data := await content.readany():
-                lines = (unfinished + data).split(b"\n")
-                unfinished = lines.pop()
-                frames, fault = [], None
-                for line in lines:
-                    if line and line[:5] == b"data:":
-                        try:
-                            frames.append(decode(line[5:]))
-                        except msgspec.DecodeError:
-                            fault = line[5:].strip()
-                            break
+            receive, unfinished = response.content.readany, b""
+            while data := await receive():
+                data = unfinished + data
+                try:
+                    # Nearly always, a read is exactly one frame.
+                    frames, fault, unfinished = [decoder.decode(data.removeprefix(b"data:"))], None, b""
+                except msgspec.DecodeError:
+                    *lines, unfinished = data.split(b"\n")
+                    frames, fault = _frames(lines, decoder)
                 for output in read(frames):
                     # Time spent on a slow client is not the engine's.
-                    watch.since = None
+                    watch.ticks = None
                     yield output
                     if output.finish_reason is not None:
                         return
-                    watch.since = monotonic()
-                if fault == b"[DONE]":
-                    break
+                    watch.ticks = 0
                 if fault is not None:
-                    raise refusal(*_error_in(fault))
-        raise BackendError("The engine's stream ended before the generation did.")
+                    raise fault
+        raise _ended_early()
 
     async def context_length(self) -> int | None:
         length = (await self._model_card()).get("max_model_len")
@@ -158,25 +153,27 @@ class RemoteEngine(ABC):
 
 
 class _Watch:
-    """Fails a read that has waited `timeout` seconds `since` the last output, which a ping is not.
+    """Fails a read once `timeout` seconds have passed without an output, which a ping is not.
 
-    A socket timeout would restart a timer for every token, which costs more than parsing it.
+    `ticks` counts tenths of that time, and is None while nobody reads. A socket timeout would restart a timer for
+    every token, which costs more than parsing it.
     """
 
     def __init__(self, content: aiohttp.StreamReader, timeout: float) -> None:
-        self.since: float | None = monotonic()
+        self.ticks: int | None = 0
         self._content = content
-        self._timeout = timeout
-        self._check()
+        self._tenth = timeout / 10
+        self._tick()
 
     def close(self) -> None:
         self._timer.cancel()
 
-    def _check(self) -> None:
-        left = self._timeout - (0 if self.since is None else monotonic() - self.since)
-        self._timer = asyncio.get_running_loop().call_later(left if left > 0 else self._timeout, self._check)
-        if left <= 0:
-            self._content.set_exception(TimeoutError())
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(self._tenth, self._tick)
+        if self.ticks is not None:
+            self.ticks += 1
+            if self.ticks > 10:
+                self._content.set_exception(TimeoutError())
 
 
 def refusal(status: object, message: str) -> UnspoolError:
@@ -186,6 +183,22 @@ def refusal(status: object, message: str) -> UnspoolError:
     if status in (429, 503):
         return BackendError(f"The engine is unavailable: {message}", 503)
     return BackendError(f"The engine failed{f' with status {status}' if status else ''}: {message}")
+
+
+def _frames(lines: list[bytes], decoder: msgspec.json.Decoder[T]) -> tuple[list[T], UnspoolError | None]:
+    """The frames up to the first that is not an output, and what that one means if the generation is still open."""
+    frames: list[T] = []
+    for line in lines:
+        if line.startswith(b"data:"):
+            try:
+                frames.append(decoder.decode(line[5:]))
+            except msgspec.DecodeError:
+                return frames, _ended_early() if line[5:].strip() == b"[DONE]" else refusal(*_error_in(line[5:]))
+    return frames, None
+
+
+def _ended_early() -> BackendError:
+    return BackendError("The engine's stream ended before the generation did.")
 
 
 def _error_in(body: bytes) -> tuple[object, str]:

@@ -7,16 +7,16 @@ from msgspec import Struct, json
 from unspool.errors import RequestError
 from unspool.openai import BackendOutput, TokenLogprobs
 from unspool.server.engines.protocol import Sampling
-from unspool.server.engines.remote import Reader, RemoteEngine
+from unspool.server.engines.remote import Reader, RemoteEngine, refusal
 
 
 class _Logprobs(Struct):
     token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    top_logprobs: list[dict[str, float] | None]
 
 
 class _Choice(Struct, gc=False):
-    token_ids: list[int]
+    token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
 
@@ -82,12 +82,15 @@ class VllmEngine(RemoteEngine):
             reason = None
             for frame in frames:
                 for choice in frame.choices:
-                    ids += choice.token_ids
-                    reason = choice.finish_reason or reason
+                    if choice.token_ids is not None:
+                        ids += choice.token_ids
+                    elif not choice.finish_reason:
+                        raise refusal(None, "It sent no ids. It needs a vLLM that has return_token_ids.")
+                    if choice.finish_reason:
+                        # Its repetition detector cuts an output short, as the length limit does.
+                        reason = "length" if choice.finish_reason == "repetition" else choice.finish_reason
                     if logprobs is not None and choice.logprobs:
                         logprobs += _logprobs(choice.logprobs)
-            # Its repetition detector cuts an output short, as the length limit does.
-            reason = "length" if reason == "repetition" else reason
             return [BackendOutput(index, ids, logprobs, None, reason)] if ids or reason else []
 
         return read
@@ -96,7 +99,8 @@ class VllmEngine(RemoteEngine):
 def _logprobs(logprobs: _Logprobs) -> list[TokenLogprobs]:
     """The chosen token comes first among the alternatives, whatever its rank, so they need sorting."""
     tops = (
-        [(int(name.removeprefix("token_id:")), value) for name, value in top.items()] for top in logprobs.top_logprobs
+        [(int(name.removeprefix("token_id:")), value) for name, value in (top or {}).items()]
+        for top in logprobs.top_logprobs
     )
     return [
         TokenLogprobs(logprob, sorted(top, key=lambda pair: -pair[1]))
