@@ -12,6 +12,7 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["unspool"]):
+    import unspool.parsing  # noqa: F401  (imported late otherwise, and so not instrumented)
     from tests.support.turns import AWKWARD, CANARY, FORMATS, check_rules, random_turn
     from unspool.formats.patterns import fill
 
