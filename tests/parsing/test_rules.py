@@ -362,3 +362,8 @@ def test_a_prompt_may_end_inside_a_marker():
 def test_an_argument_may_be_named_by_its_tag():
     call = unspool.formats.CallSyntax(unspool.formats.Tagged("<{key}>", "</{key}>"), head="<do={name}>", tail="</do>")
     assert reply(read("<do=tide><port>Oban</port></do>", unspool.Format(calls=[call]))) == ("", "", OBAN)
+
+
+def test_a_list_may_start_in_the_prompt():
+    message = read('port="Oban")]', get_format("pythonic"), prompt="<|eot|>[ring(), tide(")
+    assert reply(message) == ("", "", OBAN)

@@ -166,7 +166,10 @@ class RunReader:
         draft.end = scanner.offset()
         self._draft = None
         self._count += 1
-        self._unconfirmed.append(draft)
+        if draft.end > 0:
+            self._unconfirmed.append(draft)
+        elif self._transcript is not None:  # it stands in the prompt, and is not sent again
+            self._transcript.drop_call()
         if marked or run.close.empty:
             self._commit()
 

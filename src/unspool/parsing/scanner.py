@@ -36,6 +36,7 @@ class Note:
         self.start = start
         self.end = end
         self.detail = detail
+        self.set_aside = False  # its text is in no field
 
 
 @final

@@ -29,7 +29,6 @@ class Transcript:
         self._calls: list[Draft] = []
         self._announced = 0
         self._notes: list[Note] = []
-        self._set_aside: list[Segment] = []
 
     def stream(self, offset: i64) -> None:
         """Send what there is of the current call, if it has run past the hold."""
@@ -45,8 +44,6 @@ class Transcript:
 
     def add_call(self, draft: Draft) -> None:
         self.draft = None
-        if draft.end <= 0:  # it stands in the prompt
-            return
         self.content.call()
         if not self._has_room():
             self.set_aside(Note("stray", draft.start, draft.end, "the request allows only one call"))
@@ -73,8 +70,8 @@ class Transcript:
 
     def set_aside(self, note: Note) -> None:
         """Note a problem whose text goes to no field."""
+        note.set_aside = True
         self.note(note)
-        self._set_aside.append(Segment("problem", note.start, note.end))
 
     def has_calls(self) -> bool:
         return bool(self._calls)
@@ -82,7 +79,8 @@ class Transcript:
     def segments(self) -> list[Segment]:
         """Where each part of the message stood in the output, in order."""
         calls = [Segment("tool_call", call.start, call.end, index) for index, call in enumerate(self._calls)]
-        segments = self.reasoning.segments() + self.content.segments() + calls + self._set_aside
+        problems = [Segment("problem", note.start, note.end) for note in self._notes if note.set_aside]
+        segments = self.reasoning.segments() + self.content.segments() + calls + problems
         return sorted(segments, key=lambda segment: segment.start)
 
     def message(self, output: list[str], finish_reason: FinishReason | None, spans: list[Span]) -> Message:
