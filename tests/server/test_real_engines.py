@@ -17,6 +17,8 @@ from tests.support.serving import fetch, free_port, metric, running, wait_for
 pytestmark = pytest.mark.slow
 
 HI = [{"role": "user", "content": "Hi"}]
+# Threads that spin while they wait for one another are very slow on shared cores.
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 EMOJI = "A 🦩 flew 🥶"
 
 
@@ -30,7 +32,7 @@ def serve(engine, source, gguf, *llama_flags):
                 lacking("llama-server is not on PATH")
             port = free_port()
             command = ["llama-server", "-m", gguf(), "--host", "127.0.0.1", "--port", port, "--no-webui", "--offline"]
-            stack.enter_context(running([*command, "-t", 1, *llama_flags], port))
+            stack.enter_context(running([*command, "-t", 1, *llama_flags], port, env=ENVIRONMENT))
             flags = ["--engine", engine, "--engine-url", f"http://127.0.0.1:{port}"]
             engine_url = flags[-1]
         else:
@@ -39,8 +41,7 @@ def serve(engine, source, gguf, *llama_flags):
                 need(module)
         port = free_port()
         command = [sys.executable, "-m", "unspool", "serve", source, "--port", port, "--served-model-name", "tiny"]
-        environment = {**os.environ, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        stack.enter_context(running([*command, *flags], port, env=environment))
+        stack.enter_context(running([*command, *flags], port, env=ENVIRONMENT))
         client = stack.enter_context(openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0))
         client.server_url, client.engine_url = f"http://127.0.0.1:{port}", engine_url
         yield client
@@ -55,7 +56,8 @@ def engine(request):
 def client(engine, tmp_path_factory):
     need("torch" if engine == "transformers" else "gguf")
     folder = write_chat_model(tmp_path_factory.mktemp("model"), checkpoint_folder(SMOLLM) / "model.safetensors")
-    with serve(engine, folder, smollm_gguf, "-c", 4096, "-np", 2) as client:
+    # A llama.cpp that is built for any x86 processor has no instructions for float16.
+    with serve(engine, folder, lambda: smollm_gguf("float32"), "-c", 4096, "-np", 2) as client:
         yield client
 
 
@@ -137,8 +139,8 @@ def test_a_json_schema(client):
 
 @both_ways
 def test_completions(client, stream):
-    prompts = ["The capital of France is", "One two three four"]
-    fields = {"model": "tiny", "prompt": prompts, "temperature": 0, "max_tokens": 4, "stop": [".", " six"]}
+    prompts = ["The capital of France is", "The capital of Italy is"]
+    fields = {"model": "tiny", "prompt": prompts, "temperature": 0, "max_tokens": 4, "stop": [".", " of"]}
 
     def choices(**more):
         reply = client.completions.create(stream=stream, **fields, **more)
@@ -146,7 +148,7 @@ def test_completions(client, stream):
 
     echoed = choices(echo=True, n=2)
     texts = ["".join(choice.text for choice in echoed if choice.index == index) for index in range(4)]
-    assert texts == [f"{prompts[0]} Paris"] * 2 + [f"{prompts[1]} five"] * 2
+    assert texts == [f"{prompts[0]} Paris"] * 2 + [f"{prompts[1]} the city"] * 2
     logprobs = next(choice.logprobs for choice in choices(logprobs=2) if choice.index == 0 and choice.logprobs)
     # The same on both engines, and what transformers gives for this model.
     assert (logprobs.tokens[0], logprobs.token_logprobs[0]) == (" Paris", pytest.approx(-0.76, abs=0.03))

@@ -21,16 +21,16 @@ def checkpoint_folder(name: str) -> Path:
     return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
 
 
-def smollm_gguf() -> Path:
-    return _converted(SMOLLM, "llama", _write_llama)
+def smollm_gguf(dtype: str = "float16") -> Path:
+    return _converted(SMOLLM, "llama", _write_llama, dtype)
 
 
 def minilm_gguf() -> Path:
-    return _converted(MINILM, "bert", _write_bert)
+    return _converted(MINILM, "bert", _write_bert, "float32")
 
 
-def _converted(name, architecture, write):
-    path = CACHE / f"{name.split('/')[1]}.gguf"
+def _converted(name, architecture, write, dtype):
+    path = CACHE / f"{name.split('/')[1]}-{dtype}.gguf"
     if not path.exists():
         gguf = need("gguf")
         CACHE.mkdir(parents=True, exist_ok=True)
@@ -38,7 +38,7 @@ def _converted(name, architecture, write):
             partial = Path(scratch) / path.name
             writer = gguf.GGUFWriter(partial, architecture)
             writer.add_name(path.stem)
-            write(gguf, writer, checkpoint_folder(name))
+            write(gguf, writer, checkpoint_folder(name), dtype)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
@@ -47,7 +47,7 @@ def _converted(name, architecture, write):
     return path
 
 
-def _write_llama(gguf, writer, folder):
+def _write_llama(gguf, writer, folder, dtype):
     config = _add_shape(writer, folder)
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     writer.add_head_count_kv(kv_heads)
@@ -67,16 +67,14 @@ def _write_llama(gguf, writer, folder):
     writer.add_chat_template(_read(folder, "tokenizer_config.json")["chat_template"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in _tensors(folder):
+    for name, tensor in _tensors(folder, dtype):
         if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
             # transformers rotates a head's two halves against each other, llama.cpp its adjacent pairs.
             tensor = tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
-        writer.add_tensor(
-            names.get_name(name, try_suffixes=(".weight",)), tensor.astype("float16") if tensor.ndim == 2 else tensor
-        )
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor)
 
 
-def _write_bert(gguf, writer, folder):
+def _write_bert(gguf, writer, folder, dtype):
     config = _add_shape(writer, folder)
     writer.add_layer_norm_eps(config["layer_norm_eps"])
     writer.add_causal_attention(False)
@@ -93,7 +91,7 @@ def _write_bert(gguf, writer, folder):
     writer.add_pad_token_id(ids["[PAD]"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
-    for name, tensor in _tensors(folder):
+    for name, tensor in _tensors(folder, dtype):
         if not name.startswith("pooler."):
             writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), tensor)
 
@@ -117,15 +115,18 @@ def _add_tokens(gguf, writer, folder, respell):
     return tokenizer
 
 
-def _tensors(folder):
-    """The weights as float32 arrays. NumPy has no bfloat16, which is the upper half of a float32."""
+def _tensors(folder, dtype):
+    """The matrices in `dtype`, and the vectors in float32."""
     numpy, safetensors = need("numpy"), need("safetensors")
     for name, entry in sorted(safetensors.deserialize((folder / "model.safetensors").read_bytes())):
         if entry["dtype"] == "BF16":
-            bits = numpy.frombuffer(entry["data"], "<u2").astype("<u4") << 16
-            yield name, bits.view("<f4").reshape(entry["shape"])
+            # NumPy has no bfloat16, which is the upper half of a float32.
+            values = (numpy.frombuffer(entry["data"], "<u2").astype("<u4") << 16).view("<f4")
         elif entry["dtype"] == "F32":
-            yield name, numpy.frombuffer(entry["data"], "<f4").reshape(entry["shape"])
+            values = numpy.frombuffer(entry["data"], "<f4")
+        else:
+            continue
+        yield name, values.reshape(entry["shape"]).astype(dtype if len(entry["shape"]) == 2 else "float32")
 
 
 def _read(folder, name):
