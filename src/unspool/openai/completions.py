@@ -7,6 +7,7 @@ from typing import Any, final
 
 from unspool.decoding.ids import as_ids
 from unspool.errors import InputError, RequestError
+from unspool.events import Content
 from unspool.message import Message
 from unspool.model import Model
 from unspool.openai.chunks import DONE, compact, encode
@@ -15,19 +16,10 @@ from unspool.openai.logprobs import as_logprobs
 from unspool.openai.options import choice_count, field, includes_usage, stop_strings
 from unspool.parsing.characters import escape
 from unspool.parsing.settings import is_cut
-from unspool.parsing.sink import Sink
+from unspool.parsing.sink import EventSink
 from unspool.parsing.tools import Tools
 from unspool.stream.pipeline import Pipeline
 from unspool.stream.prompt import Prompt
-
-
-@final
-class _TextSink(Sink):
-    def __init__(self, first: str) -> None:
-        self.unsent = first
-
-    def content(self, text: str) -> None:
-        self.unsent += text
 
 
 @final
@@ -35,9 +27,17 @@ class _Choice:
     def __init__(self, model: Model, prompt: list[int], echo: str, stops: list[str], head: bytes) -> None:
         self.echo = echo
         self.head = head
-        self.sink = _TextSink(echo)
+        self.unsent = echo
+        self.sink = EventSink()
         self.pipeline = Pipeline(model._plan, self.sink, Tools([]), Prompt(model._plan, prompt), stops, None)
         self.logprobs: CompletionLogprobs | None = None
+
+    def drain(self) -> str:
+        text, self.unsent = self.unsent, ""
+        for event in self.sink.drain():
+            if isinstance(event, Content):
+                text += event.text
+        return text
 
 
 @final
@@ -81,14 +81,14 @@ class CompletionStream:
         choice.pipeline.feed(tokens)
         if choice.logprobs is not None and logprobs is not None:
             choice.logprobs.add_ids(tokens[: choice.pipeline.tokens - before], as_logprobs(logprobs, len(tokens)))
-        return self._frame(choice, b"null") if choice.sink.unsent else b""
+        return self._frame(choice, b"null")
 
     def feed_text(self, text: Any, tokens: Any, index: int, logprobs: Any) -> bytes:
         choice = self._choices[index]
         choice.pipeline.feed_text(text, tokens)
         if choice.logprobs is not None:
             choice.logprobs.add_text(text, [] if logprobs is None else logprobs)
-        return self._frame(choice, b"null") if choice.sink.unsent else b""
+        return self._frame(choice, b"null")
 
     def finish(self, finish_reason: Any, index: int) -> bytes:
         choice = self._choices[index]
@@ -119,7 +119,9 @@ class CompletionStream:
         return {**self._envelope, "choices": choices, "usage": self._usage()}
 
     def _frame(self, choice: _Choice, reason: bytes) -> bytes:
-        text, choice.sink.unsent = encode(escape(choice.sink.unsent)), ""
+        text = encode(escape(choice.drain()))
+        if not text and reason == b"null":
+            return b""
         logprobs = b"null" if choice.logprobs is None else compact(choice.logprobs.unsent())
         return b"".join([choice.head, text, b'","logprobs":', logprobs, b',"finish_reason":', reason, b"}", self._foot])
 

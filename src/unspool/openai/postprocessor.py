@@ -14,11 +14,12 @@ from unspool.openai.embeddings import EmbeddingOutput, Embeddings
 from unspool.openai.errors import BackendError
 from unspool.openai.options import choice_count
 from unspool.openai.responses import PostprocessedResponse, ResponseSteps
-from unspool.openai.steps import FrameSteps, OnEnd, Steps
+from unspool.openai.steps import FrameSteps, OnEnd
 
 T = TypeVar("T")
 Outputs = AsyncIterable[BackendOutput]
 Request = Mapping[str, Any]
+Steps = FrameSteps | ResponseSteps
 
 
 class Postprocessor:
@@ -140,16 +141,16 @@ class _Source(Generic[T]):
 
 
 async def _drive(source: _Source[BackendOutput], steps: Steps) -> AsyncGenerator[Any, None]:
-    take = steps.take
+    take, progress = steps.take, steps.progress
     try:
         async for output in source.iterator:
             item = take(output)
-            if not steps.left:
+            if not progress.left:
                 break
             if item:
                 yield item
         else:
-            raise BackendError(f"The backend's output ended before choice {steps.open.index(True)} did.")
+            raise BackendError(f"The backend's output ended before choice {progress.open.index(True)} did.")
     finally:
         await source.aclose()
     # The engine is released first, since a consumer need not come back after its last item.

@@ -10,7 +10,7 @@ from unspool.model import Model
 from unspool.openai.backend import BackendOutput
 from unspool.openai.completion_logprobs import spell
 from unspool.openai.logprobs import as_logprobs
-from unspool.openai.steps import Steps
+from unspool.openai.steps import Progress
 from unspool.parsing.sink import EventSink
 from unspool.parsing.stops import as_stop_strings
 from unspool.parsing.tools import Tools
@@ -50,26 +50,29 @@ class PostprocessedResponse:
 
 
 @final
-class ResponseSteps(Steps):
+class ResponseSteps:
     """Gives a `PostprocessedResponse` for each output."""
 
     def __init__(
         self, model: Model, tools: Any, prompt: Any, stop: Any, hold: int | None, count: int, checksum: str
     ) -> None:
-        super().__init__(count)
+        self.progress = Progress(count)
         offered, context, stops = model._offer(Tools(tools)), Prompt(model._plan, prompt), as_stop_strings(stop)
         self._choices = [_Choice(model, offered, context, stops, hold) for _ in range(count)]
         self._vocabulary = model.vocabulary
         self._checksum = checksum
 
-    def apply(self, output: BackendOutput, index: int) -> PostprocessedResponse:
+    def take(self, output: Any) -> PostprocessedResponse | None:
+        index = self.progress.admit(output)
+        if index < 0:
+            return None
         choice = self._choices[index]
         ids = choice.feed(output)
         message = None
         if output.finish_reason is not None or choice.pipeline.done:
             choice.pipeline.finish(output.finish_reason == "length")
             message = choice.pipeline.message()
-            self.end(index)
+            self.progress.end(index)
         events = choice.sink.drain()
         return PostprocessedResponse(
             index=index,
