@@ -9,9 +9,12 @@ import pytest
 import unspool
 from tests.support.turns import check_rules, reply, run, tool
 from unspool import CallArguments, CallEnd, CallStart, Content, Reasoning, get_format
+from unspool.formats.patterns import fill
+from unspool.formats.writing import usual_syntax, write_turn
 
 HERMES = get_format("hermes", "think")
 QWEN = get_format("qwen3_coder", "think")
+GLM = get_format("glm45", "think")
 HARMONY = get_format("harmony", "harmony")
 TOOLS = [tool("tide", {"port": {"type": "string"}}), tool("ring")]
 OBAN = [("tide", {"port": "Oban"})]
@@ -65,6 +68,9 @@ def test_text_is_held_only_while_it_could_be_something_else():
         ("<|im_start|>assistant\n<think>\nSo far", " so good</think>b", (" so good", "b", [])),
         ("<|im_start|>assistant\n<think>\n\n</think>\n\n", "  b", ("", "  b", [])),
         ("<|im_start|>user\n<think>\nwhat?<|im_end|>\n<|im_start|>assistant\n", "b", ("", "b", [])),
+        ("<|im_start|>assistant\n<think>\nThe <think> and <s> tags", ".</think>b", (".", "b", [])),
+        ("[TOOL_RESULTS]doc:\n<think> opens[/TOOL_RESULTS]", "b", ("", "b", [])),
+        ("<|im_start|>assistant\n<thi", "nk>a</think>b", ("a", "b", [])),
         ("User: what does <think> mean?\nAssistant:", " b", ("", " b", [])),
         (f"System: write {CALL}\nAssistant:", "<think>a</think>b", ("a", "b", [])),
         ('<|im_start|>assistant\n<tool_call>\n{"name": "tide", "arguments": {"po', 'rt": "Oban"}}', ("", "", OBAN)),
@@ -167,6 +173,11 @@ def test_a_call_past_the_size_limit_is_malformed():
         (HERMES, f"<think></think></think>{CALL}"),
         (HERMES, '<tool_call>{"name": "tide", "arguments": "{\\"port\\": \\"Oban\\"}"}</tool_call>'),
         (QWEN, f"{FUNCTION}\n</tool_call>"),
+        (QWEN, TAGGED.replace("<function=tide>\n", "<function=tide>\n" * 2)),
+        (QWEN, TAGGED.replace("<parameter=port>\n", "<parameter=port>\n" * 2)),
+        (GLM, "<tool_call>tide<arg_key><arg_key>port</arg_key><arg_value>Oban</arg_value></tool_call>"),
+        (GLM, "<tool_call>tide\n<arg_key>port</arg_key><arg_value>Oban\n</tool_call>"),
+        (HARMONY, '<|channel|>commentary to=functions.tide<|message|><|message|>{"port":"Oban"}'),
         (QWEN, f"<tool_call>\n{FUNCTION}"),
         (QWEN, f"<tool_call>\n{TAGGED}"),
         (QWEN, TAGGED.replace("</function>\n", "")),
@@ -212,6 +223,8 @@ def test_a_recipient_outside_functions_is_only_a_problem():
         ("llama3_json", BODY, [tool("ring")], False),
         ("llama3_json", f'{{"example": {BODY}}}', TOOLS, False),
         ("llama3_json", '{"name": "tide"}', None, False),
+        ("llama3_json", '{"name": "tide", "type": "neap", "id": 3}', TOOLS, False),
+        ("llama3_json", f'{{"a": [null, {BODY}]}}', TOOLS, False),
         ("pythonic", '[tide(port="Oban")]', None, True),
         ("pythonic", '[tide(port="Oban")', TOOLS, False),
         ("pythonic", '[tide(port="Oban"), other()]', TOOLS, False),
@@ -367,3 +380,81 @@ def test_an_argument_may_be_named_by_its_tag():
 def test_a_list_may_start_in_the_prompt():
     message = read('port="Oban")]', get_format("pythonic"), prompt="<|eot|>[ring(), tide(")
     assert reply(message) == ("", "", OBAN)
+
+
+@pytest.mark.parametrize("calls", ["qwen3_coder", "glm45", "minimax_m2", "deepseek_v32", "kimi_k3", "minimax_m3"])
+def test_closing_markers_quoted_in_code_do_not_end_a_value(calls):
+    format = get_format(calls)
+    syntax = usual_syntax(format)
+    closer, tail, close = (
+        fill(part, key="port").strip() for part in (syntax.arguments.close, syntax.tail, syntax.close)
+    )
+    for quoted in {tail + close, closer + tail if close else closer, closer + close}:
+        meant = [("tide", {"port": f'END = "{quoted}" + x'})]
+        assert reply(read(write_turn(format, calls=meant), format)) == ("", "", meant)
+
+
+def test_a_rehearsal_is_not_completed_by_a_mention_of_its_closer():
+    begun, answer = "<tool_call>tide<arg_key>port</arg_key><arg_value>Ob, no.", "Calls end with </tool_call>"
+    assert reply(read(f"<think>{begun}</think>{answer}", GLM)) == (begun, answer, [])
+
+
+def test_fences_still_count_after_reasoning_that_never_closed():
+    example = f"Like:\n```\n{CALL}\n```"
+    assert reply(read(f"<think>a\n{CALL}\n{example}")) == ("a", example, OBAN)
+
+
+@pytest.mark.parametrize("mark", ["> ", "- ", "1. "])
+def test_a_fence_may_stand_in_a_list_or_a_quote(mark):
+    example = f"{mark}```\n{CALL}\n{mark}```"
+    assert reply(read(example)) == ("", example, [])
+
+
+@pytest.mark.parametrize(
+    "between", ["<|end|>assistant", "<|end|><|start|>", "<|start|>assistant", "<|call|><|start|>assistant", ""]
+)
+def test_a_harmony_header_counts_with_part_of_its_frame_missing(between):
+    analysis = f"<|channel|>analysis<|message|>a{between}"
+    answer = read(f"{analysis}<|channel|>final<|message|>b", HARMONY)
+    assert (reply(answer), set(kinds(answer))) == (("a", "b", []), {"repaired"})
+    call = '<|channel|>commentary to=functions.tide<|message|>{"port": "Oban"}'
+    assert reply(read(analysis + call, HARMONY)) == ("a", "", OBAN)
+
+
+def test_a_harmony_call_can_be_rehearsed():
+    thought = "Maybe <|channel|>commentary to=functions.ring<|message|>{} no."
+    assert reply(read(f"<|channel|>analysis<|message|>{thought}<|end|>", HARMONY)) == (thought, "", [])
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [(GLM, "Use <tool_call> and </tool_call>."), (GLM, "<tool_call>...</tool_call>"), (QWEN, "It is <function=ring>")],
+)
+def test_markers_named_in_prose_are_no_call(format, text):
+    assert reply(read(text, format)) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("calls", "text"),
+    [
+        ("hermes", '<tool_call>{"name": "ring", "arguments": null}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "ring", "arguments": ""}</tool_call>'),
+        ("kimi_k2", "<|tool_call_begin|>functions.ring<|tool_call_argument_begin|><|tool_call_end|>"),
+        ("mistral", "[TOOL_CALLS]ring[ARGS]"),
+        ("mistral", '[TOOL_CALLS]{"name": "ring"}'),
+        ("harmony", "<|channel|>commentary to=functions.ring<|message|><|call|>"),
+        ("deepseek_v32", '<｜DSML｜invoke name="ring">\n{}\n</｜DSML｜invoke>'),
+    ],
+)
+def test_ways_to_give_no_arguments(calls, text):
+    assert reply(read(text, get_format(calls))) == ("", "", [("ring", {})])
+
+
+def test_missing_arguments_are_not_made_up():
+    mistral = get_format("mistral")
+    assert kinds(read("[TOOL_CALLS]tide[ARGS]", mistral)) == ["malformed"]
+    assert kinds(read("[TOOL_CALLS]ring[ARGS]", mistral, finish="length")) == ["truncated"]
+
+
+def test_the_answer_may_go_on_after_a_call_that_lacks_its_closer():
+    assert reply(read(f"<tool_call>{BODY}\nDone.")) == ("", "Done.", OBAN)

@@ -130,6 +130,12 @@ def test_the_prompt_may_open_reasoning(special, prompt, reasoning):
         assert reply(model.parse(encode("a"), prompt=given)) == (("a", "", []) if reasoning else ("", "a", []))
 
 
+def test_look_alikes_in_the_prompt_are_text(special):
+    model, encode = special
+    assert model.parse(encode("a"), prompt=ordinary("<think>\n")).content == "a"
+    assert model.parse(encode("a"), prompt=encode("<think>") + ordinary("</think>" + " so" * 400)).reasoning == "a"
+
+
 def test_a_prompt_may_end_in_mid_character(model):
     ids = ordinary("Hi 🦀!")
     assert model.parse(ids[-2:], prompt=ids[:-2]).content == "🦀!"

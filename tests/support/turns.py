@@ -120,8 +120,8 @@ def check_rules(rng, text, format, tools, prompt="", finish_reason="stop"):
     assert len({call.id for call in whole.tool_calls}) == len(whole.tool_calls)
     for problem in whole.problems:
         assert text[problem.offset :].startswith(problem.raw)
-    # A call's own "id" and "type" are syntax, whatever they hold.
-    if text.count(CANARY) == 1 and not any(key in text for key in ('id"', '"type"')):
+    # A call's own id is syntax, whatever it holds.
+    if text.count(CANARY) == 1 and 'id"' not in text:
         kept = [whole.reasoning, whole.content, *(problem.raw for problem in whole.problems)]
         assert CANARY in "".join([*kept, *(call.name + call.arguments for call in whole.tool_calls)])
     for pieces, hold in ((text, 0), (random_cuts(rng, text), rng.choice([0, 30, 512, None]))):

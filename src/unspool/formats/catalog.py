@@ -45,12 +45,13 @@ def _invokes(section: str, prefix: str, argument: str = 'parameter name="{key}"'
 
 def _dsml(section: str, gap: str = "") -> Format:
     prefix = "｜DSML｜" + gap
-    return _invokes(prefix + section, prefix, 'parameter name="{key}" string="{type}"', "true")
+    calls = _invokes(prefix + section, prefix, 'parameter name="{key}" string="{type}"', "true").calls
+    return _calls(replace(calls[0], arguments=HeaderJson()), *calls)
 
 
-def _deepseek(head: str, tail: str = "") -> Format:
+def _deepseek(head: str, tail: str = "") -> CallSyntax:
     head, tail = "<｜tool▁call▁begin｜>" + head, tail + "<｜tool▁call▁end｜>"
-    return _calls(CallSyntax(HeaderJson(), head, tail, open="<｜tool▁calls▁begin｜>", close="<｜tool▁calls▁end｜>"))
+    return CallSyntax(HeaderJson(), head, tail, open="<｜tool▁calls▁begin｜>", close="<｜tool▁calls▁end｜>")
 
 
 _LLAMA_JSON = JsonObject(arguments_keys=("parameters", "arguments"))
@@ -150,12 +151,18 @@ CALLS: dict[str, Entry] = {
             CallSyntax(HeaderJson(), head="[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]"),
             CallSyntax(HeaderJson(), head="[TOOL_CALLS]{name}"),
             _json_list("[TOOL_CALLS]"),
+            CallSyntax(JsonObject(), head="[TOOL_CALLS]"),
             call_id="{random:9}",
         ),
         "Mistral, Ministral, Devstral, Magistral",
     ),
-    "deepseek_v3": Entry(_deepseek("function<｜tool▁sep｜>{name}\n```json\n", "\n```"), "DeepSeek V3, R1, R1 distills"),
-    "deepseek_v31": Entry(_deepseek("{name}<｜tool▁sep｜>"), "DeepSeek V3.1"),
+    "deepseek_v3": Entry(
+        _calls(
+            _deepseek("function<｜tool▁sep｜>{name}\n```json\n", "\n```"), _deepseek("function<｜tool▁sep｜>{name}\n")
+        ),
+        "DeepSeek V3, R1, R1 distills",
+    ),
+    "deepseek_v31": Entry(_calls(_deepseek("{name}<｜tool▁sep｜>")), "DeepSeek V3.1"),
     "deepseek_v32": Entry(_dsml("function_calls"), "DeepSeek V3.2"),
     "deepseek_v4": Entry(_dsml("tool_calls"), "DeepSeek V4"),
     "deepseek_v41": Entry(_dsml("calls", gap=" "), "DeepSeek V4.1"),
@@ -174,6 +181,7 @@ CALLS: dict[str, Entry] = {
         _calls(
             _KIMI_K2,
             replace(_KIMI_K2, head=_KIMI_K2.head.replace("functions.", "")),
+            replace(_KIMI_K2, head=_KIMI_K2.head.replace(":{id}", "")),
             call_id="functions.{name}:{index}",
         ),
         "Kimi K2",

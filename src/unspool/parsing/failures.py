@@ -39,7 +39,7 @@ class Failures:
         """The last malformed call cannot reach past `end`."""
         note, closer = self._note, self._closer
         self._note = None
-        if note is None or end <= note.end:
+        if note is None or end <= note.end or self._prose.content.stopped:
             return
         found = -1 if closer is None else self._scanner.slice(note.end, end).find(closer.text)
         note.end = end if closer is None or found < 0 else note.end + found + len(closer.text)

@@ -8,6 +8,7 @@ from unspool.parsing.characters import NEWLINE, is_letter, is_space
 
 _BACKTICK: Final = 96
 _TILDE: Final = 126
+_LIST_AND_QUOTE_MARKS: Final = ">-*+.0123456789"
 
 
 @final
@@ -44,7 +45,7 @@ class Fences:
                 if char == _BACKTICK or char == _TILDE:
                     self._run = char
                     self._run_length = 1
-                if not is_space(char):
+                if not is_space(char) and chr(char) not in _LIST_AND_QUOTE_MARKS:
                     self._line_is_blank = False
         return closes
 

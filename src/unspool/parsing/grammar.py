@@ -26,8 +26,12 @@ class CallRule:
         self.tail = Marker(syntax.tail, tokens)
         around = Surroundings(Marker(syntax.open, tokens), self.head, self.tail, Marker(syntax.close, tokens))
         self.reader = _reader(syntax, around, tokens)
-        # What must follow the head for it to count. A head that ends in fixed text and tags speaks for itself.
-        self.sequels = self.reader.openers if self.reader.quotes_strings or self.head.last is None else []
+        # What must follow the head for it to count, unless it has a name and an ending that leave no doubt.
+        last = self.head.last
+        certain = last is not None and (not self.reader.quotes_strings or (last.is_tag and len(self.head.steps) > 2))
+        self.sequels = (
+            [] if certain and not isinstance(syntax.arguments, (JsonObject, Pythonic, Brace)) else self.reader.openers
+        )
         self.lead = self.reader.openers[0] if self.head.empty else self.head.lead
         self.marked = is_marker(syntax.head)
 
@@ -72,14 +76,18 @@ class Grammar:
         self.header: HeaderGrammar | None = None
         self.addressed_call: RunRule | None = None
         header_leads: list[Word | None] = []
+        unended: list[Word | None] = []  # what starts a header in a message that lacks its end
         in_content = _leads(self.noise)
         if channels is not None:
             self.header = header = HeaderGrammar(channels, tokens)
-            self.addressed_call = RunRule([CallSyntax(HeaderJson(), head="{name}")], tokens) if calls else None
+            self.addressed_call = (
+                RunRule([CallSyntax(HeaderJson(), head="{name}", close=channels.ends[-1])], tokens) if calls else None
+            )
             self.reasoning_enders.append(header.ends[0])
             self.noise += header.ends
             in_content = _leads([*self.noise, header.start])
-            header_leads = _leads([header.channel, header.recipient, header.body])
+            header_leads = _leads([header.channel, header.recipient, header.body, *header.start_halves])
+            unended = _leads([header.start, header.channel, *header.ends])
 
         self.noise_before_content = self.noise + self.reasoning_close
 
@@ -97,7 +105,7 @@ class Grammar:
         self._closing_tags = {word.text for word in closing_tags}
         self.pads_start = bool(before_content)
         self.pads_end = any([lead is not None for lead in in_content])
-        self.in_reasoning = Lookout(_leads(self.reasoning_enders) + marked_calls + ends)
+        self.in_reasoning = Lookout(_leads(self.reasoning_enders) + unended + marked_calls + ends)
         self.before_reasoning = Lookout([*self.in_reasoning.words, *_leads(self.reasoning_open)])
         self.in_content = Lookout(in_content + ends)
         self.after_marker = Lookout(after_marker + ends, starts_with_name)
@@ -130,7 +138,7 @@ def _reader(syntax: CallSyntax, around: Surroundings, tokens: tuple[str, ...]) -
     if isinstance(arguments, JsonObject):
         return JsonObjectReader(arguments)
     if isinstance(arguments, HeaderJson):
-        return HeaderJsonReader()
+        return HeaderJsonReader(around)
     if isinstance(arguments, Tagged):
         return TaggedReader(arguments, around, tokens)
     if isinstance(arguments, NestedXml):

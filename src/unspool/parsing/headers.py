@@ -23,6 +23,8 @@ class Header:
 class HeaderGrammar:
     def __init__(self, channels: Channels, tokens: tuple[str, ...]) -> None:
         self.start = Marker(channels.start, tokens)
+        words = [step.word.text for step in self.start.steps if step.word is not None]
+        self.start_halves = [Marker(word, tokens) for word in words] if len(words) == 2 else []
         self.body = Marker(channels.body, tokens)
         self.recipient = _named(channels.recipient, tokens)
         self.channel = _named(channels.channel, tokens)
@@ -37,8 +39,10 @@ class HeaderGrammar:
         mark = scanner.mark()
         channel = recipient = ""
         typed = False
+        yield from scanner.match_any(self.start_halves)
         for _ in range(_MAX_PARTS):
             if (yield from scanner.match(self.body)):
+                yield from scanner.skip_echo()
                 return self._header(channel, recipient)
             if not self.channel.empty and (yield from scanner.match(self.channel)):
                 channel = scanner.name
@@ -54,6 +58,21 @@ class HeaderGrammar:
             raise Broken("a message's header does not end")
         scanner.restore(mark)
         return None
+
+    def follows(self, scanner: Scanner) -> Reading[Header | None]:
+        """Take a whole header, with any end and start before it; or else leave the cursor where it was."""
+        mark = scanner.mark()
+        header: Header | None = None
+        yield from scanner.match_any(self.ends)
+        yield from scanner.match(self.start)
+        if not (yield from scanner.follows(self.body)):
+            try:
+                header = yield from self.read(scanner)
+            except Broken:
+                header = None
+        if header is None:
+            scanner.restore(mark)
+        return header
 
     def skip_body(self, scanner: Scanner) -> Reading[None]:
         while True:

@@ -30,7 +30,10 @@ from unspool.parsing.turn import TurnReader
 
 @final
 class Machine:
-    """`prompt` is the prompt's text, or the end of it; None if there is no prompt."""
+    """`prompt` is the prompt's text, or the end of it; None if there is no prompt.
+
+    If it came from ids, `masked` is the same with the first character of each marker's look-alike blanked out.
+    """
 
     def __init__(
         self,
@@ -42,14 +45,16 @@ class Machine:
         stops: list[str],
         earlier_calls: int = 0,
         max_calls: int | None = None,
+        masked: str | None = None,
     ) -> None:
-        replay = grammar.prompt_reader.replay(prompt)
+        markers = grammar.prompt_reader.replay(masked or prompt)
+        replay = prompt[len(prompt) - len(markers) :] if prompt else markers
         self.scanner: Final = Scanner(replay, grammar.ends)
         self.transcript: Final = Transcript(sink, CallIds(grammar.call_id, earlier_calls), stops, hold, max_calls)
         self._token_firsts: Final = grammar.token_firsts
         self._turn: Final = TurnReader(grammar, self.scanner, self.transcript, tools)
         self._reading: Final = self._turn.read()
-        self._allow_markers(replay, -len(replay))
+        self._allow_markers(markers, -len(markers))
 
     def push(self, text: str) -> None:
         """Read text in which a marker that has a token counts only where `allow_marker` has said so."""

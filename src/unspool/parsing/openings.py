@@ -10,7 +10,7 @@ from unspool.parsing.scanner import Reading, Scanner
 from unspool.parsing.tools import Tools
 
 # After these a bracket is part of some JSON or code, and not the start of a call with no marker.
-_INSIDE_DATA: Final = re.compile(r"""(?:[\[(=]|":|["'\d\]}],)\Z""")
+_INSIDE_DATA: Final = re.compile(r"""(?:[\[(=]|":|(?:["'\d\]}]|null|true|false),)\Z""")
 _INSIDE_WORD: Final = re.compile(r"[\w\])]\Z")
 _LOOK_BACK: Final = 32
 
@@ -73,6 +73,6 @@ def _may_start_unmarked(scanner: Scanner, run: RunRule, tools: Tools) -> Reading
     if not (yield from sees_any(scanner, run.leads)):
         return False
     before = scanner.slice(scanner.offset() - _LOOK_BACK, scanner.offset())
-    if before.endswith("`") or _INSIDE_DATA.search(before.rstrip()[-2:]):
+    if before.endswith("`") or _INSIDE_DATA.search(before.rstrip()[-6:]):
         return False
     return tools.known or not _INSIDE_WORD.search(before[-1:])

@@ -12,11 +12,12 @@ from unspool.formats.format import Format
 
 # What parts turns in the templates that we know of. It keeps a user's `<think>` from opening the answer's.
 _TURN_MARKER = re.compile(
-    r"<[|｜][^<>\s]{1,48}>|<[^<>\s]{1,48}\|>|\[/?INST\]|</?s>|</?(?:assistant|role|[a-z_]{1,24}_turn)>"
+    r"<[|｜][^<>\s]{1,48}>|<[^<>\s]{1,48}\|>|\[/[A-Z_]{2,24}\]|</s>|</?(?:assistant|role|[a-z_]{1,24}_turn)>"
 )
 _FIRST_LOOK = 256
 # A turn's opening lines name the role and end in punctuation; a marker in mid-sentence is only mentioned.
 _ROLE_BEFORE = re.compile(r"(?:^|[\n>\]:：])[ \t]*\Z")
+_BLANK = re.compile(r"\s*")
 _UNMARKED_CALL = re.compile(r"\s*\w*\s*(?=[\[{])")
 
 
@@ -28,6 +29,10 @@ class PromptReader:
         marked = [entry for entry in entries if len(patterns.lead(entry)) > 1]
         self._unmarked = len(marked) < len(entries)
         self._entry = _any_of([*marked, *format.content_open], partly=True)
+        openers = [
+            patterns.lead(marker) for marker in [*marked, *format.content_open, reasoning and reasoning.open] if marker
+        ]
+        self._begun = tuple({word[:length] for word in openers for length in range(2, len(word))})
         self._header = _any_of([format.channels.start] if format.channels else [])
         self._opener = _any_of([reasoning.open] if reasoning else [])
         self._closer = _any_of([reasoning.close, *format.content_open] if reasoning else [])
@@ -48,16 +53,18 @@ class PromptReader:
         turn = self._last_turn(prompt)
         if header := _last(self._header, turn):
             return turn[header.start() :]
-        opener, closer = _last(self._opener, turn), _last(self._closer, turn)
-        if opener and not (closer and closer.start() >= opener.end()):
-            at_end = not turn[opener.end() :].strip()
-            if at_end or _ROLE_BEFORE.search(turn[: opener.start()][-32:]):
+        closer = _last(self._closer, turn)
+        for opener in self._opener.finditer(turn, closer.end() if closer else 0) if self._opener else ():
+            before = turn[max(opener.start() - 32, 0) : opener.start()]
+            if _ROLE_BEFORE.search(before) or _BLANK.fullmatch(turn, opener.end()):
                 return turn[opener.start() :]
         if closer and closer.end() == len(turn):
             return closer[0]
         entry = _last(self._entry, turn)
         if entry and not (closer and closer.start() > entry.start()):
             return turn[entry.start() :]
+        if turn.endswith(self._begun):
+            return max(filter(turn.endswith, self._begun), key=len)
         unmarked = _UNMARKED_CALL.match(turn, closer.end() if closer else 0) if self._unmarked else None
         return turn[unmarked.end() :] if unmarked else ""
 
@@ -74,12 +81,10 @@ class PromptReader:
 
 
 def _any_of(markers: Iterable[str], partly: bool = False) -> re.Pattern[str] | None:
-    """Finds the markers up to their first hole; with `partly`, also the start of one at the very end."""
+    """Finds the markers up to their first hole; with `partly`, also a marker's first words at the very end."""
     choices = []
     for marker in markers:
         words = patterns.HOLE.split(marker)[0].split()
-        if partly:
-            choices += [re.escape(words[0][:length]) + r"\Z" for length in range(2, len(words[0]))]
         first, *rest = map(re.escape, words)
         choices.append(first + "".join(rf"\s*(?:{word}|\Z)" if partly else rf"\s*{word}" for word in rest))
     return re.compile("|".join(choices)) if choices else None

@@ -33,6 +33,7 @@ class Prose:
         self._watches_fences: Final = bool(grammar.runs)
         self._held_from: i64 = 0
         self._held_in_fence = False
+        self._went_back = False
         self._rehearsals_are_real = False
 
     def lookout(self) -> Lookout:
@@ -97,6 +98,8 @@ class Prose:
     def make_rehearsals_real(self) -> None:
         """Go back to the first held call, to read it and all that follows as content."""
         self._scanner.seek(self._held_from)
+        # After reasoning that never closed, fences still count. But going back again and again would be quadratic.
+        self._rehearsals_are_real = self._held_in_fence or self._went_back
+        self._went_back = True
         self.holding = self._held_in_fence = False
-        self._rehearsals_are_real = True
         self.enter(self.content)

@@ -2,7 +2,7 @@
 
 from typing import final
 
-from unspool.parsing.characters import END
+from unspool.parsing.characters import END, is_letter
 from unspool.parsing.draft import Draft
 from unspool.parsing.grammar import CallRule, RunRule
 from unspool.parsing.limits import MAX_CALL_LENGTH, MAX_STRAY_LENGTH
@@ -32,6 +32,8 @@ class RunReader:
         self._start = start
         self._transcript = transcript
         self._count = 0
+        self._opened = True
+        self._needed_repair = False
         self._has_unquoted_values = False
         self._draft: Draft | None = None
         self._unconfirmed: list[Draft] = []  # in a list with no marker, calls count only once it is closed
@@ -54,13 +56,14 @@ class RunReader:
 
     def borrows_ending(self, closers: list[str]) -> bool:
         """Whether a rehearsal broke off in a value, and seems complete only by running past one of its enclosure's
-        `closers` and into a later call.
+        `closers`, into a later call or a mention of its closing marker.
         """
         if not self._has_unquoted_values:
             return False
         text = self._scanner.slice(self._start, self.claimed)
         leads = [lead.text for lead in self.run.leads if lead is not None]
-        return any([lead in text.partition(closer)[2] for closer in closers for lead in leads])
+        beyond = [text.partition(closer)[2] for closer in closers if closer in text]
+        return any([self._needed_repair or lead in rest for rest in beyond for lead in leads])
 
     def _give_up(self) -> None:
         scanner = self._scanner
@@ -77,7 +80,7 @@ class RunReader:
 
     def _read_run(self) -> Reading[None]:
         scanner, run = self._scanner, self.run
-        opened = yield from scanner.match(run.open)
+        self._opened = opened = yield from scanner.match(run.open)
         while True:
             before = scanner.mark()
             scanner.starved = False
@@ -156,12 +159,15 @@ class RunReader:
         if self._transcript is not None and not self._unconfirmed:
             self._transcript.draft = draft
         scanner.limit(scanner.offset() + MAX_CALL_LENGTH)
+        if not rule.reader.quotes_strings:
+            yield from self._skip_doubled_head(rule, name)
         yield from rule.reader.read(scanner, draft)
         if not (yield from scanner.match(rule.tail)):
-            goes_on = (yield from scanner.follows(run.close)) or (yield from scanner.follows(run.open))
-            if not (goes_on or (yield from scanner.follows(rule.head)) or (yield from scanner.turn_ends(rule.tail))):
+            if not (yield from self._ends_without_tail(rule, draft)):
                 raise Broken("the call's closing marker was expected")
             scanner.repaired(start, "the call's closing marker is missing")
+        if self._is_mention(rule, draft):
+            raise Broken("the markers enclose words, and no call")
         scanner.limit()
         draft.end = scanner.offset()
         self._draft = None
@@ -173,6 +179,37 @@ class RunReader:
         if marked or run.close.empty:
             self._commit()
 
+    def _skip_doubled_head(self, rule: CallRule, name: str) -> Reading[None]:
+        scanner = self._scanner
+        mark = scanner.mark()
+        if (yield from scanner.match(rule.head)) and scanner.name == name:
+            scanner.repaired(mark.offset, "a tag is doubled")
+        else:
+            scanner.restore(mark)
+
+    def _ends_without_tail(self, rule: CallRule, draft: Draft) -> Reading[bool]:
+        scanner, run = self._scanner, self.run
+        if not self._opened and draft.arguments == ["{}"]:
+            return False  # a head on its own is only a mention
+        if (yield from scanner.follows(run.close)) or (yield from scanner.follows(run.open)):
+            return True
+        if (yield from scanner.follows(rule.head)) or (yield from scanner.turn_ends(rule.tail)):
+            return True
+        # Words on a new line go on with the answer. Anything else may be the rest of a broken call.
+        mark = scanner.mark()
+        while scanner.skip_space():
+            yield
+        goes_on = is_letter(scanner.peek()) and "\n" in scanner.slice(mark.offset, scanner.offset())
+        scanner.restore(mark)
+        return goes_on
+
+    def _is_mention(self, rule: CallRule, draft: Draft) -> bool:
+        """Where nothing delimits the name, `<call> and </call>` and `<call>...</call>` read as calls."""
+        if rule.head.last is not None or rule.reader.quotes_strings or draft.arguments != ["{}"]:
+            return False
+        spaced = f" {draft.name} " in self._scanner.slice(draft.start, self._scanner.offset())
+        return not draft.tools.offers(draft.name) and (spaced or not draft.name.strip("."))
+
     def _commit(self) -> None:
         scanner, transcript = self._scanner, self._transcript
         if transcript is not None:
@@ -180,6 +217,7 @@ class RunReader:
                 transcript.add_call(draft)
             for slip in scanner.slips:
                 transcript.note(slip)
+        self._needed_repair = self._needed_repair or bool(scanner.slips)
         self._unconfirmed.clear()
         scanner.slips.clear()
         self.claimed = scanner.offset()

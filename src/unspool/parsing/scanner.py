@@ -115,6 +115,8 @@ class Scanner(Cursor):
                     yield
                 word = step.word
                 if word is None:
+                    if (yield from self.skip_echo()):
+                        continue
                     if (yield from self._fill(step)):
                         break
                 else:
@@ -159,7 +161,10 @@ class Scanner(Cursor):
             self.restore(mark)
             return True
         self.starved = False
-        if not (yield from self.match(within)) and self.starved and not self.cut and not self.limited():
+        while self.skip_space():
+            yield
+        ran_out = self.peek() == END or (not (yield from self.match(within)) and self.starved)
+        if ran_out and not self.cut and not self.limited():
             self.position = self.end
             return True
         self.restore(mark)

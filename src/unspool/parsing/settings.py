@@ -1,12 +1,20 @@
 """Checks on the arguments that the parser and the streams share."""
 
+import operator
+from typing import Any
+
 from unspool.errors import InputError
 
 
 def as_hold(hold: object) -> int | None:
-    if hold is None or (isinstance(hold, int) and not isinstance(hold, bool) and hold >= 0):
-        return hold
-    raise InputError(f"hold must be a number of characters, 0 or more, or None to hold every call; got {hold!r}")
+    return None if hold is None else as_count(hold, "hold", "characters, or None to hold every call")
+
+
+def as_count(value: Any, name: str, unit: str) -> int:
+    count = operator.index(value) if hasattr(value, "__index__") and not isinstance(value, bool) else -1
+    if count < 0:
+        raise InputError(f"{name} must be a number of {unit}; got {value!r}")
+    return count
 
 
 def as_text(value: object, name: str) -> str:

@@ -64,6 +64,7 @@ class TurnReader:
         if not prose.holding:
             return False
         prose.make_rehearsals_real()
+        self._tried_to = scanner.offset()
         self.ended = False
         return True
 
@@ -92,10 +93,28 @@ class TurnReader:
             prose.release(start)
             prose.enter(prose.content)
             return True
+        if self._grammar.header is not None and (yield from self._read_unended(self._grammar.header, start)):
+            return True
         if prose.reasoning.started or prose.holding or not (yield from scanner.match_any(self._grammar.reasoning_open)):
             return False
         if self._opened_in_output:
             self._note_repair(start, "a tag is doubled")
+        return True
+
+    def _read_unended(self, grammar: HeaderGrammar, start: int) -> Reading[bool]:
+        """A header inside reasoning ends it, unless it is a call's: that may be a rehearsal."""
+        scanner, prose = self._scanner, self._prose
+        mark = scanner.mark()
+        header = yield from grammar.follows(scanner)
+        if header is None:
+            return False
+        if header.recipient and prose.enclosed():
+            prose.hold(start)
+            return True
+        self._note_repair(start, "the message before this header lacks its end")
+        scanner.restore(mark)
+        prose.release(start)
+        prose.enter(prose.content)
         return True
 
     def _read_before_text(self, start: int) -> Reading[bool]:
@@ -144,6 +163,7 @@ class TurnReader:
         """A channel format's header, and the body too if that is not text."""
         scanner, prose = self._scanner, self._prose
         header: Header | None = None
+        scanner.slips.clear()
         try:
             header = yield from grammar.read(scanner)
         except Broken as broken:
@@ -151,6 +171,8 @@ class TurnReader:
             return True
         if header is None:
             return False
+        for slip in scanner.slips:
+            self._transcript.note(slip)
         if not self._header_started:
             self._note_repair(start, "a header lacks its start")
         self._header_started = False

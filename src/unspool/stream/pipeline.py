@@ -7,7 +7,7 @@ from mypy_extensions import i64
 from unspool.errors import InputError
 from unspool.message import FinishReason, Message
 from unspool.parsing.machine import Machine
-from unspool.parsing.settings import already_finished, as_text
+from unspool.parsing.settings import already_finished, as_count, as_text
 from unspool.parsing.sink import Sink
 from unspool.parsing.tools import Tools
 from unspool.stream.plan import END, MARKER, Plan
@@ -39,7 +39,8 @@ class Pipeline:
         self.finished = False  # the caller has said so
         self._plan: Final = plan
         self._decoder: Final = plan.vocabulary.decoder(prompt.context(), keep=plan.kept)
-        self._machine: Final = Machine(grammar, sink, tools, prompt.last_turn(), hold, stops, earlier_calls, max_calls)
+        turn, masked = prompt.last_turn()
+        self._machine: Final = Machine(grammar, sink, tools, turn, hold, stops, earlier_calls, max_calls, masked)
         self._not_tokens: list[int] = []  # the machine's pieces of text that stand for no token
         self._finish_reason: FinishReason | None = None
         self._message: Message | None = None
@@ -66,12 +67,13 @@ class Pipeline:
                 self._end(cut=False)
         machine.flush()
 
-    def feed_text(self, text: object, tokens: object) -> None:
+    def feed_text(self, text: object, count: object) -> None:
         if self.finished:
             raise already_finished()
         piece = as_text(text, "text")
-        if not isinstance(tokens, int) or not 0 <= tokens <= _MOST_TOKENS_IN_A_TEXT:
-            raise InputError(f"tokens must be the number of tokens that the text stands for, not {tokens!r}")
+        tokens = as_count(count, "tokens", "tokens that the text stands for")
+        if tokens > _MOST_TOKENS_IN_A_TEXT:
+            raise InputError(f"tokens can be at most {_MOST_TOKENS_IN_A_TEXT} in one call; got {tokens}")
         if self.done:
             return
         # The text goes on where the ids left off, and the next id goes on from the text.

@@ -1,17 +1,18 @@
 """A call that is one JSON object, with its name inside."""
 
 import json
-from typing import final
+from typing import Final, final
 
 from unspool.formats.arguments import JsonObject
-from unspool.parsing.arguments.header_json import read_json_object
 from unspool.parsing.arguments.reader import Reader
 from unspool.parsing.arguments.strings import read_json_string
 from unspool.parsing.arguments.values import CLOSE_BRACE, COLON, COMMA, JSON, OPEN_BRACE, as_json, read_value
 from unspool.parsing.characters import QUOTE
 from unspool.parsing.draft import Draft
-from unspool.parsing.markers import Word
+from unspool.parsing.markers import Marker, Word
 from unspool.parsing.scanner import Broken, Note, Reading, Scanner
+
+_NULL: Final = Marker("null")
 
 
 @final
@@ -38,19 +39,21 @@ class JsonObjectReader(Reader):
             if not self._name_key or key in self._arguments_keys:
                 if draft.arguments:
                     raise Broken("the arguments are given twice")
-                if scanner.peek() == QUOTE and draft.marked:
-                    yield from _read_encoded_arguments(scanner, draft)
+                if scanner.peek() == OPEN_BRACE:
+                    yield from read_value(scanner, draft.arguments, JSON)
                 else:
-                    yield from read_json_object(scanner, draft)
+                    yield from _read_odd_arguments(scanner, draft)
             elif key == self._name_key:
                 if draft.name:
                     raise Broken("the name is given twice")
                 draft.set_name((yield from _read_text(scanner)))
-            elif key == self._id_key and scanner.peek() == QUOTE and not draft.arguments:
-                draft.written_id = yield from _read_text(scanner)
+            elif key == self._id_key and scanner.peek() == QUOTE:
+                written = yield from _read_text(scanner)
+                draft.written_id = "" if draft.arguments else written
             else:
-                yield from read_value(scanner, [], JSON, 1)
-                if not self._belongs(key):
+                value: list[str] = []
+                yield from read_value(scanner, value, JSON, 1)
+                if key != "type" or "".join(value) != '"function"':
                     has_other_keys = True
                     scanner.slips.append(Note("stray", start, scanner.offset(), "the call has a key of no meaning"))
             while scanner.skip_space():
@@ -91,10 +94,14 @@ def _read_text(scanner: Scanner) -> Reading[str]:
     return str(json.loads(text)) if "\\" in text else text[1:-1]
 
 
-def _read_encoded_arguments(scanner: Scanner, draft: Draft) -> Reading[None]:
-    start = scanner.offset()
-    arguments = as_json((yield from _read_text(scanner)), JSON)
+def _read_odd_arguments(scanner: Scanner, draft: Draft) -> Reading[None]:
+    """In a marked call, the object may be encoded as a string, and null or "" means that there are no arguments."""
+    start, arguments = scanner.offset(), ""
+    if draft.marked and scanner.peek() == QUOTE:
+        arguments = as_json((yield from _read_text(scanner)) or "{}", JSON)
+    elif draft.marked and (yield from scanner.match(_NULL)):
+        arguments = "{}"
     if not arguments.startswith("{"):
         raise Broken("the arguments are not a JSON object")
     draft.arguments.append(arguments)
-    scanner.repaired(start, "the arguments are encoded as a string")
+    scanner.repaired(start, "the arguments are not written as an object")

@@ -69,7 +69,7 @@ class NestedXmlReader(Reader):
     def _opens(self, scanner: Scanner) -> Reading[str]:
         """Take an opening tag and give its key, or "" if none is next."""
         # The opener's pattern also fits a closer, with the slash in its key.
-        if (yield from scanner.follows(self._close)) or (yield from scanner.follows(self._around.ender)):
+        if (yield from scanner.follows(self._close)) or (yield from self._around.closer_follows(scanner)):
             return ""
         return scanner.key if (yield from scanner.match(self._open)) else ""
 
@@ -92,12 +92,15 @@ class NestedXmlReader(Reader):
             if scanner.peek() == END:
                 raise Broken("a value is not closed")
             mark = scanner.mark()
-            if (yield from self._closes(scanner, tag)) and (
-                (yield from scanner.follows(self._open))
-                or (yield from scanner.follows(self._close))
-                or (yield from self._around.arguments_end(scanner))
-            ):
+            if (yield from self._closes(scanner, tag)) and (yield from self._structure_follows(scanner)):
                 value.close()
                 return
             scanner.restore(mark)
             value.add(scanner.take(1))
+
+    def _structure_follows(self, scanner: Scanner) -> Reading[bool]:
+        # The patterns for an element's tags fit the call's closers too, which are held to more.
+        if not (yield from self._around.closer_follows(scanner)):  # noqa: SIM102
+            if (yield from scanner.follows(self._open)) or (yield from scanner.follows(self._close)):
+                return True
+        return (yield from self._around.arguments_end(scanner, False))

@@ -1,7 +1,8 @@
-"""The markers around unquoted arguments, which are all that shows where those end."""
+"""The markers around a call's arguments, which are all that shows where unquoted ones end."""
 
 from typing import final
 
+from unspool.parsing.characters import END, NEWLINE
 from unspool.parsing.draft import Draft
 from unspool.parsing.markers import Marker, Word
 from unspool.parsing.scanner import Broken, Reading, Scanner
@@ -9,38 +10,51 @@ from unspool.parsing.scanner import Broken, Reading, Scanner
 
 @final
 class Surroundings:
-    """A call's `head` and `tail`, and the `open` and `close` of the run that it stands in."""
+    """A call's `head` and `tail`, and the `open` and `close` of the run that it stands in.
+
+    Code that handles these markers quotes them in mid-line, so there it takes more to end a value than on a line
+    of their own. The tests for that take nothing from the scanner.
+    """
 
     def __init__(self, open: Marker, head: Marker, tail: Marker, close: Marker) -> None:
         self.ender = close if tail.empty else tail
-        self._close = close
-        self._sequels = [marker for marker in (close, head, open) if marker.lead is not None]
+        self._after_ender = Marker("") if tail.empty else close
+        self._open = open
         self._head = head
 
     def openers(self, argument: Marker) -> list[Word]:
-        """The words that can follow the head, if there is no telling otherwise: an argument's or the tail's."""
+        """The words that can follow the head: an argument's, the tail's or the next call's."""
         if argument.lead is None:
             return []
         return [marker.lead for marker in (argument, self.ender, self._head) if marker.lead is not None]
 
-    def arguments_end(self, scanner: Scanner) -> Reading[bool]:
-        """Whether the call's tail is next, or what comes after it if the model left it out. Takes nothing."""
-        mark = scanner.mark()
-        found = (
-            (yield from scanner.match(self.ender))
-            or (not self._close.empty and (yield from scanner.match(self._close)))
-            or (yield from scanner.turn_ends(self.ender))
-        )
+    def closer_follows(self, scanner: Scanner) -> Reading[bool]:
+        return (yield from scanner.follows(self.ender)) or (yield from scanner.follows(self._after_ender))
+
+    def arguments_end(self, scanner: Scanner, own_line: bool) -> Reading[bool]:
+        """After a value's closer: whether the call's tail is next, or what comes after it if it was left out."""
+        mark, close = scanner.mark(), self._after_ender
+        if (yield from scanner.match(self.ender)):
+            found = own_line or close.empty or (yield from _line_ends(scanner))
+            found = found or (yield from scanner.follows(close)) or (yield from self._call_or_end_follows(scanner))
+        elif not close.empty and (yield from scanner.match(close)):
+            found = own_line or (yield from _line_ends(scanner))
+        else:
+            found = yield from scanner.turn_ends(self.ender)
         scanner.restore(mark)
         return found
 
-    def call_ends(self, scanner: Scanner) -> Reading[bool]:
-        """Whether the tail is next and what must follow it does: proof enough to end a value that has no closer."""
-        mark = scanner.mark()
-        found = (yield from scanner.match(self.ender)) and (
-            (yield from scanner.match_any(self._sequels))
-            or (yield from scanner.turn_ends(self.ender if self._close.empty else self._close))
-        )
+    def call_ends(self, scanner: Scanner, own_line: bool, argument: Marker) -> Reading[bool]:
+        """In a value that has had no closer: whether the tail is next, with proof that it is meant."""
+        mark, close = scanner.mark(), self._after_ender
+        found = False
+        if (yield from scanner.match(self.ender)):
+            closed = not close.empty and (yield from scanner.match(close))
+            found = (closed and own_line) or (yield from scanner.turn_ends(self.ender if close.empty else close))
+            if not found:
+                yield from scanner.match(self._open)
+                if (yield from scanner.match(self._head)):
+                    found = (yield from scanner.follows(argument)) or (yield from scanner.follows(self.ender))
         scanner.restore(mark)
         return found
 
@@ -49,6 +63,21 @@ class Surroundings:
         if not (yield from scanner.follows(self.ender)):
             # With no argument and no tail there is only a name, and the model may have broken off there.
             whole = bool(draft.arguments) or (draft.tools.offers(draft.name) and not draft.schema().has_properties())
-            if not (whole and ((yield from self.arguments_end(scanner)) or (yield from scanner.follows(self._head)))):
+            closes = whole and (yield from scanner.follows(self._after_ender))
+            if not (closes or (whole and (yield from self._call_or_end_follows(scanner)))):
                 raise Broken("an argument or the end of the call was expected")
         draft.arguments.append("}" if draft.arguments else "{}")
+
+    def _call_or_end_follows(self, scanner: Scanner) -> Reading[bool]:
+        if (yield from scanner.follows(self._head)) or (yield from scanner.follows(self._open)):
+            return True
+        mark = scanner.mark()
+        found = (yield from scanner.turn_ends(self.ender)) or (yield from scanner.turn_ends(self._after_ender))
+        scanner.restore(mark)
+        return found
+
+
+def _line_ends(scanner: Scanner) -> Reading[bool]:
+    while scanner.waiting():
+        yield
+    return scanner.peek() == NEWLINE or scanner.peek() == END

@@ -36,7 +36,7 @@ class TaggedReader(Reader):
         self._padding = Word(syntax.padding) if syntax.padding else None
         # Each word that can end a value, and each with the whitespace that then is not part of the value.
         self._closer = _after(syntax.padding, self._close.lead)
-        self._ender = _after(syntax.padding, around.ender.lead)
+        self._ender = _after("\n", around.ender.lead)
         self._opener = _after("\n", self._open.lead)
         self._lookout = Lookout([self._closer, self._ender, self._opener, self._close.lead, around.ender.lead])
 
@@ -44,11 +44,10 @@ class TaggedReader(Reader):
         out = draft.arguments
         while (yield from self._opens(scanner)):
             key, declared = scanner.key, scanner.type
+            yield from self._skip_doubled_opener(scanner, key)
             if self._syntax.escaped_keys:
                 key = key.replace("&quot;", '"').replace("&amp;", "&")
             out.append(f"{', ' if out else '{'}{quote(key)}: ")
-            if not (yield from scanner.sees(self._close.lead)):
-                yield from scanner.skip_echo()
             padded = yield from scanner.sees(self._padding)
             if padded:
                 scanner.skip(len(self._syntax.padding))
@@ -70,6 +69,16 @@ class TaggedReader(Reader):
             return True
         scanner.restore(mark)
         return False
+
+    def _skip_doubled_opener(self, scanner: Scanner, key: str) -> Reading[None]:
+        if not (yield from scanner.sees(self._close.lead)):
+            yield from scanner.skip_echo()
+        mark = scanner.mark()
+        if (yield from scanner.sees(self._open.lead)) or (yield from scanner.sees(self._opener)):  # noqa: SIM102
+            if (yield from scanner.match(self._open)) and scanner.key == key:
+                scanner.repaired(mark.offset, "a tag is doubled")
+                return
+        scanner.restore(mark)
 
     def _read_text(self, scanner: Scanner, value: RawText, padded: bool) -> Reading[None]:
         start = scanner.offset()
@@ -96,20 +105,21 @@ class TaggedReader(Reader):
         if (padded or (yield from scanner.sees(self._close.lead))) and (yield from self._closes(scanner, padded)):
             return True
         at_opener = (yield from scanner.sees(self._opener)) and (yield from scanner.follows(self._open))
-        at_ender = (yield from scanner.sees(self._ender)) or (yield from scanner.sees(self._around.ender.lead))
-        if at_opener or (at_ender and (yield from self._around.call_ends(scanner))):
+        own_line = yield from scanner.sees(self._ender)
+        at_ender = own_line or (yield from scanner.sees(self._around.ender.lead))
+        if at_opener or (at_ender and (yield from self._around.call_ends(scanner, own_line, self._open))):
             scanner.repaired(start, "a value's closer is missing")
             return True
         return False
 
-    def _closes(self, scanner: Scanner, may_be_doubled: bool) -> Reading[bool]:
+    def _closes(self, scanner: Scanner, padded: bool) -> Reading[bool]:
         """Take the closer if what must follow it does."""
         mark = scanner.mark()
         if (yield from scanner.match(self._close)):
-            if not may_be_doubled:
-                scanner.echo = None
-            after = scanner.mark()
-            if (yield from self._opens(scanner)) or (yield from self._around.arguments_end(scanner)):
+            if not padded:
+                scanner.echo = None  # this closer is the value's last text if the real one follows
+            after, own_line = scanner.mark(), padded and self._padding is not None
+            if (yield from self._opens(scanner)) or (yield from self._around.arguments_end(scanner, own_line)):
                 scanner.restore(after)
                 return True
         scanner.restore(mark)
