@@ -11,7 +11,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 # Raise the number when the conversion changes.
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unspool-tests" / "gguf-1"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unspool-tests" / "gguf-2"
 
 
 def checkpoint_folder(name: str) -> Path:
@@ -50,6 +50,7 @@ def _converted(name, architecture, write, dtype):
 def _write_llama(gguf, writer, folder, dtype):
     config = _add_shape(writer, folder)
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)  # OpenVINO needs it
     writer.add_head_count_kv(kv_heads)
     writer.add_rope_dimension_count(config["hidden_size"] // heads)
     writer.add_rope_freq_base(config["rope_theta"])

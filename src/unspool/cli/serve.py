@@ -52,7 +52,9 @@ def serve(
         from unspool.server.process import Settings, run
     except ModuleNotFoundError as error:
         extra = "local" if engine is EngineName.transformers else "server"
-        raise InputError(f"The server needs {error.name}. Install it with: pip install 'unspool[{extra}]'") from error
+        raise InputError(
+            f"The server needs {error.name}. Install the extra: pip install '.[{extra}]' in a clone."
+        ) from error
 
     settings = Settings(
         source=model,

@@ -25,6 +25,6 @@ def open_engine(name: str, location: str, *, api_key: str | None = None, timeout
         from unspool.server.engines.local.engine import TransformersEngine
     except ModuleNotFoundError as error:
         raise InputError(
-            f"The embedded engine needs {error.name}. Install unspool[local], or choose another with --engine."
+            f"The embedded engine needs {error.name}. Install the extra `local`, or choose another with --engine."
         ) from error
     return TransformersEngine(location)
