@@ -44,12 +44,13 @@ def call_opener(format: Format, name: str | None = None) -> str:
 
 
 def usual_syntax(format: Format) -> CallSyntax:
-    """The first syntax, or the one whose head it extends: a special case has to be listed before the rule."""
+    """The first syntax; but a JSON body in place of tagged arguments is an exception, listed first to be seen."""
     if not format.calls:
         raise FormatError("This format has no calls. Name one, as in get_format(calls='hermes').")
     first = format.calls[0]
-    general = [syntax for syntax in format.calls[1:] if type(syntax.arguments) is not type(first.arguments)]
-    return next((syntax for syntax in general if syntax.head and first.head.startswith(syntax.head)), first)
+    tagged = [syntax for syntax in format.calls if isinstance(syntax.arguments, Tagged)]
+    is_exception = isinstance(first.arguments, HeaderJson) and tagged and first.head.startswith(tagged[0].head)
+    return tagged[0] if is_exception else first
 
 
 def write_calls(syntax: CallSyntax, calls: Sequence[Call]) -> str:
