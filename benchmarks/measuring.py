@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import fmean
 
 from trial import Trial, Workload
 
@@ -83,6 +84,13 @@ class Bench(ExitStack):
                     cell.seconds, cell.capped, cell.wrong = min(cell.seconds, new.seconds), new.capped, new.wrong
         return cells
 
+    def pair(self, entries: list[tuple[Contender, Workload]], step: int) -> list[Cell]:
+        """One contender on a short and a long workload: the round with the median ratio between the two."""
+        if len(entries) < 2:
+            return self.compare(entries, step)
+        (contender, short), (_, long) = entries
+        return self._worker(contender).submit(_pair, contender, short, long, step, self.effort.rounds).result()
+
     def _worker(self, contender: Contender) -> ProcessPoolExecutor:
         key = contender.module, contender.build
         if key not in self._workers:
@@ -101,9 +109,30 @@ def _prepare(module: str, build: Path | None) -> None:
     gc.freeze()
 
 
-def _sample(contender: Contender, workload: Workload, step: int, cap: float, checked: bool) -> Cell:
+def _pair(contender: Contender, short: Workload, long: Workload, step: int, rounds: int) -> list[Cell]:
+    """The best of many short runs would find a quiet moment that no long run fits into. So the short workload is
+    averaged over as many tokens as the long one has, half before it and half after.
+    """
+    checks = [_sample(contender, workload, step, OUR_CAP, True) for workload in (short, long)]
+    if any(cell.wrong or cell.capped for cell in checks):
+        return checks
+
+    def times(workload: Workload, count: int) -> list[float]:
+        return [_sample(contender, workload, step, OUR_CAP, False, burst=0).seconds for _ in range(count)]
+
+    half = max(1, len(long.ids) // len(short.ids) // 2)
+    samples = []
+    for _ in range(rounds):
+        before, middle, after = times(short, half), times(long, 1), times(short, half)
+        samples.append([Cell(fmean(before + after)), Cell(fmean(middle))])
+    return sorted(samples, key=lambda cells: cells[1].seconds / cells[0].seconds)[rounds // 2]
+
+
+def _sample(
+    contender: Contender, workload: Workload, step: int, cap: float, checked: bool, burst: float = BURST
+) -> Cell:
     run = getattr(import_module(f"contenders.{contender.module}"), contender.function)
-    cell, deadline = Cell(), time.monotonic() + BURST
+    cell, deadline = Cell(), time.monotonic() + burst
     while not cell.spent or time.monotonic() < deadline:
         trial = Trial(workload, step, cap, checked)
         try:

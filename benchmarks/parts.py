@@ -59,7 +59,8 @@ def measure(bench: Bench) -> Results:
         if keys:
             print(f"{part}: {keys[0][1]}, {step} per step", file=sys.stderr)
         made = cache(lambda name: makers[name](name))
-        cells = bench.compare([(contender, made(name)) for _, name, _, contender in keys], step)
+        timed = bench.pair if part in ("readers", "worst") else bench.compare
+        cells = timed([(contender, made(name)) for _, name, _, contender in keys], step)
         results.update(zip(keys, cells, strict=True))
 
     turns = {**TEXTS, "Reasoning, then an answer": workloads.reasoning}
