@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
-ProblemKind = Literal["truncated", "malformed", "repaired", "unknown_tool", "stray"]
+ProblemKind = Literal["truncated", "malformed", "repaired", "unknown_tool", "stray", "invalid"]
 SpanField = Literal["reasoning", "content", "tool_call", "problem", "marker"]
 
 
@@ -25,15 +25,18 @@ class Problem:
     - `malformed`: a call could not be read. Its text is also in the content.
     - `repaired`: a slip whose meaning was clear, such as a missing closer.
     - `unknown_tool`: a call to a tool that was not offered, or to a recipient that is not a function.
-    - `stray`: text that belongs to no field, such as words between two calls of one section.
+    - `stray`: text or a token out of place, such as words between two calls or anything after the end of the turn.
+    - `invalid`: a call repeats a key or, with `validate`, breaks its tool's schema.
 
     `raw` is the output concerned, which begins at character `offset`; `detail` says what was wrong, for people.
+    `tokens` are the indices of its ids, or None if the output came as text.
     """
 
     kind: ProblemKind
     raw: str
     detail: str = ""
     offset: int = 0
+    tokens: range | None = None
 
 
 @dataclass(frozen=True, slots=True)

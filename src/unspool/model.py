@@ -38,14 +38,23 @@ class Model:
         return self._format_source
 
     def stream(
-        self, tools: ToolDefinitions = None, prompt: Any = (), stop: str | Sequence[str] = (), hold: int | None = 512
+        self,
+        tools: ToolDefinitions = None,
+        prompt: Any = (),
+        stop: str | Sequence[str] = (),
+        hold: int | None = 512,
+        *,
+        validate: bool = False,
+        seed: int | str | None = None,
     ) -> Stream:
         """A stream for one generation after `prompt`, which is token ids or, lacking those, text.
 
         `tools` are OpenAI tool definitions: None if they are unknown, and empty if none were offered. `stop`
         strings end the content. A call is sent whole, unless it runs past `hold` characters; then it streams.
+        With `validate`, a call that breaks its tool's schema is a problem. A `seed` makes call ids repeatable.
         """
-        return Stream(self._plan, self._offer(Tools(tools)), prompt, stop, hold)
+        offered = self._offer(Tools(tools, bool(validate)))
+        return Stream(self._plan, offered, prompt, stop, hold, None if seed is None else str(seed))
 
     def parse(
         self,
@@ -53,10 +62,14 @@ class Model:
         tools: ToolDefinitions = None,
         prompt: Any = (),
         stop: str | Sequence[str] = (),
-        finish_reason: str = "stop",
+        finish_reason: str | None = "stop",
+        *,
+        validate: bool = False,
+        seed: int | str | None = None,
     ) -> Message:
         """The message in a whole generation."""
-        stream = Stream(self._plan, self._offer(Tools(tools)), prompt, stop, None)
+        offered = self._offer(Tools(tools, bool(validate)))
+        stream = Stream(self._plan, offered, prompt, stop, None, None if seed is None else str(seed))
         stream.feed(ids)
         stream.finish(finish_reason)
         return stream.message

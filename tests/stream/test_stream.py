@@ -101,11 +101,11 @@ def test_other_special_tokens_are_skipped_and_an_end_token_ends(model):
 
 
 @pytest.mark.parametrize("pieces", [["a<|im_end|>b"], ["a<|im_", "end|>", "b"]])
-def test_text_after_the_end_is_ignored_however_it_is_cut(model, pieces):
+def test_text_after_the_end_is_one_problem_however_it_is_cut(model, pieces):
     stream = model.stream()
     for piece in pieces:
         stream.feed_text(piece)
-    assert (stream.done, stream.message.content, stream.message.problems) == (True, "a", [])
+    assert (stream.done, stream.message.content, [each.raw for each in stream.message.problems]) == (True, "a", ["b"])
 
 
 def test_the_format_may_go_on_after_an_end_token(model):

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from tests.support.vocabularies import SMOLLM, hub_tokenizer, vocabulary_of
+from tests.support.vocabularies import GRANITE, SMOLLM, hub_tokenizer, vocabulary_of
 from unspool import load_vocabulary
 from unspool.cli import main
 
@@ -29,7 +29,7 @@ def run(*arguments: object, stdin: str | bytes = b"") -> Result:
     out, err = io.TextIOWrapper(io.BytesIO(), encoding="utf-8"), io.StringIO()
     with (
         mock.patch.object(sys, "stdin", source),
-        mock.patch("unspool.model.load_vocabulary", _load_smollm_once),
+        mock.patch("unspool.model.load_vocabulary", _load_once),
         redirect_stdout(out),
         redirect_stderr(err),
         pytest.raises(SystemExit) as stopped,
@@ -38,8 +38,8 @@ def run(*arguments: object, stdin: str | bytes = b"") -> Result:
     return Result(stopped.value.code or 0, out.buffer.getvalue().decode(), err.getvalue())
 
 
-def _load_smollm_once(source):
-    return vocabulary_of(source) if source == SMOLLM else load_vocabulary(source)
+def _load_once(source):
+    return vocabulary_of(source) if source in (GRANITE, SMOLLM) else load_vocabulary(source)
 
 
 def parse_lines(*records: object, flags=HERMES, model=SMOLLM) -> tuple[list[dict], Result]:
@@ -52,8 +52,8 @@ def json_lines(*records: object) -> bytes:
     return b"".join((each if isinstance(each, bytes) else json.dumps(each).encode()) + b"\n" for each in records)
 
 
-def ids_of(text: str) -> list[int]:
-    return hub_tokenizer(SMOLLM).encode(text).ids
+def ids_of(text: str, model=SMOLLM) -> list[int]:
+    return hub_tokenizer(model).encode(text).ids
 
 
 def calls_in(record: dict) -> list[tuple[str, dict]]:

@@ -13,6 +13,8 @@ from pathlib import Path
 from tests.support.needs import lacking, need
 from unspool.decoding import load_vocabulary
 
+GRANITE = "ibm-granite/granite-4.0-350m"
+# It has no tokens for markers and splits most characters, so tests can spell any format either way.
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unspool-tests"
 LLAMA_CPP_PYTHON = "0.3.38"

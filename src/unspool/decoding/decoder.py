@@ -144,14 +144,16 @@ class Decoder:
     def _context(self, prompt: Any) -> list[int]:
         """As much of the prompt's end as leaves the decoder in the state that all of it would."""
         pieces = self._table.rules.pieces
-        count = 2 * _CONTEXT
+        # Where no rule looks at a token's neighbours, nothing before a whole word matters.
+        forgets = not (self._table.contextual or self._table.rules.edits)
+        count = 4
         while True:
             ids = last_ids(prompt, count)
             visible = 0
             for start in range(len(ids) - 1, -1, -1):
                 if not self._is_absent(ids[start]) and pieces[ids[start]].strip():
                     visible += 1
-                    if visible == _CONTEXT:
+                    if visible == _CONTEXT or (forgets and self._texts[ids[start]] is not None):
                         return ids[start:]
             if len(ids) != count:
                 return ids

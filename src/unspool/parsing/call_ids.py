@@ -1,18 +1,22 @@
 """Giving calls ids that are unique, and that the model's template takes back."""
 
+import hashlib
 import os
 import re
-from typing import Final, final
+from functools import lru_cache
+from typing import Any, Final, final
 
 from unspool.formats.format import ID_HOLE
 
 _ALPHABET: Final = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
 _BYTE_TO_CHARACTER: Final = (_ALPHABET * 5)[:256]
+_parts: Final = lru_cache(maxsize=256)(ID_HOLE.split)
 
 
 @final
 class CallIds:
-    def __init__(self, form: str, earlier_calls: int) -> None:
+    def __init__(self, form: str, earlier_calls: int, seed: str | None) -> None:
+        self._seed = seed
         self._form = form
         self._index = earlier_calls
         self._used: dict[str, bool] = {}  # an empty set is three times the size, and most streams make no call
@@ -32,16 +36,21 @@ class CallIds:
         return made
 
     def _make(self, name: str) -> str:
-        made, done = "", 0
-        for hole in ID_HOLE.finditer(self._form):
-            made += self._form[done : hole.start()]
-            done = hole.end()
-            if hole[2]:
-                # Not the `random` module: forked workers and seeded programs would repeat its ids.
-                made += os.urandom(int(hole[2])).translate(_BYTE_TO_CHARACTER).decode()
+        parts: list[Any] = _parts(self._form)
+        made = parts[0]
+        for index in range(1, len(parts), 3):
+            hole, count, text = parts[index], parts[index + 1], parts[index + 2]
+            if count:
+                made += self._random(int(count), index).translate(_BYTE_TO_CHARACTER).decode() + text
             else:
-                made += name if hole[1] == "name" else str(self._index)
-        return made + self._form[done:]
+                made += (name if hole == "name" else str(self._index)) + text
+        return made
+
+    def _random(self, count: int, hole: int) -> bytes:
+        # Not the `random` module: forked workers and seeded programs would repeat its ids.
+        if self._seed is None:
+            return os.urandom(count)
+        return hashlib.shake_128(f"{self._index} {hole} {self._seed}".encode(errors="replace")).digest(count)
 
     def _fits(self, written: str) -> bool:
         hole = ID_HOLE.fullmatch(self._form)

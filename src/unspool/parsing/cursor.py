@@ -142,6 +142,10 @@ class Cursor:
                 return NO
         return YES if count == length else MAYBE
 
+    def has_tokens(self, word: Word, offset: i64) -> bool:
+        """Whether the word that is spelled at `offset` came in its own tokens."""
+        return all([offset + at in self.token_starts for at in word.tokens])
+
     def seek(self, offset: i64) -> None:
         if offset < self.base:
             self.text = self.slice(offset, self.base) + self.text

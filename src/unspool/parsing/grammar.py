@@ -72,7 +72,12 @@ class Grammar:
         self.noise = _markers([*format.noise, *goes_on], tokens)
         self.ends = _markers([end for end in format.end if end not in goes_on], tokens)
         self.runs = _runs(format, tokens) if calls else []
-        self.reasoning_enders = self.reasoning_close + self.content_open
+        # An output that ends in one of these was not cut. A channel format's last end is that of a call.
+        self.last_words = _markers([*format.end, *(channels.ends[1:] if channels else ())], tokens)
+        self.misplaced = [*self.reasoning_open, *self.reasoning_close]
+        if channels and channels.channel:
+            self.misplaced += _markers([channels.channel + name for name in channels.reasoning], tokens)
+        self.reasoning_closers = list(self.reasoning_close)
         self.header: HeaderGrammar | None = None
         self.addressed_call: RunRule | None = None
         header_leads: list[Word | None] = []
@@ -83,13 +88,13 @@ class Grammar:
             self.addressed_call = (
                 RunRule([CallSyntax(HeaderJson(), head="{name}", close=channels.ends[-1])], tokens) if calls else None
             )
-            self.reasoning_enders.append(header.ends[0])
+            self.reasoning_closers.append(header.ends[0])
             self.noise += header.ends
             in_content = _leads([*self.noise, header.start])
             header_leads = _leads([header.channel, header.recipient, header.body, *header.start_halves])
             unended = _leads([header.start, header.channel, *header.ends])
 
-        self.noise_before_content = self.noise + self.reasoning_close
+        self.reasoning_enders = self.reasoning_closers + self.content_open
 
         closers = self.reasoning_close + [run.close for run in self.runs]
         closers += [rule.tail for run in self.runs for rule in run.calls]

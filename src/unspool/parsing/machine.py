@@ -16,11 +16,14 @@ A reader goes back only after a look ahead, which is bounded, or after a rehears
 rehearsals cover the same text. So no character is read more than a fixed number of times.
 """
 
+import re
 from typing import Final, final
 
-from unspool.message import FinishReason, Message, Span
+from unspool.formats.checks import MAX_PATTERN_LENGTH
+from unspool.message import FinishReason, Problem
 from unspool.parsing.call_ids import CallIds
 from unspool.parsing.grammar import Grammar
+from unspool.parsing.markers import Marker
 from unspool.parsing.scanner import Note, Scanner, resume
 from unspool.parsing.sink import Sink
 from unspool.parsing.tools import Tools
@@ -46,12 +49,13 @@ class Machine:
         earlier_calls: int = 0,
         max_calls: int | None = None,
         masked: str | None = None,
+        seed: str | None = None,
     ) -> None:
         markers = grammar.prompt_reader.replay(masked or prompt)
         replay = prompt[len(prompt) - len(markers) :] if prompt else markers
         self.scanner: Final = Scanner(replay, grammar.ends)
-        self.transcript: Final = Transcript(sink, CallIds(grammar.call_id, earlier_calls), stops, hold, max_calls)
-        self._token_firsts: Final = grammar.token_firsts
+        self.transcript: Final = Transcript(sink, CallIds(grammar.call_id, earlier_calls, seed), stops, hold, max_calls)
+        self._grammar: Final = grammar
         self._turn: Final = TurnReader(grammar, self.scanner, self.transcript, tools)
         self._reading: Final = self._turn.read()
         self._allow_markers(markers, -len(markers))
@@ -66,9 +70,9 @@ class Machine:
         self._allow_markers(text, self.scanner.length)
         self.push(text)
 
-    def allow_marker(self, index: int) -> None:
-        """A marker's token starts at this index of the next text."""
-        self.scanner.token_starts[self.scanner.length + index] = True
+    def allow_marker(self, offset: int) -> None:
+        """A marker's token starts at this offset, in text that is about to be pushed."""
+        self.scanner.token_starts[offset] = True
 
     def flush(self) -> None:
         """End a feed: a call that has run past the hold is sent as far as it has come."""
@@ -78,24 +82,39 @@ class Machine:
         """Whether an end marker or a stop string was met."""
         return self._turn.ended or self.transcript.content.stopped
 
-    def finish(self, cut: bool) -> FinishReason:
+    def finish(self, cut: bool | None) -> FinishReason:
+        """With None, the output was cut unless it ends as a turn does."""
+        if cut is None:
+            output = self.output().rstrip()
+            tail = self._find(self._grammar.last_words, output, max(len(output) - MAX_PATTERN_LENGTH, 0), len(output))
+            cut = not any([found.end() == len(output) for found in tail])
         self.scanner.finish(cut)
         resume(self._reading)
         if cut and not self.stopped():
             return "length"
         return "tool_calls" if self.transcript.has_calls() else "stop"
 
-    def note_trailing_text(self) -> None:
-        """Once finished: keep what was fed after an end marker, for a caller who was not told to stop there."""
-        start, end = self._turn.end, self.scanner.length
-        if self.scanner.slice(start, end).strip():
-            self.transcript.set_aside(Note("stray", start, end, "text follows the end of the turn"))
+    def output(self) -> str:
+        return "".join(self.scanner.pieces[1:])
 
-    def message(self, finish_reason: FinishReason | None, spans: list[Span]) -> Message:
-        return self.transcript.message(self.scanner.pieces[1:], finish_reason, spans)
+    def turn_end(self) -> int:
+        """The offset after the marker that ended the turn, or else after all the text."""
+        return max(self._turn.end, 0) if self._turn.ended else self.scanner.length
+
+    def problems(self, output: str) -> list[Problem]:
+        # Looking for these only now spares the answer from being held at every `<`.
+        misplaced: list[Note] = []
+        for segment in self.transcript.content.segments():
+            for found in self._find(self._grammar.misplaced, output, segment.start, segment.end):
+                misplaced.append(Note("stray", found.start(), found.end(), "a reasoning marker is in the answer"))
+        return self.transcript.problems(output, misplaced)
+
+    def _find(self, markers: list[Marker], output: str, start: int, end: int) -> list[re.Match[str]]:
+        spelled = [(marker.lead, found) for marker in markers for found in marker.find_all(output, start, end)]
+        return [found for lead, found in spelled if lead is not None and self.scanner.has_tokens(lead, found.start())]
 
     def _allow_markers(self, text: str, start: int) -> None:
-        for first in self._token_firsts:
+        for first in self._grammar.token_firsts:
             index = text.find(first)
             while index >= 0:
                 self.scanner.token_starts[start + index] = True

@@ -60,6 +60,13 @@ class Marker:
         # `>>>all\n` must not match the start of `>>>allocate`.
         self.ends_word = pattern[-1:].isspace() and pattern.rstrip()[-1:].isalnum()
 
+    def find_all(self, text: str, start: int, end: int) -> list[re.Match[str]]:
+        """Where the marker is spelled in text that has been read."""
+        if self.lead is None or text.find(self.lead.text, start, end) < 0:
+            return []
+        parts = [r"\w+" if step.word is None else re.escape(step.word.text) for step in self.steps]
+        return list(re.compile(r"\s*".join(parts)).finditer(text, start, end))
+
 
 @final
 class Lookout:

@@ -5,7 +5,7 @@ from typing import Any, final
 from unspool.errors import InputError
 from unspool.events import Event
 from unspool.formats.format import Format
-from unspool.message import FinishReason, Message
+from unspool.message import FinishReason, Message, Problem
 from unspool.parsing.grammar import grammar_for_text
 from unspool.parsing.machine import Machine
 from unspool.parsing.settings import already_finished, as_hold, as_text, is_cut
@@ -23,10 +23,18 @@ class MessageParser:
     """
 
     # `| Any` lets a wrong argument through to our own checks; compiled code would answer with a bare TypeError.
-    def __init__(self, format: Format | Any, tools: Any = None, prompt: str | Any = "", hold: int | Any = 512) -> None:
+    def __init__(
+        self,
+        format: Format | Any,
+        tools: Any = None,
+        prompt: str | Any = "",
+        hold: int | Any = 512,
+        *,
+        validate: bool | Any = False,
+    ) -> None:
         if not isinstance(format, Format):
             raise InputError(f"format must be a Format, such as get_format(calls='hermes'), not {format!r}")
-        offered = Tools(tools)
+        offered = Tools(tools, bool(validate))
         text = as_text("" if prompt is None else prompt, "prompt")
         grammar = grammar_for_text(format, offered.any())
         counted = grammar.prompt_reader.counted_marker
@@ -48,20 +56,29 @@ class MessageParser:
         cut = is_cut(finish_reason)
         if self._finish_reason is None:
             self._finish_reason = self._machine.finish(cut)
-            self._machine.note_trailing_text()
         return self._sink.drain()
 
     @property
     def message(self) -> Message:
         """The message so far; after `finish`, all of it."""
-        return self._machine.message(self._finish_reason, [])
+        machine, output = self._machine, self._machine.output()
+        problems, end = machine.problems(output), machine.turn_end()
+        if output[end:].strip():
+            problems.append(Problem("stray", output[end:], "text follows the end of the turn", end))
+        return machine.transcript.message(output, self._finish_reason, problems, [])
 
 
 def parse(
-    text: str | Any, format: Format | Any, tools: Any = None, prompt: str | Any = "", finish_reason: str | Any = "stop"
+    text: str | Any,
+    format: Format | Any,
+    tools: Any = None,
+    prompt: str | Any = "",
+    finish_reason: str | Any = "stop",
+    *,
+    validate: bool | Any = False,
 ) -> Message:
     """The message in a whole output."""
-    parser = MessageParser(format, tools, prompt, None)
+    parser = MessageParser(format, tools, prompt, None, validate=validate)
     parser.feed(text)
     parser.finish(finish_reason)
     return parser.message

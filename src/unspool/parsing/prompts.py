@@ -50,6 +50,8 @@ class PromptReader:
         """What to replay of a prompt, or of its end. None is no prompt."""
         if prompt is None:
             return self._without_prompt
+        if not prompt:
+            return ""
         turn = self._last_turn(prompt)
         if header := _last(self._header, turn):
             return turn[header.start() :]

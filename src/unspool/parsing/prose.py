@@ -31,7 +31,7 @@ class Prose:
         self._scanner: Final = scanner
         self._fences = Fences()
         self._watches_fences: Final = bool(grammar.runs)
-        self._held_from: i64 = 0
+        self.held_from: i64 = 0
         self._held_in_fence = False
         self._went_back = False
         self._rehearsals_are_real = False
@@ -86,18 +86,18 @@ class Prose:
         """A complete rehearsal stands from `start` to the cursor."""
         if not self.holding and self._scanner.offset() > 0:
             self.holding = True
-            self._held_from = start
+            self.held_from = start
             self._held_in_fence = self._fences.inside()
         self._fences.new_line()
 
     def release(self, end: i64) -> None:
         if self.holding:
             self.holding = self._held_in_fence = False
-            self._field.write(self._scanner.slice(self._held_from, end), self._held_from)
+            self._field.write(self._scanner.slice(self.held_from, end), self.held_from)
 
     def make_rehearsals_real(self) -> None:
         """Go back to the first held call, to read it and all that follows as content."""
-        self._scanner.seek(self._held_from)
+        self._scanner.seek(self.held_from)
         # After reasoning that never closed, fences still count. But going back again and again would be quadratic.
         self._rehearsals_are_real = self._held_in_fence or self._went_back
         self._went_back = True

@@ -84,8 +84,7 @@ class RunReader:
         while True:
             before = scanner.mark()
             scanner.starved = False
-            if self._count:
-                yield from scanner.match(run.separator)
+            separated = not self._count or (yield from scanner.match(run.separator))
             while scanner.skip_space():
                 yield
             start = scanner.offset() if self._count else self._start
@@ -93,6 +92,8 @@ class RunReader:
             if rule is not None:
                 if not opened and not self._count:
                     scanner.repaired(start, "the opening marker is missing")
+                if not separated and not run.close.empty:
+                    scanner.repaired(start, "the separator is missing")
                 yield from self._read_call(rule, start, scanner.name, scanner.id, run.marked)
                 if run.single:
                     return

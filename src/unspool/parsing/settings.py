@@ -23,9 +23,12 @@ def as_text(value: object, name: str) -> str:
     return value
 
 
-def is_cut(finish_reason: object) -> bool:
-    if finish_reason != "stop" and finish_reason != "length":
-        raise InputError(f"the finish reason must be 'stop' or 'length', not {finish_reason!r}")
+def is_cut(finish_reason: object) -> bool | None:
+    """Whether the length limit ended the output; None if the output itself has to show that."""
+    if finish_reason is None:
+        return None
+    if not isinstance(finish_reason, str) or (finish_reason != "stop" and finish_reason != "length"):
+        raise InputError(f"the finish reason must be 'stop' or 'length', or None to infer it, not {finish_reason!r}")
     return finish_reason == "length"
 
 

@@ -1,19 +1,21 @@
 """The tools that a request offers."""
 
+import json
 from collections.abc import Mapping
-from typing import Any, final
+from typing import Any, Final, final
 
 from unspool.errors import InputError
 from unspool.parsing.schema import Schema
+from unspool.parsing.validation import validator, violation
 
 
 @final
 class Tools:
     """OpenAI tool definitions. Most streams call no tool, so nothing is built until one is looked up."""
 
-    def __init__(self, tools: Any) -> None:
+    def __init__(self, tools: Any, validate: bool = False) -> None:
         self.known = tools is not None
-        self._definitions: Any = tools or ()
+        self._definitions: Any = tools if isinstance(tools, (list, tuple)) else ()
         self._parameters: dict[str, Any] | None = None
         self._any = not self.known
         if tools is not None and not isinstance(tools, (list, tuple)):
@@ -24,6 +26,7 @@ class Tools:
             elif not _is_mapping(tool) or tool.get("type", "function") == "function":
                 example = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
                 raise InputError(f"tools[{index}] has no function name; a tool looks like {example}")
+        self._validators = {name: validator(name, each) for name, each in self._by_name().items()} if validate else None
 
     def any(self) -> bool:
         return self._any
@@ -38,11 +41,33 @@ class Tools:
         parameters = self._by_name().get(name)
         return Schema([parameters], parameters)
 
+    def fault(self, name: str, arguments: str) -> str:
+        """What is wrong with a complete call's arguments, or ""."""
+        if arguments.count(":") > 1:
+            try:
+                _decode_strictly(arguments)
+            except KeyError as repeated:
+                return f"a key is repeated: {repeated}"
+        checker = None if self._validators is None else self._validators.get(name)
+        return "" if checker is None else violation(checker, arguments)
+
     def _by_name(self) -> dict[str, Any]:
         if self._parameters is None:
             functions = [_function(tool) for tool in self._definitions]
             self._parameters = {function["name"]: function.get("parameters") for function in functions if function}
         return self._parameters
+
+
+def _refuse_repeats(members: list[tuple[str, Any]]) -> None:
+    seen: set[str] = set()
+    for key, _ in members:
+        if key in seen:
+            raise KeyError(key)
+        seen.add(key)
+
+
+# Numbers are left as text, since Python refuses a very long one.
+_decode_strictly: Final = json.JSONDecoder(object_pairs_hook=_refuse_repeats, parse_int=str, parse_float=str).raw_decode
 
 
 def _function(tool: Any) -> Any:

@@ -56,6 +56,8 @@ class Transcript:
         self._calls.append(draft)
         if not draft.tools.allows(draft.name):
             self.note(Note("unknown_tool", draft.start, draft.end, f"no tool called {draft.name!r} was offered"))
+        if fault := draft.tools.fault(draft.name, draft.arguments[0]):
+            self.note(Note("invalid", draft.start, draft.end, fault))
 
     def drop_call(self) -> None:
         draft, self.draft = self.draft, None
@@ -64,7 +66,7 @@ class Transcript:
             self._sink.call_end(draft.index, False)
 
     def note(self, note: Note) -> None:
-        if note.end > 0 and not self.content.stopped:
+        if (note.end > 0 or note.start == 0) and not self.content.stopped:
             note.start = max(note.start, 0)
             self._notes.append(note)
 
@@ -83,15 +85,21 @@ class Transcript:
         segments = self.reasoning.segments() + self.content.segments() + calls + problems
         return sorted(segments, key=lambda segment: segment.start)
 
-    def message(self, output: list[str], finish_reason: FinishReason | None, spans: list[Span]) -> Message:
-        text = "".join(output)
-        notes = sorted(self._notes, key=lambda note: note.start)
+    def problems(self, text: str, more: list[Note]) -> list[Problem]:
+        notes = self._notes + more
+        if len(notes) > 1:
+            notes.sort(key=lambda note: note.start)
+        return [Problem(note.kind, text[note.start : note.end], note.detail, note.start) for note in notes]
+
+    def message(
+        self, text: str, finish_reason: FinishReason | None, problems: list[Problem], spans: list[Span]
+    ) -> Message:
         return Message(
             content=self.content.text(text),
             reasoning=self.reasoning.text(text),
             tool_calls=[ToolCall(call.id, call.name, call.arguments[0]) for call in self._calls],
             finish_reason=finish_reason,
-            problems=[Problem(note.kind, text[note.start : note.end], note.detail, note.start) for note in notes],
+            problems=problems,
             stop_string=None if self._stops is None else self._stops.match,
             spans=spans,
         )

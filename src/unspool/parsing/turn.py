@@ -27,6 +27,7 @@ class TurnReader:
         self._failures: Final = Failures(scanner, transcript, self._prose)
         self._tried_to = scanner.offset()  # how far the last rehearsal was read
         self._opened_in_output = False
+        self._reasoning_start = 0
         self._header_started = True
 
     def read(self) -> Reading[None]:
@@ -61,6 +62,9 @@ class TurnReader:
             prose.interrupt(scanner.offset())
             if scanner.cut:
                 prose.release(scanner.offset())
+        if prose.in_reasoning and (self.ended or not scanner.cut):
+            end = prose.held_from if prose.holding else scanner.offset()
+            self._transcript.note(Note("repaired", self._reasoning_start, max(end, 0), "the reasoning is not closed"))
         if not prose.holding:
             return False
         prose.make_rehearsals_real()
@@ -89,7 +93,10 @@ class TurnReader:
 
     def _read_in_reasoning(self, start: int) -> Reading[bool]:
         scanner, prose = self._scanner, self._prose
-        if (yield from scanner.match_any(self._grammar.reasoning_enders)):
+        closed = yield from scanner.match_any(self._grammar.reasoning_closers)
+        if closed or (yield from scanner.match_any(self._grammar.content_open)):
+            if not closed and prose.reasoning.started:
+                self._note_repair(start, "the reasoning is not closed")
             prose.release(start)
             prose.enter(prose.content)
             return True
@@ -121,7 +128,10 @@ class TurnReader:
         """The markers that count only where no content has come since the last one."""
         scanner, grammar, prose = self._scanner, self._grammar, self._prose
         if not prose.content.started and (yield from scanner.match_any(grammar.reasoning_open)):
+            if self._opened_in_output or prose.reasoning.started:
+                self._note_repair(start, "the reasoning opens again")
             self._opened_in_output = start >= 0
+            self._reasoning_start = max(start, 0)
             prose.enter(prose.reasoning)
             return True
         if (yield from scanner.match_any(grammar.content_open)):
@@ -138,8 +148,10 @@ class TurnReader:
             return True
         if grammar.header is not None and (yield from scanner.match(grammar.header.start)):
             self._header_started = True
-        elif not (yield from scanner.match_any(grammar.noise if content.started else grammar.noise_before_content)):
-            return False
+        elif not (yield from scanner.match_any(grammar.noise)):
+            if content.started or not (yield from scanner.match_any(grammar.reasoning_close)):
+                return False
+            self._note_repair(start, "a closer has no reasoning to close")
         self._prose.enter(content)
         return True
 
@@ -178,6 +190,7 @@ class TurnReader:
         self._header_started = False
         self._failures.settle(start)
         if not header.recipient:
+            self._reasoning_start = max(start, 0)
             prose.enter(prose.reasoning if header.is_reasoning else prose.content)
         elif not header.tool:
             yield from grammar.skip_body(scanner)

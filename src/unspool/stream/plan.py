@@ -1,5 +1,6 @@
 """What each token of a vocabulary means to a format. Worked out once per model."""
 
+import re
 from dataclasses import replace
 from typing import Final, final
 
@@ -14,6 +15,7 @@ ORDINARY: Final = 0
 MARKER: Final = 1  # all or part of one of the format's markers
 SKIPPED: Final = 2  # some other special token
 END: Final = 3
+UNKNOWN: Final = 4  # past the vocabulary
 
 
 @final
@@ -49,11 +51,28 @@ class Plan:
         self.message_start = added[starts[0]] if 0 in starts else -1
         self.some_word = next((i for i in range(len(vocabulary)) if vocabulary.token_bytes(i).isalpha()), 0)
 
+        # Then a marker that ends the turn is never in the text of ids.
+        self.ends_are_tokens = all([added.get(end.strip()) in ends or end in going_on for end in format.end])
+        self.pad_id = added.get(vocabulary.checkpoint.special_tokens.get("pad_token", ""), -1)
+        self.padding = _any_of([each for each, token in added.items() if token in ends or token == self.pad_id])
+        self._skipped: re.Pattern[str] | None = None
+
+    def skipped_spellings(self) -> re.Pattern[str]:
+        """Finds in text the special tokens that are no part of the format."""
+        if self._skipped is None:
+            added = self.vocabulary.added_tokens
+            self._skipped = _any_of([each for each in added if each.strip() and self.role(added[each]) == SKIPPED])
+        return self._skipped
+
     def grammar(self, calls: bool) -> Grammar:
         return self._with_calls if calls else self._without_calls
 
     def role(self, token: int) -> i64:
-        return self._roles[token] if token < len(self._roles) else ORDINARY
+        return self._roles[token] if token < len(self._roles) else UNKNOWN
+
+
+def _any_of(spellings: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join([re.escape(each) for each in sorted(spellings, key=len, reverse=True)]) or "(?!)")
 
 
 def _tokens_in(patterns: tuple[str, ...], candidates: tuple[str, ...]) -> set[str]:

@@ -32,12 +32,14 @@ class Prompt:
         """The text after the last token that parts turns, or None if there is no prompt; and that text masked."""
         if self._text is not None or not len(self.ids):
             return self._text or None, None
-        plan = self._plan
+        plan, ids = self._plan, self._last_turn_ids()
+        if not ids:
+            return "", None
         decoder = plan.vocabulary.decoder(keep=plan.kept)
         pieces: list[str] = []
         masked: list[str] = []
         first = 0  # of the pieces since the last marker token
-        for token in self._last_turn_ids():
+        for token in ids:
             pieces.append(decoder.advance(token))
             if plan.role(token) == MARKER:
                 masked += [self._mask("".join(pieces[first:-1])), pieces[-1]]

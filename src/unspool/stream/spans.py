@@ -1,5 +1,10 @@
-"""From where each field stood in the text to which tokens made it."""
+"""From where something stood in the text to which tokens made it.
 
+`lengths` has the length of each token's text, in order. A negative one is that much text that stands for no token.
+A token with no text of its own, such as the first byte of a character, goes with the character that follows.
+"""
+
+from bisect import bisect_left, bisect_right
 from typing import Final
 
 from mypy_extensions import i64
@@ -10,25 +15,22 @@ from unspool.parsing.fields import Segment
 _NO_FIELD: Final = Segment("marker", 0, 0)
 
 
-def find_spans(pieces: list[str], not_tokens: set[int], segments: list[Segment]) -> list[Span]:
-    """`pieces` are the texts of the tokens, except at the indices `not_tokens`; `segments` are in order.
-
-    A token with no text of its own, such as the first byte of a character, goes with the character that follows.
-    """
+def find_spans(lengths: list[int], segments: list[Segment]) -> list[Span]:
     spans: list[Span] = []
     current = _NO_FIELD
     first: i64 = 0
     count: i64 = 0
     offset: i64 = 0
     ahead: i64 = 0
-    for index in range(len(pieces)):
-        length: i64 = len(pieces[index])
+    for each in lengths:
+        length: i64 = each
+        if length < 0:
+            offset -= length
+            continue
         while ahead < len(segments) and segments[ahead].end <= offset:
             ahead += 1
         overlaps = ahead < len(segments) and segments[ahead].start < offset + max(length, 1)
         offset += length
-        if not_tokens and index in not_tokens:
-            continue
         segment = segments[ahead] if overlaps else _NO_FIELD
         if segment is not current and (segment.field != current.field or segment.index != current.index):
             if count > first:
@@ -39,3 +41,21 @@ def find_spans(pieces: list[str], not_tokens: set[int], segments: list[Segment])
     if count > first:
         spans.append(Span(current.field, first, count, current.index))
     return spans
+
+
+def token_offsets(lengths: list[int]) -> list[int]:
+    """Token i made the characters from `offsets[i]` to `offsets[i + 1]`."""
+    offsets = [0]
+    for length in lengths:
+        if length < 0:
+            offsets[-1] -= length
+        else:
+            offsets.append(offsets[-1] + length)
+    return offsets
+
+
+def tokens_at(offsets: list[int], start: int, end: int) -> range:
+    """The tokens that made these characters. Never empty, if there are any."""
+    count = len(offsets) - 1
+    first = max(min(bisect_left(offsets, start), bisect_right(offsets, start) - 1, count - 1), 0)
+    return range(first, min(max(bisect_left(offsets, end), first + 1), count))

@@ -18,9 +18,10 @@ from unspool.stream.prompt import Prompt
 class Stream:
     """One generation. Get one from `Model.stream`; it belongs to one thread at a time."""
 
-    def __init__(self, plan: Plan, tools: Tools, prompt: Any, stop: Any, hold: Any) -> None:
+    def __init__(self, plan: Plan, tools: Tools, prompt: Any, stop: Any, hold: Any, seed: str | None) -> None:
         self._sink = EventSink()
-        self._pipeline = Pipeline(plan, self._sink, tools, Prompt(plan, prompt), as_stop_strings(stop), as_hold(hold))
+        context, stops = Prompt(plan, prompt), as_stop_strings(stop)
+        self._pipeline = Pipeline(plan, self._sink, tools, context, stops, as_hold(hold), seed=seed)
 
     def feed(self, ids: Any) -> list[Event]:
         """Take one id, or any sequence, array or tensor of them. Those that come once it is `done` are ignored."""
@@ -33,7 +34,7 @@ class Stream:
         return self._sink.drain()
 
     def finish(self, finish_reason: str | Any = "stop") -> list[Event]:
-        """End the output, with "stop" or "length", and release all that was held."""
+        """End the output, with "stop", "length" or None to tell by its end, and release all that was held."""
         self._pipeline.finish(is_cut(finish_reason))
         return self._sink.drain()
 

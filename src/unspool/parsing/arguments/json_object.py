@@ -69,6 +69,7 @@ class JsonObjectReader(Reader):
             if has_other_keys or not (draft.marked or draft.tools.known):
                 raise Broken(f"the object has no {self._arguments_keys[0]!r}")
             draft.arguments.append("{}")
+            scanner.repaired(draft.start, "the arguments are missing")
 
     def _belongs(self, key: str) -> bool:
         return key in (self._name_key, self._id_key, "type") or key in self._arguments_keys

@@ -35,5 +35,7 @@ class PythonicReader(Reader):
                 yield
             if scanner.peek() == COMMA:
                 scanner.skip()
+            elif scanner.peek() != CLOSE_PAREN:
+                scanner.repaired(draft.start, "a comma is missing")
         scanner.skip()
         out.append("}" if out else "{}")
