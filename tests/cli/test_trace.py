@@ -31,7 +31,8 @@ def test_each_token_stands_beside_its_field():
         r"     8 content       Hi│ ‹\xf0\x9f›│‹\x8c›│‹\x9e›│",
         "                        ~~~~~~~~~~~ ~~~~~~",
         "    12 marker        <|im_end|>│",
-        "    13 after end     more│",
+        "    13 after end   ! more│",
+        "                   ! stray: text follows the end of the turn",
         "",
         "     = reasoning     So.",
         "     = content       Hi 🌞",
@@ -126,7 +127,7 @@ def test_any_output_is_shown_whole_and_adds_up_to_what_parse_gives():
             assert shown == record["text"].replace("\n", "↵")
         else:
             assert shown.count("│") == len(record["token_ids"])
-        assert re.findall(r"^ +! (\w+):", block, re.M) == [problem["kind"] for problem in parsed["problems"]]
+        assert sorted(re.findall(r"^ +! (\w+):", block, re.M)) == sorted(each["kind"] for each in parsed["problems"])
         assert [
             (name, json.loads(text)) for name, text in re.findall(r"= tool_call \d+ +(\w+) (.*)", block)
         ] == calls_in(parsed)

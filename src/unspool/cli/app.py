@@ -3,12 +3,13 @@
 import io
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from unspool import __version__
-from unspool.cli.console import clean_failures
+from unspool.cli.console import clean_failures, tell
 from unspool.cli.formats import formats
 from unspool.cli.inspect import inspect
 from unspool.cli.parse import parse
@@ -19,6 +20,14 @@ from unspool.parsing import machine
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (parse, trace, inspect, formats, serve):
     app.command()(command)
+
+
+def _build_failure() -> str:
+    """Why compiling failed, as the build has noted it; "" if it did not."""
+    note = Path(machine.__file__).parents[1] / "build-failure.txt"
+    return (
+        f"unspool runs as plain Python, since compiling it failed: {note.read_text('utf-8')}" if note.exists() else ""
+    )
 
 
 def _print_version(asked: bool) -> None:
@@ -44,4 +53,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale, as JSON must be
     with clean_failures():
+        if failure := _build_failure():
+            tell(f"warning: {failure}")
         app(arguments, prog_name="unspool")

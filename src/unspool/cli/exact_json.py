@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 # Legal in JSON as they are, but terminals obey them, `splitlines` breaks at them, or UTF-8 has no bytes for them.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -25,8 +27,31 @@ loads = json.JSONDecoder(parse_float=_float).decode
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
+def loads_plainly(text: str) -> Any:
+    """With ordinary floats, at twice the speed."""
+    try:
+        return msgspec.json.decode(text)
+    except ValueError:  # it refuses the NaN and the half surrogates that Python programs write
+        return json.loads(text)
+
+
 def dumps(value: Any) -> str:
-    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", _dumps(value))
+    return printable(_dumps(value))
+
+
+def dumps_plainly(value: Any) -> str:
+    """For a value that holds no float, at three times the speed."""
+    try:
+        return printable(msgspec.json.format(msgspec.json.encode(value), indent=0).decode())
+    except UnicodeError:
+        return dumps(value)
+
+
+def printable(text: str) -> str:
+    """JSON text with escapes for the characters that are unsafe."""
+    if text.isascii() and "\x7f" not in text:
+        return text
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _dumps(value: Any) -> str:
@@ -34,7 +59,9 @@ def _dumps(value: Any) -> str:
         return value.text
     try:
         return _encode(value)
-    except TypeError:  # there are digits somewhere inside
+    except TypeError:  # somewhere inside are digits, or one of Parquet's types, such as a date
+        if not isinstance(value, list | dict):
+            return _encode(str(value))
         if isinstance(value, list):
             return "[" + ", ".join(map(_dumps, value)) + "]"
         return "{" + ", ".join(f"{_encode(key)}: {_dumps(item)}" for key, item in value.items()) + "}"

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -20,10 +20,26 @@ FileArgument = Annotated[
     typer.Argument(
         metavar="FILE",
         show_default=False,
-        help="JSON Lines; by default, standard input. A record has `token_ids` or `text`, and may have "
-        "`prompt_token_ids` or `prompt`, `tools` and `finish_reason`.",
+        help="JSON Lines, gzip or Parquet; by default, standard input. A record has `token_ids` or `text`, or is as "
+        "vLLM, SGLang, llama.cpp, verl or TRL write it.",
     ),
 ]
+ToolsFile = Annotated[
+    str | None, typer.Option("--tools", metavar="FILE", help="OpenAI tool definitions, for records that have none.")
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--column",
+        metavar="ROLE=NAME",
+        help="The key that holds the output, outputs, prompt, tools or finish_reason. A dot leads into an object.",
+    ),
+]
+DefaultFinishReason = Annotated[
+    Literal["stop", "length", "auto"] | None,
+    typer.Option("--finish-reason", help="For records that state none. auto: length, unless there is an end token."),
+]
+Validate = Annotated[bool, typer.Option("--validate", help="A call that breaks its tool's schema is a problem.")]
 ToolCallParser = Annotated[
     str | None, typer.Option("--tool-call-parser", metavar="FORMAT", help=f"How calls are written: {_CHOICES}")
 ]

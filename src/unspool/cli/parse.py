@@ -1,77 +1,63 @@
-"""`unspool parse`: generations in, messages out, one JSON line each."""
+"""`unspool parse`: rollouts in, messages out, one JSON line each."""
 
-from collections import Counter
-from contextlib import suppress
-from typing import Any
+import gc
+import json
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from unspool.cli.console import counted, tell
-from unspool.cli.options import FileArgument, ModelArgument, ReasoningParser, ToolCallParser, load_model
+from unspool.cli import options
+from unspool.cli.batches import BatchParser, in_batches
+from unspool.cli.console import tell
 from unspool.cli.progress import line_writer
-from unspool.cli.records import Generation, generation_in, open_input, read_record, write_record
-from unspool.cli.splitting import Cut, split
-from unspool.errors import InputError
-from unspool.message import Message
-from unspool.model import Model
+from unspool.cli.records import RecordFile
+from unspool.cli.rollouts import RolloutReader
+from unspool.cli.summary import Summary
+from unspool.cli.workers import in_order
 
 
 def parse(
-    model: ModelArgument,
-    file: FileArgument = "-",
-    tool_call_parser: ToolCallParser = None,
-    reasoning_parser: ReasoningParser = None,
+    model: options.ModelArgument,
+    file: options.FileArgument = "-",
+    tool_call_parser: options.ToolCallParser = None,
+    reasoning_parser: options.ReasoningParser = None,
+    tools: options.ToolsFile = None,
+    column: options.Columns = None,
+    finish_reason: options.DefaultFinishReason = None,
+    validate: options.Validate = False,
+    spans: Annotated[bool, typer.Option("--spans", help="Add which tokens made which field.")] = False,
+    workers: Annotated[int, typer.Option(min=1, max=256, help="How many processes parse. The order is kept.")] = 1,
+    summary: Annotated[
+        bool, typer.Option("--summary", help="End with the clean share, problems and calls, as on a terminal.")
+    ] = False,
+    summary_json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the same there, as JSON.")] = None,
 ) -> None:
-    """Turn logged generations into OpenAI messages.
+    """Turn logged rollouts into OpenAI messages.
 
-    Each record is written back with `message`, `finish_reason` and `problems` added.
+    Each output gets a line: its record, with `message`, `finish_reason` and `problems` added.
 
     A bad record gets `error` and `line` instead; the rest still runs, and the exit status is 1.
     """
-    problems: Counter[str] = Counter()
-    good = bad = 0
-    with open_input(file) as source:
-        loaded = load_model(model, tool_call_parser, reasoning_parser)
-        with line_writer(source) as write:
-            for cut in split(source):
-                record: dict[str, Any] = {}
-                try:
-                    record = read_record(cut.text)
-                    message = _message(loaded, generation_in(record))
-                    write(write_record(record | _result(message)))
-                except InputError as error:
-                    write(_error_line(record, cut, error))
-                    bad += 1
-                else:
-                    problems.update(problem.kind for problem in message.problems)
-                    good += 1
-    tell(_summary(good, bad, problems))
-    raise typer.Exit(1 if bad else 0)
-
-
-def _message(model: Model, generation: Generation) -> Message:
-    stream = model.stream(generation.tools, generation.prompt, hold=None)
-    if isinstance(generation.output, str):
-        stream.feed_text(generation.output)
-    else:
-        stream.feed(generation.output)
-    stream.finish(generation.finish_reason)
-    return stream.message
-
-
-def _result(message: Message) -> dict[str, Any]:
-    problems = [{"kind": each.kind, "raw": each.raw, "detail": each.detail} for each in message.problems]
-    return {"message": message.to_dict(), "finish_reason": message.finish_reason, "problems": problems}
-
-
-def _error_line(record: dict[str, Any], cut: Cut, error: InputError) -> str:
-    report = {"error": str(error), "line": cut.line} | ({"item": cut.item} if cut.item else {})
-    with suppress(InputError):
-        return write_record(record | report)
-    return write_record(report)
-
-
-def _summary(good: int, bad: int, problems: Counter[str]) -> str:
-    kinds = ", ".join(f"{count:,} {kind}" for kind, count in problems.most_common())
-    summary = f"Parsed {counted(good, 'record')}. " + (f"Problems: {kinds}." if kinds else "No problems.")
-    return summary + (f' Could not read {counted(bad, "record")}; see "error" in the output.' if bad else "")
+    total = Summary()
+    with RecordFile(file) as source, ExitStack() as stack:
+        loaded = options.load_model(model, tool_call_parser, reasoning_parser)
+        reader = RolloutReader(loaded.vocabulary.checkpoint, column or (), tools, finish_reason)
+        loaded.stream(reader.tools, validate=validate and bool(tools))  # a fault in --tools is not each record's
+        if summary_json:
+            summary_json.touch()  # to fail now, and not after the last record
+        gc.freeze()  # or the collector would go through the vocabulary again and again
+        stack.callback(gc.unfreeze)
+        write = stack.enter_context(line_writer(source))
+        batches = in_batches(source.records(reader.check), singly=source.live and workers == 1)
+        results = in_order(BatchParser(loaded, reader, validate, spans), batches, workers)
+        for lines, count, part in stack.enter_context(closing(results)):
+            write(lines, count)
+            total.add(part)
+    tell("\n".join([total.headline(), *(total.details() if summary or sys.stderr.isatty() else ())]))
+    facts = total.to_dict()
+    if summary_json:
+        summary_json.write_text(json.dumps(facts, indent=2) + "\n", encoding="utf-8")
+    raise typer.Exit(1 if facts["unreadable"] else 0)

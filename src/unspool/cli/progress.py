@@ -1,41 +1,42 @@
 """Writing lines to standard output while a terminal shows how much of the input has been read."""
 
-import io
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from unspool.cli.records import RecordFile
+
 
 @contextmanager
-def line_writer(source: io.BufferedReader) -> Iterator[Callable[[str], None]]:
-    if source.isatty() or not sys.stderr.isatty():
+def line_writer(source: RecordFile) -> Iterator[Callable[[str, int], None]]:
+    """A function that takes the lines for a number of records."""
+    if source.is_terminal or not sys.stderr.isatty():
         yield _write
         return
 
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
-    columns = ("{task.fields[lines]:,} records", BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    columns = ("{task.fields[records]:,} records", BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
-        size = os.fstat(source.fileno()).st_size if source.seekable() else None
-        task = progress.add_task("", total=size, lines=0)
+        task = progress.add_task("", total=None, records=0)
         shares_screen = sys.stdout.isatty()
-        lines = 0
+        records = 0
 
-        def write(line: str) -> None:
-            nonlocal lines
-            lines += 1
-            progress.update(task, completed=source.tell() if size else 0, lines=lines)
+        def write(lines: str, count: int) -> None:
+            nonlocal records
+            records += count
+            done, total = source.progress()
+            progress.update(task, completed=done, total=total, records=records)
             if shares_screen:
-                progress.console.out(line, highlight=False)
+                progress.console.out(lines, end="", highlight=False)
             else:
-                _write(line)
+                _write(lines, count)
 
         yield write
 
 
-def _write(line: str) -> None:
+def _write(lines: str, count: int) -> None:
     """Flushed, so that a program at the other end of two pipes gets each answer before it sends more."""
-    sys.stdout.write(line + "\n")
+    sys.stdout.write(lines)
     sys.stdout.flush()

@@ -1,100 +1,153 @@
-"""The input of `parse` and `trace`: one generation per record."""
+"""A file as a row of records: JSON in its several layouts, gzipped or not, or Parquet."""
 
+import gzip
 import io
 import json
+import os
 import sys
-from dataclasses import dataclass
-from typing import Any, cast
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from itertools import islice
+from typing import Any, NamedTuple, Self, cast
 
 from unspool.cli import exact_json
 from unspool.cli.console import tell
-from unspool.cli.splitting import UNDECODABLE
+from unspool.cli.splitting import UNDECODABLE, split
 from unspool.errors import InputError
 
-_FINISH_REASONS = {None: "stop", "stop": "stop", "tool_calls": "stop", "length": "length"}
+# If none of this many records at its start can be read, the file is at fault and not they.
+_PATIENCE = 1000
+_OTHER_FILES = {
+    b"PK\x03\x04": "a zip archive, as torch.save, NumPy and spreadsheets write",
+    b"\x80\x04\x95": "a pickle",
+    b"\x80\x05\x95": "a pickle",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh9": "compressed with bzip2",
+    b"ARROW1": "an Arrow file",
+    b"\xff\xff\xff\xff": "an Arrow stream",
+    b"version https://git-lfs": "a Git LFS pointer",
+}
 
 
-@dataclass(frozen=True)
-class Generation:
-    """`output` and `prompt` are each token ids or text."""
+class NotARecord(InputError):
+    """A fault that a whole file may have, unlike a wrong value in one field. `hint` is for the file."""
 
-    output: list[int] | str
-    prompt: list[int] | str
-    tools: Any
-    finish_reason: str
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.hint = hint
 
 
-def open_input(file: str) -> io.BufferedReader:
-    if file == "-":
+class Record(NamedTuple):
+    """JSON text that is yet to be read, or a row. It is at `line` and, in an array, the `item`-th; both from 1."""
+
+    source: str | dict[str, Any]
+    line: int
+    item: int | None = None
+
+    def read(self, loads: Callable[[str], Any] = exact_json.loads_plainly) -> dict[str, Any]:
+        text = self.source
+        if not isinstance(text, str):
+            return text
+        if not text:
+            raise InputError("the array has no closing ]; the file may have been cut short")
+        if UNDECODABLE in text:
+            raise NotARecord("the record has bytes that are not text; save the file as UTF-8")
+        try:
+            fields = loads(text)
+        except json.JSONDecodeError as error:
+            cause = error.msg.removesuffix(" at")
+            raise NotARecord(f"not valid JSON: {cause} at character {error.pos + 1} of the record") from None
+        except ValueError:
+            raise InputError(f"a number has over {sys.get_int_max_str_digits()} digits; write it as a string") from None
+        except RecursionError:
+            raise InputError("the record is nested too deeply") from None
+        if isinstance(fields, list) and fields and all(isinstance(each, dict) for each in fields):
+            return {"outputs": fields}  # SGLang and llama.cpp answer so for several samples
+        if not isinstance(fields, dict):
+            raise NotARecord(f'a record must be an object such as {{"token_ids": [1, 2]}}, not {text[:40]}')
+        return fields
+
+
+class RecordFile(AbstractContextManager["RecordFile"]):
+    """A file, or standard input for `-`. It is `live` if whoever writes it may be waiting for each answer."""
+
+    def __init__(self, name: str) -> None:
+        self.name = "standard input" if name == "-" else name
+        self._file = _open(name)
+        self._rows: tuple[int, int] | None = None
+        self.live = not self._file.seekable()
+        self.is_terminal = self._file.isatty()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._file.close()
+
+    def progress(self) -> tuple[int, int | None]:
+        """How much has been read, of how much if that is known."""
+        return self._rows or ((0, None) if self.live else (self._file.tell(), os.fstat(self._file.fileno()).st_size))
+
+    def records(self, check: Callable[[Record], object]) -> Iterator[Record]:
+        """Raises one error for the file if `check` finds that none of its first records is one."""
+        one_at_a_time = self.live and self._file.peek().count(b"\n") == 1
+        records, first = self._records(), []
+        faults: list[str] = []
+        for record in islice(records, 0 if one_at_a_time else _PATIENCE):
+            first.append(record)
+            try:
+                check(record)
+            except NotARecord as error:
+                faults.append(f"Line {record.line}: {error}{error.hint}")
+                continue
+            except InputError:
+                pass
+            break
+        if len(faults) == len(first) > 1:
+            raise InputError(f"Cannot read {self.name} as records of JSON or Parquet. {faults[0]}")
+        yield from first
+        yield from records
+
+    def _records(self) -> Iterator[Record]:
+        source = self._file
+        try:
+            if source.peek().startswith(b"\x1f\x8b"):
+                source = cast(io.BufferedReader, gzip.GzipFile(fileobj=source))
+            start = source.peek(64)
+            for magic, kind in _OTHER_FILES.items():
+                if start.startswith(magic):
+                    raise InputError(f"Cannot read {self.name}: it is {kind}. Give JSON Lines, gzip or Parquet.")
+            yield from self._parquet(source) if start.startswith(b"PAR1") else (Record(*cut) for cut in split(source))
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise InputError(f"Cannot read the rest of {self.name}: the gzip data is damaged ({error}).") from None
+
+    def _parquet(self, source: io.BufferedReader) -> Iterator[Record]:
+        try:
+            from pyarrow import ArrowException, parquet
+        except ModuleNotFoundError:
+            raise InputError(f"Reading {self.name} needs pyarrow: pip install '.[parquet]' in a clone.") from None
+        if self.live or source is not self._file:
+            raise InputError("Parquet is read from its end, so give the file itself, and not a pipe or gzip.")
+        try:
+            table = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+            rows = (row for batch in table.iter_batches(256, use_threads=False) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                self._rows = number, table.metadata.num_rows
+                yield Record(row, number)
+        except (ArrowException, OSError, ValueError) as error:
+            raise InputError(f"Cannot read {self.name} as Parquet: {' '.join(str(error).split())}") from None
+
+
+def _open(name: str) -> io.BufferedReader:
+    if name == "-":
         if sys.stdin is None:
             raise InputError("Standard input is closed. Give a FILE.")
         if sys.stdin.isatty():
             tell('Type one record a line, such as {"text": "Hello"}, and end with Ctrl-D. Or give a FILE.')
         return cast(io.BufferedReader, sys.stdin.buffer)
     try:
-        return open(file, "rb")
+        return io.BufferedReader(io.FileIO(name), 1 << 16)
     except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}") from None
-
-
-def read_record(text: str) -> dict[str, Any]:
-    if not text:
-        raise InputError("the array has no closing ]; the file may have been cut short")
-    if UNDECODABLE in text:
-        raise InputError("the record has bytes that are not text; save the file as UTF-8")
-    try:
-        record = exact_json.loads(text)
-    except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at")
-        raise InputError(f"not valid JSON: {cause} at character {error.pos + 1} of the record") from None
-    except ValueError:
-        raise InputError(f"a number has over {sys.get_int_max_str_digits()} digits; write it as a string") from None
-    except RecursionError:
-        raise _too_deep() from None
-    if not isinstance(record, dict):
-        raise InputError(f'a record must be an object such as {{"token_ids": [1, 2]}}, not {_brief(record)}')
-    return record
-
-
-def write_record(record: Any) -> str:
-    try:
-        return exact_json.dumps(record)
-    except RecursionError:
-        raise _too_deep() from None
-
-
-def generation_in(record: dict[str, Any]) -> Generation:
-    output = _ids_or_text(record, "token_ids", "text")
-    if output is None:
-        raise InputError("the record has neither token_ids nor text")
-    reason = record.get("finish_reason")
-    if not isinstance(reason, str | None) or reason not in _FINISH_REASONS:
-        raise InputError(f'finish_reason must be "stop", "length" or "tool_calls", not {_brief(reason)}')
-    prompt = _ids_or_text(record, "prompt_token_ids", "prompt")
-    tools = json.loads(write_record(record.get("tools")))  # a schema's numbers must be plain ones
-    return Generation(output, prompt or [], tools, _FINISH_REASONS[reason])
-
-
-def _ids_or_text(record: dict[str, Any], ids_key: str, text_key: str) -> list[int] | str | None:
-    """Ids say more than text, so they are used where there are both. Null is the same as absent."""
-    ids, text = record.get(ids_key), record.get(text_key)
-    if ids is not None:
-        if not isinstance(ids, list):
-            raise InputError(f"{ids_key} must be a list of token ids, not {_brief(ids)}")
-        for index, token in enumerate(ids):
-            if type(token) is not int or token < 0:
-                raise InputError(f"{ids_key}[{index}] must be an integer, 0 or more, not {_brief(token)}")
-        if ids or text is None:
-            return ids
-    if not isinstance(text, str | None):
-        raise InputError(f"{text_key} must be a string, not {_brief(text)}; token ids go in {ids_key}")
-    return text
-
-
-def _brief(value: Any) -> str:
-    text = write_record(value)
-    return text if len(text) <= 40 else text[:37] + "..."
-
-
-def _too_deep() -> InputError:
-    return InputError("the record is nested too deeply")
+        raise InputError(f"Cannot read {name}: {error.strerror}") from None

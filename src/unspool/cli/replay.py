@@ -1,15 +1,14 @@
 """Feeding a generation one token at a time, to learn where each token went and when."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from unspool.cli.records import Generation
+from unspool.cli.rollouts import Rollout
 from unspool.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning
 from unspool.message import Message
 from unspool.model import Model
 from unspool.parsing.fields import Segment
+from unspool.stream.spans import tokens_at
 
 
 @dataclass(frozen=True)
@@ -26,16 +25,16 @@ class Replay:
     broken_off: list[str]
 
 
-def replay(model: Model, generation: Generation) -> Replay:
-    stream = model.stream(generation.tools, generation.prompt)
+def replay(model: Model, rollout: Rollout, validate: bool) -> Replay:
+    stream = model.stream(rollout.tools, rollout.prompt, validate=validate)
     # A message counts in tokens and in characters, and only the machine knows how the two line up.
     machine = stream._pipeline._machine
     feeds: list[list[Event]] = []
     offsets = [0]  # token i made the characters from offsets[i] to offsets[i + 1]
-    for token in generation.output:
+    for token in rollout.output:
         feeds.append(stream.feed_text(token, tokens=1) if isinstance(token, str) else stream.feed(token))
         offsets.append(machine.scanner.length)
-    feeds.append(stream.finish(generation.finish_reason))
+    feeds.append(stream.finish(rollout.finish_reason))
     message = stream.message
 
     held = _held_in_calls(message, feeds)
@@ -45,20 +44,13 @@ def replay(model: Model, generation: Generation) -> Replay:
         held |= _held_in_text(segments, offsets, list(accumulate(lengths)))
     # Special tokens that decode to nothing have no text to hold.
     special = model.vocabulary.special_ids
-    held = {index for index in held if generation.output[index] not in special or offsets[index] < offsets[index + 1]}
+    held = {index for index in held if rollout.output[index] not in special or offsets[index] < offsets[index + 1]}
 
-    places = [_tokens_at(offsets, problem.offset, problem.offset + len(problem.raw)) for problem in message.problems]
+    places = [each.tokens or tokens_at(offsets, each.offset, each.offset + len(each.raw)) for each in message.problems]
     events = [event for feed in feeds for event in feed]
     names = [event.name for event in events if isinstance(event, CallStart)]
     broken_off = [names[event.index] for event in events if isinstance(event, CallEnd) and not event.complete]
     return Replay(message, held, places, broken_off)
-
-
-def _tokens_at(offsets: Sequence[int], start: int, end: int) -> range:
-    """The tokens that made these characters, with the first bytes of the first one. Never empty, if there are any."""
-    count = len(offsets) - 1
-    first = min(bisect_left(offsets, start), bisect_right(offsets, start) - 1, count - 1)
-    return range(max(first, 0), min(max(bisect_left(offsets, end), first + 1), count))
 
 
 def _held_in_text(segments: list[Segment], offsets: list[int], sent: list[int]) -> set[int]:
@@ -66,7 +58,7 @@ def _held_in_text(segments: list[Segment], offsets: list[int], sent: list[int]) 
     held = set()
     before = 0
     for segment in segments:
-        for index in _tokens_at(offsets, segment.start, segment.end):
+        for index in tokens_at(offsets, segment.start, segment.end):
             end = min(max(offsets[index + 1], offsets[index] + 1), segment.end)
             if sent[index] < before + end - segment.start:
                 held.add(index)

@@ -2,19 +2,23 @@
 
 import typer
 
+from unspool.cli import options
 from unspool.cli.console import counted, visible
-from unspool.cli.options import FileArgument, ModelArgument, ReasoningParser, ToolCallParser, load_model
-from unspool.cli.records import generation_in, open_input, read_record
+from unspool.cli.records import RecordFile
 from unspool.cli.replay import replay
-from unspool.cli.splitting import split
+from unspool.cli.rollouts import RolloutReader
 from unspool.errors import InputError
 
 
 def trace(
-    model: ModelArgument,
-    file: FileArgument = "-",
-    tool_call_parser: ToolCallParser = None,
-    reasoning_parser: ReasoningParser = None,
+    model: options.ModelArgument,
+    file: options.FileArgument = "-",
+    tool_call_parser: options.ToolCallParser = None,
+    reasoning_parser: options.ReasoningParser = None,
+    tools: options.ToolsFile = None,
+    column: options.Columns = None,
+    finish_reason: options.DefaultFinishReason = None,
+    validate: options.Validate = False,
 ) -> None:
     """Show generations token by token: the field that each went to, what was held, and what went wrong."""
     from rich.console import Console
@@ -23,21 +27,21 @@ def trace(
 
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     status = 0
-    with open_input(file) as source:
-        loaded = load_model(model, tool_call_parser, reasoning_parser)
+    with RecordFile(file) as source:
+        loaded = options.load_model(model, tool_call_parser, reasoning_parser)
+        reader = RolloutReader(loaded.vocabulary.checkpoint, column or (), tools, finish_reason)
         console.print(LEGEND, style="dim")
-        for cut in split(source):
-            place = f"\nline {cut.line}" + (f", item {cut.item}" if cut.item else "")
+        for record in source.records(reader.check):
+            place = f"\nline {record.line}" + (f", item {record.item}" if record.item else "")
             try:
-                generation = generation_in(read_record(cut.text))
-                replayed = replay(loaded, generation)
-            except InputError as error:
+                replays = [(each, replay(loaded, each, validate)) for each in reader.rollouts(record.read())]
+            except (InputError, RecursionError) as error:
                 console.print(f"{place}: error: {visible(str(error))}", style="bold red")
                 status = 1
                 continue
-            output = generation.output
-            size = counted(len(output), "character" if isinstance(output, str) else "token")
-            console.print(f"{place}: {size}", style="bold")
-            for row in draw(replayed, output, loaded.vocabulary, console.width):
-                console.print(row)
+            for index, (rollout, replayed) in enumerate(replays):
+                size = counted(len(rollout.output), "character" if isinstance(rollout.output, str) else "token")
+                console.print(f"{place}{f', output {index}' if rollout.own else ''}: {size}", style="bold")
+                for row in draw(replayed, rollout.output, loaded.vocabulary, console.width):
+                    console.print(row)
     raise typer.Exit(status)
