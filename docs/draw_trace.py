@@ -1,4 +1,4 @@
-"""Redraws trace.svg from what `unspool trace` prints for the example file."""
+"""Redraws trace.svg from what `unspool trace` prints for three of the example rollouts."""
 
 import io
 import os
@@ -23,11 +23,14 @@ COLOURS = [
     (86, 212, 221),
 ]
 THEME = TerminalTheme((13, 17, 23), (230, 237, 243), [*COLOURS, (230, 237, 243)])
-ARGUMENTS = ["trace", "HuggingFaceTB/SmolLM2-135M-Instruct", DOCS.parent / "examples" / "generations.jsonl"]
-ARGUMENTS += ["--tool-call-parser", "hermes", "--reasoning-parser", "think"]
+ARGUMENTS = ["trace", "ibm-granite/granite-4.0-350m"]
+ROLLOUTS = (DOCS.parent / "examples" / "rollouts.jsonl").read_text("utf-8").splitlines(keepends=True)
+SHOWN = "".join(ROLLOUTS[index] for index in (33, 29, 11))
 
 terminal = {**os.environ, "FORCE_COLOR": "1", "NO_COLOR": "", "TERM": "xterm", "COLUMNS": str(WIDTH)}
-output = subprocess.check_output([sys.executable, "-m", "unspool", *ARGUMENTS], env=terminal, encoding="utf-8")
+output = subprocess.check_output(
+    [sys.executable, "-m", "unspool", *ARGUMENTS], input=SHOWN, env=terminal, encoding="utf-8"
+)
 console = Console(record=True, width=WIDTH, file=io.StringIO())
 console.print(Text.from_ansi(output.rstrip() + "\n "))
 svg = console.export_svg(title="unspool trace", theme=THEME, unique_id="trace")

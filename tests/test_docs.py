@@ -10,14 +10,24 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
+def python_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL))
+
+
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/library.md", "docs/custom-formats.md", "docs/tokenizers.md", "docs/integrations/streamers.md"],
+    ["docs/library.md", "docs/custom-formats.md", "docs/tokenizers.md", "docs/integrations/streamers.md"],
 )
 def test_the_examples_hold(page):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL))
+    code = python_in(page)
     assert "assert " in code
     exec(code, {})
+
+
+def test_the_readme_prints_what_the_model_did(capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    exec(python_in("README.md"), {})
+    assert 'model: now({}), weather({"city": "São Paulo", "unit": "F"})\n' in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

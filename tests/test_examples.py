@@ -6,20 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cli import HERMES, calls_in, run
+from tests.support.cli import calls_in, run
 from tests.support.needs import need
-from tests.support.vocabularies import SMOLLM
+from tests.support.vocabularies import GRANITE
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def test_the_example_file():
-    result = run("parse", SMOLLM, EXAMPLES / "generations.jsonl", *HERMES)
-    answer, two_calls, cut = map(json.loads, result.out.splitlines())
-    assert answer["message"] == {"role": "assistant", "content": "Good morning! 🌞", "reasoning_content": "A greeting."}
-    assert calls_in(two_calls) == [("weather", {"city": "Oslo"}), ("notify", {"text": "Skis 🎿"})]
-    assert (cut["message"], cut["finish_reason"]) == ({"role": "assistant", "content": "One moment."}, "length")
-    assert (result.status, result.err) == (0, "Parsed 3 records. Problems: 1 truncated.\n")
+    result = run("parse", GRANITE, EXAMPLES / "rollouts.jsonl")
+    parsed = [json.loads(line) for line in result.out.splitlines()]
+    assert (result.status, len(parsed)) == (0, 100)
+    assert calls_in(parsed[29]) == [("now", {}), ("weather", {"city": "São Paulo", "unit": "F"})]
+    assert parsed[30]["message"] == {"role": "assistant", "content": "Need a city to check the weather for."}
 
 
 @pytest.mark.slow
@@ -35,13 +34,7 @@ def test_the_openai_client_gets_what_a_real_model_generated():
         encoding="utf-8",
         check=True,
     )
-    free, end = json.JSONDecoder().raw_decode(done.stdout)
-    steered = json.loads(done.stdout[end:])
-
-    assert free["message"] == {"role": "assistant", "content": "The capital of France is Paris."}
-    assert free["finish_reason"] == "stop"
-    assert steered["message"]["reasoning_content"] == "Check the weather ⛅ first, then tell Ada."
-    assert not steered["message"].get("content")
-    assert calls_in(steered) == [("weather", {"city": "Tromsø 🇳🇴"}), ("notify", {"text": "Bring skis 🎿"})]
-    assert len({call["id"] for call in steered["message"]["tool_calls"]}) == 2
-    assert steered["finish_reason"] == "tool_calls"
+    answer, end = json.JSONDecoder().raw_decode(done.stdout)
+    call = json.loads(done.stdout[end:])
+    assert ("Paris" in answer["message"]["content"], answer["finish_reason"]) == (True, "stop")
+    assert (calls_in(call), call["finish_reason"]) == ([("weather", {"city": "Oslo"})], "tool_calls")

@@ -13,6 +13,7 @@ from tests.support.chat_model import WEATHER, WEATHER_CALL, encode, write_chat_m
 from tests.support.gguf_models import MINILM, SMOLLM, checkpoint_folder, minilm_gguf, smollm_gguf
 from tests.support.needs import lacking, need
 from tests.support.serving import fetch, free_port, metric, running, wait_for
+from tests.support.vocabularies import GRANITE
 
 pytestmark = pytest.mark.slow
 
@@ -116,6 +117,24 @@ def test_a_tool_loop_with_reasoning(client, stream):
     turns = f"<think>\nAsk.\n</think>\n\n{WEATHER_CALL}<|im_end|>\n"
     turns += "<|im_start|>tool\nSnow<|im_end|>\n<|im_start|>assistant\n"
     assert second.usage.prompt_tokens == first.usage.prompt_tokens + len(encode(turns))
+
+
+def test_granite_makes_a_call_by_itself_and_reads_the_result():
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    options = {"tools": [WEATHER], "temperature": 0, "max_tokens": 40}
+    with serve("transformers", GRANITE, None) as client:
+        choice = chat(client, True, messages, **options).choices[0]
+        (call,) = choice.message.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
+        assert (choice.finish_reason, choice.message.content or "") == ("tool_calls", "")
+        called = {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": "weather", "arguments": call.function.arguments},
+        }
+        messages += [{"role": "assistant", "tool_calls": [called]}]
+        messages += [{"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}]
+        assert "17" in chat(client, False, messages, **options).choices[0].message.content
 
 
 def test_a_named_function(client):
