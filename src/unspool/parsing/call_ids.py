@@ -37,7 +37,7 @@ class CallIds:
 
     def _make(self, name: str) -> str:
         parts: list[Any] = _parts(self._form)
-        made = parts[0]
+        made: str = parts[0]
         for index in range(1, len(parts), 3):
             hole, count, text = parts[index], parts[index + 1], parts[index + 2]
             if count:
