@@ -1,9 +1,12 @@
 """Compiles the per-token modules with mypyc. If any part of that fails, the same source is installed as it is."""
 
+import ast
 import os
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -13,17 +16,21 @@ PER_TOKEN_MODULES = [
     "decoding/decoder.py",
     "decoding/filters.py",
     "decoding/ids.py",
-    "decoding/table.py",
-    "decoding/utf8.py",
+    "formats/call_ids.py",
     "parsing/**/*.py",
     "stream/*.py",
-    "openai/backend.py",
+    "serving/backend.py",
+    "serving/choices.py",
+    "serving/sse.py",
     "openai/chat.py",
-    "openai/chunks.py",
     "openai/completions.py",
-    "openai/options.py",
-    "openai/steps.py",
+    "openai/envelope.py",
+    "openai/request.py",
 ]
+# These get -O2. The readers' generators make so much C that it would double their time, for a few per cent.
+HOT_MODULES = "decoder ids characters cursor text stops router builder machine sink generation roles sse choices chat"
+HOT_SUFFIXES = tuple(f"___{name}.c" for name in HOT_MODULES.split())
+HOT_UNIT = Path("build/hot.c")
 # pip hides a build's output, so the reason for a failure goes into the package, for the command line to tell.
 FAILURE_NOTE = "unspool/build-failure.txt"
 
@@ -34,17 +41,52 @@ def extensions() -> list[Extension]:
     found = [path for pattern in PER_TOKEN_MODULES for path in sorted(Path("src/unspool").glob(pattern))]
     paths = [path.as_posix() for path in found if path.name != "__init__.py"]
     options = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent", "--no-site-packages"]
-    # A C file for each module can be compiled side by side, and -O2 takes half as long again for a few per cent.
+    signatures, unchecked = Path("src/unspool/signatures.py"), Path("build/signatures.py")
+    unchecked.parent.mkdir(exist_ok=True)
+    unchecked.write_text(signatures.read_text("utf-8").replace('Annotated[T, "checked"]', "T | Any"), "utf-8")
+    options += ["--shadow-file", signatures.as_posix(), unchecked.as_posix()]
+    # With a C file for each module, they can be compiled side by side.
     modules: list[Extension] = mypycify(
         [*options, *paths], group_name="unspool._compiled", multi_file=True, opt_level="1", debug_level="0"
     )
+    for path in paths:
+        add_docstrings(Path(path))
+    modules[0].sources = with_hot_unit(modules[0].sources)
     for module in modules:
         module.include_dirs.append("build/unspool")
         if sys.platform != "win32":
             # A newer compiler's warning must not cost the speed. Hidden functions are called directly.
             flags = [flag for flag in module.extra_compile_args if flag != "-Werror"]
-            module.extra_compile_args = [*flags, "-fvisibility=hidden", "-g0"]
+            module.extra_compile_args = [*flags, "-fvisibility=hidden", "-fno-plt", "-g0"]
     return modules
+
+
+def with_hot_unit(sources: list[str]) -> list[str]:
+    """The C files, with those that every token passes through and mypyc's runtime as one, so that calls are inlined."""
+    hot = [source for source in sources if "__native_" not in source or source.endswith(HOT_SUFFIXES)]
+    HOT_UNIT.write_text("".join(f'#include "{Path(source).resolve().as_posix()}"\n' for source in hot), "utf-8")
+    return [HOT_UNIT.as_posix(), *(source for source in sources if source not in hot)]
+
+
+def add_docstrings(source: Path) -> None:
+    """mypyc leaves them out, so `help()` would show nothing. They go into the C that it has written."""
+    target = Path("build", f"__native_{'___'.join(source.with_suffix('').parts[1:])}.c")
+    code = target.read_text("utf-8")
+    for node in ast.parse(source.read_bytes()).body:
+        members = [(f"{node.name}___", each) for each in node.body] if isinstance(node, ast.ClassDef) else []
+        for owner, each in [("", node), *members]:
+            if not isinstance(each, ast.ClassDef | ast.FunctionDef) or not (docstring := ast.get_docstring(each)):
+                continue
+            text = '"' + "".join(f"\\{byte:03o}" for byte in docstring.encode()) + '"'
+            signature = r'PyDoc_STR\("(?:\\.|[^"\\])*"'
+            if isinstance(each, ast.ClassDef):
+                place = rf"(___{each.name}_template_ = \{{[^}}]*?{signature})"
+            elif any(getattr(decorator, "id", "") == "property" for decorator in each.decorator_list):
+                place = rf"(\(getter\)\w+___{owner[:-3]}_get_{each.name},\s*NULL, )NULL"
+            else:
+                place = rf"(\)CPyPy_\w+?___{owner}{each.name},[^}}]*?{signature})"
+            code = re.sub(place, lambda found, text=text: f"{found[1]} {text}", code, count=1)
+    target.write_text(code, "utf-8")
 
 
 class AllOrNothing(build_ext):
@@ -76,10 +118,14 @@ class AllOrNothing(build_ext):
     def build_extensions(self) -> None:
         compile_in_turn = self.compiler.compile
 
-        def compile_side_by_side(sources: list[str], **options: object) -> list[str]:
-            largest_first = sorted(sources, key=os.path.getsize, reverse=True)
+        def compile_side_by_side(sources: list[str], **options: Any) -> list[str]:
+            def compile_one(source: str) -> str:
+                level = ["-O2"] if Path(source) == HOT_UNIT and sys.platform != "win32" else []
+                return compile_in_turn([source], **options | {"extra_postargs": options["extra_postargs"] + level})[0]
+
+            longest_first = sorted(sources, key=lambda source: (Path(source) != HOT_UNIT, -os.path.getsize(source)))
             with ThreadPoolExecutor(os.cpu_count()) as threads:
-                return list(threads.map(lambda source: compile_in_turn([source], **options)[0], largest_first))
+                return list(threads.map(compile_one, longest_first))
 
         self.compiler.compile = compile_side_by_side
         self.parallel = os.cpu_count()

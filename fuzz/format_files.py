@@ -14,7 +14,6 @@ with atheris.instrument_imports(include=["unspool"]):
     from fuzz.outputs import edited_turn
     from tests.support.turns import FORMATS, check_rules, random_turn
     from unspool import Format, FormatError
-    from unspool.formats import files
 
 VALUES = [None, True, 0, 1.5, [], {}, "", " ", "\n", "a", "{", "[", "<a>", "{name}", "{key}", "{id}", "{_}", "{index}"]
 READERS = ["json-object", "header-json", "tagged", "nested-xml", "pythonic", "brace", "none"]
@@ -44,7 +43,7 @@ def check_one(raw):
     data = atheris.FuzzedDataProvider(raw)
     original = data.PickValueInList(list(FORMATS.values()))
     try:
-        format = files.from_json(edited_file(data, original))
+        format = Format.from_json(edited_file(data, original))
     except FormatError:
         return
     assert Format.from_json(format.to_json().encode()) == format

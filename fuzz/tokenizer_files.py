@@ -19,9 +19,9 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["unspool"]):
-    import unspool.decoding.files.detect  # noqa: F401  (imported late otherwise, and so not instrumented)
+    import unspool.decoding.loaders.detect  # noqa: F401  (imported late otherwise, and so not instrumented)
     from unspool.decoding import load_vocabulary
-    from unspool.decoding.files.configs import CONFIG_READERS, TEMPLATE_FILE
+    from unspool.decoding.loaders.configs import CONFIG_READERS, TEMPLATE_FILE
     from unspool.errors import UnspoolError
 
 # An input is a byte that picks the config file's name, the tokenizer file, SEPARATOR and the config file.

@@ -16,7 +16,13 @@ def python_in(page):
 
 @pytest.mark.parametrize(
     "page",
-    ["docs/library.md", "docs/custom-formats.md", "docs/tokenizers.md", "docs/integrations/streamers.md"],
+    [
+        "docs/architecture.md",
+        "docs/library.md",
+        "docs/custom-formats.md",
+        "docs/tokenizers.md",
+        "docs/integrations/streamers.md",
+    ],
 )
 def test_the_examples_hold(page):
     code = python_in(page)

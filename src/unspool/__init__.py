@@ -63,21 +63,8 @@ __all__ = [
     "templates",
 ]
 
-_SUBPACKAGES = ("formats", "openai", "streamers", "templates")
-_NAMES = {
-    "decoding": ("Decoder", "Vocabulary", "load_vocabulary"),
-    "errors": (
-        *("FormatError", "InputError", "LoadError", "RequestError"),
-        *("TemplateError", "UnspoolError", "UnspoolWarning"),
-    ),
-    "events": ("CallArguments", "CallEnd", "CallStart", "Content", "Event", "Reasoning"),
-    "formats": ("Format", "get_format"),
-    "message": ("Message", "Problem", "Span", "ToolCall"),
-    "model": ("Model", "load"),
-    "parsing": ("MessageParser", "parse"),
-    "stream": ("Stream",),
-    "templates": ("derive_format",),
-}
+# The lightest first, since each is imported in turn until one has the name.
+_HOMES = ("errors", "events", "message", "formats", "decoding", "parsing", "stream", "model", "templates")
 
 
 def __dir__() -> list[str]:
@@ -87,10 +74,10 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in _SUBPACKAGES:
+        if name in ("formats", "openai", "streamers", "templates"):
             return import_module(f"unspool.{name}")
-        for module, names in _NAMES.items():
-            if name in names:
-                globals()[name] = value = getattr(import_module(f"unspool.{module}"), name)
+        for home in _HOMES if name in __all__ else ():
+            if value := getattr(import_module(f"unspool.{home}"), name, None):
+                globals()[name] = value
                 return value
         raise AttributeError(f"module 'unspool' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The caller's mistakes. Nothing that a model writes raises; that becomes a `Problem`."""
+"""The mistakes of a caller or a backend. Nothing that a model writes raises; that becomes a `Problem`."""
 
 
 class UnspoolError(Exception):
@@ -15,6 +15,14 @@ class RequestError(InputError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class BackendError(UnspoolError):
+    """The backend failed, or its output ended too soon. `status` is the HTTP status that fits."""
+
+    def __init__(self, message: str, status: int = 502) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class LoadError(UnspoolError):

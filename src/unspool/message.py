@@ -3,8 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from unspool.events import Content, Reasoning
+
 FinishReason = Literal["stop", "length", "tool_calls"]
 ProblemKind = Literal["truncated", "malformed", "repaired", "unknown_tool", "stray", "invalid"]
+Phase = Literal["content", "reasoning", "call"]
 SpanField = Literal["reasoning", "content", "tool_call", "problem", "marker"]
 
 
@@ -64,6 +67,26 @@ class Message:
     problems: list[Problem] = field(default_factory=list)
     stop_string: str | None = None
     spans: list[Span] = field(default_factory=list)
+    # Each part's field, and where in that it starts.
+    order: list[tuple[SpanField, int]] = field(default_factory=list, repr=False, compare=False)
+
+    @property
+    def parts(self) -> list[Reasoning | Content | ToolCall]:
+        """The reasoning, content and calls in the order written. A marker ends a part."""
+        order = self.order or [
+            ("reasoning", 0),
+            ("content", 0),
+            *(("tool_call", i) for i in range(len(self.tool_calls))),
+        ]
+        parts: list[Reasoning | Content | ToolCall] = []
+        ends: dict[str, int] = {}
+        for name, start in reversed(order):
+            if name == "tool_call":
+                parts += self.tool_calls[start : start + 1]
+            elif text := getattr(self, name)[start : ends.get(name)]:
+                parts.append(Content(text) if name == "content" else Reasoning(text))
+            ends[name] = start
+        return parts[::-1]
 
     def to_dict(self) -> dict[str, Any]:
         """The OpenAI assistant message. As at OpenAI, `content` is null where there are only calls."""

@@ -1,32 +1,34 @@
 """A vocabulary and a format: all that it takes to read a model's output."""
 
 import warnings
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unspool.decoding import Vocabulary, load_vocabulary
+from unspool.decoding.ids import as_ids
 from unspool.errors import InputError, UnspoolWarning
 from unspool.formats import Format
 from unspool.message import Message
-from unspool.parsing.tools import Tools
-from unspool.stream import Stream
-from unspool.stream.plan import Plan
-
-ToolDefinitions = Sequence[Mapping[str, Any]] | None
+from unspool.parsing.options import Options, as_format, is_truncated
+from unspool.parsing.sink import EventSink, Sink
+from unspool.signatures import Ids, Prompt, Stop, ToolDefinitions
+from unspool.stream.generation import Generation
+from unspool.stream.roles import TokenRoles
+from unspool.stream.stream import Stream
 
 
 class Model:
     """Get one from `load`. It is immutable: share it between threads, or pickle it for other processes."""
 
     def __init__(self, vocabulary: Vocabulary, format: Format, format_source: str = "caller") -> None:
-        self._vocabulary = vocabulary
-        self._format = format
+        if not isinstance(vocabulary, Vocabulary):
+            raise InputError(f"vocabulary must be what load_vocabulary returns, not {type(vocabulary).__name__}")
+        self._format = as_format(format)
         self._format_source = format_source
-        self._plan = Plan(vocabulary, format)
+        self._roles = TokenRoles(vocabulary, format)
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return self._vocabulary
+        return self._roles.vocabulary
 
     @property
     def format(self) -> Format:
@@ -40,8 +42,8 @@ class Model:
     def stream(
         self,
         tools: ToolDefinitions = None,
-        prompt: Any = (),
-        stop: str | Sequence[str] = (),
+        prompt: Prompt = (),
+        stop: Stop = (),
         hold: int | None = 512,
         *,
         validate: bool = False,
@@ -53,53 +55,50 @@ class Model:
         strings end the content. A call is sent whole, unless it runs past `hold` characters; then it streams.
         With `validate`, a call that breaks its tool's schema is a problem. A `seed` makes call ids repeatable.
         """
-        offered = self._offer(Tools(tools, bool(validate)))
-        return Stream(self._plan, offered, prompt, stop, hold, None if seed is None else str(seed))
+        sink = EventSink()
+        return Stream(self.open(sink, Options(tools, prompt, stop, hold, validate, seed)), sink)
 
     def parse(
         self,
-        ids: Any,
+        ids: Ids,
         tools: ToolDefinitions = None,
-        prompt: Any = (),
-        stop: str | Sequence[str] = (),
+        prompt: Prompt = (),
+        stop: Stop = (),
         finish_reason: str | None = "stop",
         *,
         validate: bool = False,
         seed: int | str | None = None,
     ) -> Message:
         """The message in a whole generation."""
-        offered = self._offer(Tools(tools, bool(validate)))
-        stream = Stream(self._plan, offered, prompt, stop, None, None if seed is None else str(seed))
-        stream.feed(ids)
-        stream.finish(finish_reason)
-        return stream.message
+        generation = self.open(Sink(), Options(tools, prompt, stop, None, validate, seed))
+        generation.feed(as_ids(ids))
+        generation.finish(is_truncated(finish_reason))
+        return generation.message()
 
-    def _offer(self, tools: Tools) -> Tools:
-        if tools.known and tools.any() and not self._format.reads_calls:
+    def open(self, sink: Sink, options: Options) -> Generation:
+        """The one way in, for unspool's own layers."""
+        if options.tools.known and options.tools.callable and not self._format.reads_calls:
             warnings.warn(
                 "Tools were offered, but this model has no known format for calls, so any will come out as text. "
                 "Name one with --tool-call-parser, or with load(source, format=get_format(calls=...)).",
                 UnspoolWarning,
                 stacklevel=3,
             )
-        return tools
+        return Generation(self._roles, sink, options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._vocabulary, self._format, self._format_source)
+        return Model, (self.vocabulary, self._format, self._format_source)
 
     def __repr__(self) -> str:
-        return f"<Model of {len(self._vocabulary):,} tokens, format from {self._format_source}>"
+        return f"<Model of {len(self.vocabulary):,} tokens, format from {self._format_source}>"
 
 
-def load(source: Any, format: Format | None = None) -> Model:
+def load(source: object, format: Format | None = None) -> Model:
     """The model at a hub id, a folder, a tokenizer file or a live tokenizer. Without a format, its own is found."""
-    if format is not None and not isinstance(format, Format):
-        raise InputError(f"format must be a Format, such as get_format(calls='hermes'), or None; got {format!r}")
-    vocabulary = source.vocabulary if isinstance(source, Model) else load_vocabulary(source)
     if format is not None:
-        return Model(vocabulary, format)
+        return Model(format=as_format(format), vocabulary=load_vocabulary(source))
 
-    from unspool.templates import find_format
+    from unspool.derivation.search import find_format
 
-    finding = find_format(vocabulary)
+    finding = find_format(vocabulary := load_vocabulary(source))
     return Model(vocabulary, finding.format, finding.source)

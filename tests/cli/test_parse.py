@@ -1,11 +1,13 @@
 import json
 import random
 import sys
+import tracemalloc
 
 import pytest
 
 from tests.support.cli import CALL, HERMES, calls_in, ids_of, json_lines, parse_lines, run
 from tests.support.vocabularies import SMOLLM
+from unspool.cli.records import Record, RecordFile
 
 GOOD = {"text": "fine"}
 
@@ -169,9 +171,27 @@ def test_an_empty_input(nothing):
     assert (result.status, result.out, result.err) == (0, "", "Parsed 0 records. No problems.\n")
 
 
-@pytest.mark.parametrize(
-    "item", ["7,", '"a, b",', "[1, 2],", '{"text": oops},', '{"text": "a",', '{"a": [1},', '{"text": "a']
-)
+@pytest.mark.parametrize("item", ['{"text": oops},', '{"text": "a",', '{"a": [1},', '{"text": "a'])
+def test_an_array_ends_at_broken_json_and_says_so(item):
+    (good, error), result = parse_lines(b"[", b'{"text": "fine"},', item.encode(), b'{"text": "fine"}', b"]")
+    assert (good["text"], error["line"], error["item"], result.status) == ("fine", 3, 2, 1)
+    assert "nothing after it was read" in error["error"]
+
+
+@pytest.mark.parametrize("layout", [("", "\n", ""), ("[", ",", "]")], ids=["lines", "array on one line"])
+def test_memory_does_not_grow_with_the_file(layout, tmp_path):
+    start, between, end = layout
+    record = json.dumps({"text": "word " * 400})
+    (tmp_path / "input").write_text(start + between.join([record] * 5000) + end)
+    tracemalloc.start()
+    with RecordFile(str(tmp_path / "input")) as file:
+        count = sum(each.source == record for each in file.records(Record.read))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (count, peak < 1_000_000) == (5000, True)  # of 10 MB
+
+
+@pytest.mark.parametrize("item", ["7,", '"a, b",', "[1, 2],"])
 def test_a_bad_item_of_an_array_spoils_no_other(item):
     parsed, _ = parse_lines(b"[", b'{"text": "fine"},', item.encode(), b'{"text": "fine"}', b"]")
     assert [record.get("text") for record in parsed] == ["fine", None, "fine"]

@@ -63,10 +63,10 @@ def test_a_file_saved_on_windows_opens(encoding, tmp_path):
     ("old", "new", "cause"),
     [
         ('"version": 1,', "", "version: must be"),
-        ('"version": 1', '"version": 2', "later release"),
+        ('"version": 1', '"version": 3', "later release"),
         ('"noise"', '"noize"', "noize: there is no such field"),
         ('"<muse>"', '""', "reasoning.open: must start with fixed text"),
-        ('"<muse>"', "7", "reasoning.open: Input should be a valid string"),
+        ('"<muse>"', "7", "reasoning.open: must be str, not int"),
         ("<do {name}>", "<do>", r"calls\[0\].head: needs the hole {name}"),
         ("<set {key}>", "<set>", r"calls\[0\].arguments.open: needs the hole {key}"),
         ('"tagged"', '"yaml"', r"calls\[0\].arguments.reader: must be one of json-object"),

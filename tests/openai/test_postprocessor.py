@@ -104,6 +104,19 @@ def test_no_part_of_a_stop_string_is_in_a_response(post):
     assert responses[-1].message.stop_string == "o, t"
 
 
+@pytest.mark.parametrize(
+    ("output", "stop", "text"),
+    [
+        ("Wait...", ".", "Wait"),
+        ("<think>a.b</think>c. d.", ".", "<think>a.b</think>c"),
+        ("a\n\n\nb", "\n\n", "a"),
+        ("a x", "xy", "a x"),
+    ],
+)
+def test_the_text_ends_where_the_stop_string_that_matched_starts(post, output, stop, text):
+    assert "".join(r.text for r in run(post.process(Backend(*steps(encode(output))), stop=stop))) == text
+
+
 def test_a_cut_call_is_no_component(model):
     outputs = steps(encode(WEATHER_CALL)[:-9], reason="length")
     responses = run(Postprocessor(model, hold=0).process(Backend(*outputs)))

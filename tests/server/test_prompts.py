@@ -156,3 +156,23 @@ def test_tools_need_a_format_with_calls(start, chat_folder):
     with start(model=unspool.load(chat_folder, unspool.Format())) as server:
         assert server.post(tools=[WEATHER])[1]["error"]["param"] == "tools"
         assert server.post(tools=[WEATHER], tool_choice="none")[0] == 200
+
+
+@pytest.mark.parametrize("earlier", [[], ["functions.weather:0"], ["functions.weather:4"]])
+def test_a_forced_call_has_the_id_that_its_prompt_gave_it(start, chat_model, earlier):
+    index = int(earlier[0][-1]) + 1 if earlier else 0
+    calls = [{"id": id, "type": "function", "function": {"name": "weather", "arguments": "{}"}} for id in earlier]
+    messages = [{"role": "assistant", "content": "", "tool_calls": calls}, {"role": "user", "content": "Hi"}]
+    with start(model=unspool.Model(chat_model.vocabulary, unspool.get_format("kimi_k2"))) as server:
+        server.say("{}<|tool_call_end|><|tool_calls_section_end|>")
+        (call,) = server.chat(messages=messages, tools=[WEATHER], tool_choice="required").choices[0].message.tool_calls
+        assert call.id == f"functions.weather:{index}"
+        assert decode(server.engine.bodies[-1]["prompt"]).endswith(f"{call.id}<|tool_call_argument_begin|>")
+
+
+def test_the_limit_on_choices_is_the_only_one(start):
+    from unspool.server import Limits
+
+    with start(limits=Limits(choices=256)) as server:
+        server.say("Hi")
+        assert len(server.chat(n=200).choices) == 200

@@ -1,5 +1,6 @@
 """Token ids to messages, on SmolLM2's tokenizer."""
 
+import copy
 import json
 import multiprocessing
 import random
@@ -210,6 +211,80 @@ def test_a_bad_feed_loses_nothing(model):
 def test_offering_tools_to_a_plain_model_warns():
     with pytest.warns(unspool.UnspoolWarning, match="--tool-call-parser"):
         unspool.load(SMOLLM).stream([tool("tide")])
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_the_phase_and_the_parts_follow_the_turn(format):
+    model, encode = any_format_model(format, "special")
+    stream, phases = model.stream(hold=None), {}
+    for token in encode(
+        write_turn(format, "One thought more.", "One answer more.", [("tide", {"port": "One west more"})])
+    ):
+        stream.feed(token)
+        phases[model.vocabulary.decode(token).strip()] = stream.phase
+    stream.finish()
+    assert [phases[word] for word in ("thought", "answer", "west")] == ["reasoning", "content", "call"]
+    thought, answer, call = stream.message.parts[:3]
+    assert (thought, answer) == (unspool.Reasoning("One thought more."), Content("One answer more."))
+    assert stream.message.parts[2:] == [call] == stream.message.tool_calls
+
+
+@pytest.mark.parametrize(
+    ("calls", "text", "phase"),
+    [
+        ("hermes", "", "content"),
+        ("hermes", "<think>", "reasoning"),
+        ("hermes", "<think>\n<tool_call>", "reasoning"),
+        ("hermes", "<think>\n</think>", "content"),
+        ("hermes", "<tool_call>", "call"),
+        ("hermes", CALL, "content"),
+        ("harmony", "<|start|>assistant<|channel|>analysis<|message|>", "reasoning"),
+        ("harmony", "<|start|>assistant to=functions.tide<|channel|>commentary<|message|>", "call"),
+    ],
+)
+def test_the_phase_is_known_at_once_from_the_prompt_or_the_output(calls, text, phase):
+    model, encode = any_format_model(FORMATS[calls], "special")
+    stream = model.stream()
+    stream.feed(encode(text))
+    assert stream.phase == model.stream(prompt=encode(text)).phase == phase
+    assert unspool.MessageParser(model.format, prompt=text).phase == phase
+
+
+def test_parts_keep_the_order_of_messages():
+    said = [("analysis", "First."), ("commentary", "Checking."), ("analysis", "Second."), ("final", "Done.")]
+    text = "<|end|><|start|>assistant".join(f"<|channel|>{channel}<|message|>{words}" for channel, words in said)
+    kinds = [unspool.Reasoning, Content] * 2
+    assert unspool.parse(text, FORMATS["harmony"]).parts == [
+        kind(each[1]) for kind, each in zip(kinds, said, strict=True)
+    ]
+    assert unspool.Message("b", "a").parts == [unspool.Reasoning("a"), Content("b")]
+
+
+def test_a_turn_starts_where_its_format_says():
+    prompt = "User: Why?\n<think>\nabc\n\nAssistant:"
+    template = "{% for m in messages %}{{ m.role | title }}: {{ m.content }}\n\n{% endfor %}"
+    template += "{% if add_generation_prompt %}Assistant:{% if think %} <think>{% endif %}{% endif %}"
+    format = unspool.derive_format(template)
+    assert reply(unspool.parse(" So.", format, prompt=prompt)) == ("", " So.", [])
+    assert reply(unspool.parse("So.", format, prompt=prompt + " <think>")) == ("So.", "", [])
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda model: unspool.Model(model.vocabulary, "hermes"),
+        lambda model: unspool.Model("gpt2", HERMES),
+        lambda model: model.parse([1], finish_reason=numpy.array(["stop", "length"])),
+        lambda model: model.parse([1], tools=numpy.array([1, 2])),
+        lambda model: unspool.openai.ChatStream(model, {}, system_fingerprint=1),
+        lambda model: copy.copy(model.stream()),
+        lambda model: copy.copy(unspool.MessageParser(HERMES)),
+        lambda model: copy.deepcopy(unspool.openai.ChatStream(model, {})),
+    ],
+)
+def test_mistakes_are_our_own_errors(model, mistake):
+    with pytest.raises(unspool.InputError):
+        mistake(model)
 
 
 def test_one_model_serves_many_threads_and_processes(model):

@@ -46,8 +46,15 @@ def test_a_number_too_long_for_python_does_not_raise():
     assert message["tool_calls"] == [{"name": "f", "parameters": {"a": Decimal("9" * 5000)}}]
 
 
+def test_formats_can_be_named_as_for_the_streamers():
+    (message,) = parse_texts(
+        '<think>Hm.</think>So.<tool_call>{"name": "f", "arguments": {}}</tool_call>', ["think", "hermes"]
+    )
+    assert (message["reasoning_content"], message["content"], message["tool_calls"][0]["name"]) == ("Hm.", "So.", "f")
+
+
 def test_mistakes_are_named():
-    with pytest.raises(InputError, match="instances of"):
+    with pytest.raises(InputError, match="an instance of"):
         parse_texts(["a"], [ReasoningParser])
     with pytest.raises(InputError, match='as its "content"'):
         ReasoningParser().parse("a")

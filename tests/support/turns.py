@@ -62,7 +62,16 @@ def reply(message):
 def essence(message):
     """All of a message but its generated ids."""
     calls = [(call.name, call.arguments) for call in message.tool_calls]
-    return message.reasoning, message.content, calls, message.finish_reason, message.problems, message.stop_string
+    parts = [getattr(part, "name", part) for part in message.parts]
+    return (
+        message.reasoning,
+        message.content,
+        calls,
+        message.finish_reason,
+        message.problems,
+        message.stop_string,
+        parts,
+    )
 
 
 def random_cuts(rng, sequence, longest=12):
@@ -109,7 +118,8 @@ def check_events(events, message):
                 texts[type(event)] += event.text
     assert current is None
     assert (texts[unspool.Content], texts[unspool.Reasoning]) == (message.content, message.reasoning)
-    assert calls == message.tool_calls
+    assert calls == message.tool_calls == [part for part in message.parts if isinstance(part, unspool.ToolCall)]
+    assert texts == {kind: "".join(part.text for part in message.parts if type(part) is kind) for kind in texts}
 
 
 def check_rules(rng, text, format, tools, prompt="", finish_reason="stop"):

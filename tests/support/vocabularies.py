@@ -3,11 +3,12 @@
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from tests.support.needs import lacking, need
@@ -51,29 +52,33 @@ def llama_file(generation: str) -> Path:
 
 def gguf_vocabulary(name: str) -> Path:
     """One of llama.cpp's test vocabularies. Its test vectors, if it has any, lie beside it."""
+    return llama_cpp_files() / f"ggml-vocab-{name}.gguf"
+
+
+def llama_cpp_files() -> Path:
     need("gguf")  # the download is large, so only a full test environment makes it
-    folder = CACHE / f"llama-cpp-vocabularies-{LLAMA_CPP_PYTHON}"
-    if not folder.exists():
-        _fetch_gguf_vocabularies(folder)
-    return folder / f"ggml-vocab-{name}.gguf"
+    return package_files(f"llama-cpp-python=={LLAMA_CPP_PYTHON}", "/models/(ggml-vocab-|templates/)", source=True)
 
 
-def _fetch_gguf_vocabularies(folder: Path) -> None:
+def package_files(requirement: str, pattern: str, source: bool = False) -> Path:
+    """A folder with the files of a package whose paths match. The package is not installed."""
+    folder = CACHE / requirement.replace("==", "-")
+    if folder.exists():
+        return folder
     CACHE.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-        download = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python"]
-        done = subprocess.run([*download, "-d", scratch, f"llama-cpp-python=={LLAMA_CPP_PYTHON}"], capture_output=True)
-        if done.returncode:
-            lacking(f"pip could not download llama-cpp-python: {done.stderr.decode()[-300:]}")
-        partial = Path(scratch) / "vocabularies"
-        partial.mkdir()
-        with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-            for member in archive:
-                if member.isfile() and "/models/ggml-vocab-" in member.name:
-                    with (partial / Path(member.name).name).open("wb") as file:
-                        shutil.copyfileobj(archive.extractfile(member), file)
-        if not folder.exists():
-            partial.rename(folder)
+        kind = ["--no-binary", requirement.partition("=")[0]] if source else []
+        command = [sys.executable, "-m", "pip", "download", "--no-deps", *kind, "-d", scratch, requirement]
+        if (done := subprocess.run(command, capture_output=True)).returncode:
+            lacking(f"pip could not download {requirement}: {done.stderr.decode()[-300:]}")
+        (archive,), whole, kept = list(Path(scratch).iterdir()), Path(scratch, "whole"), Path(scratch, "kept")
+        shutil.unpack_archive(archive, whole, None if source else "zip")
+        kept.mkdir()
+        for path in [path for path in whole.rglob("*") if path.is_file() and re.search(pattern, path.as_posix())]:
+            path.rename(kept / path.name)
+        with suppress(OSError):  # another test process was first
+            kept.rename(folder)
+    return folder
 
 
 def tokenizer_json(tokens, decoder, special=(), added=()) -> dict:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -19,13 +20,14 @@ from tests.support.templates import (
     chat,
     reasoning,
 )
+from unspool.derivation.derive import examine
 from unspool.errors import TemplateError, UnspoolWarning
 from unspool.formats import Format, JsonObject, ReasoningSyntax, catalog
 from unspool.formats.writing import call_opener
 from unspool.templates import ChatTemplate, derive_format
-from unspool.templates.derive import examine
 
 pytestmark = pytest.mark.filterwarnings("error")
+START = "<|start|>assistant"
 
 NESTED = """{% macro xml(v) %}{% if v is mapping %}{% for k, x in v.items() %}<{{ k }}>{{ xml(x) }}</{{ k }}>\
 {% endfor %}{% elif v is string %}{{ v }}{% elif v is iterable %}{% for x in v %}<li>{{ xml(x) }}</li>{% endfor %}\
@@ -161,7 +163,7 @@ def test_the_end_of_a_turn_is_found_whatever_the_end_token(eos_token):
 
 
 def test_a_plain_template_gives_plain_text():
-    assert derive_format(chat()) == Format(end=(EOS,))
+    assert derive_format(chat()) == Format(end=(EOS,), turn_start=START)
 
 
 def test_a_prompt_that_is_added_unasked_is_no_part_of_the_turn():
@@ -196,7 +198,7 @@ def test_a_prompt_that_closes_an_empty_block_shows_both_markers():
 
 def test_a_last_answer_that_is_taken_for_a_prefill_is_no_answer():
     format = derive_format(chat("{% if loop.last %}<muse>{% endif %}" + CONTENT, "<muse>"))
-    assert format == Format(ReasoningSyntax("<muse>", "</muse>", starts_open=True), end=(EOS,))
+    assert format == Format(ReasoningSyntax("<muse>", "</muse>", starts_open=True), end=(EOS,), turn_start=START)
 
 
 @pytest.mark.parametrize("brackets", [("[[", "]]"), ("<<", ">>"), ("«", "»"), ("@@", "@@"), ("[|", "|]")])
@@ -231,8 +233,9 @@ def test_markers_in_the_source_that_are_never_rendered_decide_nothing():
 
 
 def test_a_built_in_is_preferred_and_keeps_the_templates_end():
-    known = unspool.get_format(calls="hermes", reasoning="think")
-    assert derive_format(HERMES) == unspool.get_format(known, Format(end=(EOS,)))
+    format = derive_format(HERMES)
+    assert tuple(replace(syntax, written=None) for syntax in format.calls) == unspool.get_format("hermes").calls
+    assert format.end == (EOS,)
 
 
 def test_no_built_in_is_needed(no_catalog):

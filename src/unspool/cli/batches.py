@@ -13,11 +13,8 @@ from unspool.cli.summary import Summary
 from unspool.errors import InputError
 from unspool.message import Message
 from unspool.model import Model
-from unspool.parsing.settings import is_cut
+from unspool.parsing.options import Options, is_truncated
 from unspool.parsing.sink import Sink
-from unspool.parsing.tools import Tools
-from unspool.stream.pipeline import Pipeline
-from unspool.stream.prompt import Prompt
 
 _MOST_RECORDS = 128
 _MOST_CHARACTERS = 1 << 20
@@ -95,14 +92,13 @@ class BatchParser:
         output, prompt, tools, finish_reason, _, _ = rollout
         # With the lengths, the turns of one conversation get different call ids even from files of their own.
         seed = f"{number} {index} {len(prompt)} {len(output)}"
-        plan, offered = self.model._plan, self.model._offer(Tools(tools, self.validate))
-        pipeline = Pipeline(plan, _NO_EVENTS, offered, Prompt(plan, prompt), [], None, seed=seed)
+        generation = self.model.open(_NO_EVENTS, Options(tools, prompt, None, None, self.validate, seed))
         if isinstance(output, str):
-            pipeline.feed_text(output, 0)
+            generation.feed_text(output, 0)
         else:
-            pipeline.feed(output)
-        pipeline.finish(is_cut(finish_reason))
-        return pipeline.message(self.spans)
+            generation.feed(output)
+        generation.finish(is_truncated(finish_reason))
+        return generation.message(self.spans)
 
     def _result(self, rollout: Rollout, message: Message) -> dict[str, Any]:
         start = rollout.start

@@ -5,12 +5,11 @@ from textwrap import indent
 import typer
 
 from unspool.formats import catalog
+from unspool.formats.writing import write_turn
 
 
 def formats() -> None:
     """List the built-in formats, each with its models, its aliases and an example."""
-    from unspool.formats.writing import write_turn
-
     typer.secho("Tool calls: --tool-call-parser NAME", bold=True)
     for name, entry in catalog.CALLS.items():
         _print(name, entry, write_turn(entry.format, calls=[("get_weather", {"city": "Oslo"})]))

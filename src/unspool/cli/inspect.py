@@ -2,7 +2,6 @@
 
 import json
 import os
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -11,12 +10,13 @@ import typer
 
 from unspool.cli.console import tell, visible
 from unspool.decoding import load_vocabulary
+from unspool.decoding.loaders.reading import decode_file
+from unspool.derivation.derive import examine, is_unreadable
+from unspool.derivation.search import search
 from unspool.errors import LoadError, TemplateError
 from unspool.formats import Format
 from unspool.formats.writing import write_turn
 from unspool.templates import ChatTemplate, Finding
-from unspool.templates.derive import examine, is_unreadable
-from unspool.templates.search import search
 
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
 _LARGEST_TEMPLATE = 1_000_000
@@ -64,8 +64,7 @@ def _template_in(path: Path) -> str | None:
     if not (is_named_so or (os.path.isfile(path) and path.stat().st_size < _LARGEST_TEMPLATE)):
         return None
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (BOM_UTF16_LE, BOM_UTF16_BE) else "utf-8-sig")
+        text = decode_file(path.read_bytes())
     except (OSError, UnicodeError) as error:
         if not is_named_so:
             return None
@@ -106,6 +105,7 @@ def _markers(format: Format) -> Iterator[str]:
     for syntax in format.calls:
         rows += [("calls open", syntax.open), ("call starts", syntax.head), ("arguments", repr(syntax.arguments))]
         rows += [("call ends", syntax.tail), ("between calls", syntax.separator), ("calls close", syntax.close)]
+    rows.append(("turn starts after", format.turn_start))
     rows.append(("call id", format.call_id if format.reads_calls else ""))
     for label, markers in (
         ("content opens", format.content_open),

@@ -84,11 +84,11 @@ def _named(value: str | None, half: str) -> Format | None:
 
 
 def _is_off(value: str | None) -> bool:
-    return value is not None and value.lower() == "none"
+    return (value or "").lower() == "none"
 
 
 def _without_calls(format: Format) -> Format:
-    channels = format.channels and replace(format.channels, namespace="")
+    channels = format.channels and replace(format.channels, namespace="", written=None)
     return replace(format, calls=(), channels=channels, call_id=Format().call_id)
 
 

@@ -1,21 +1,29 @@
 """A file as a row of records: JSON in its several layouts, gzipped or not, or Parquet."""
 
+import codecs
 import gzip
 import io
 import json
 import os
+import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from itertools import islice
+from collections.abc import Callable, Generator, Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple, Self, cast
 
 from unspool.cli import exact_json
 from unspool.cli.console import tell
-from unspool.cli.splitting import UNDECODABLE, split
 from unspool.errors import InputError
 
+# Stands for bytes that are not text. No decoder gives a lone surrogate otherwise.
+_UNDECODABLE = "\udcff"
+codecs.register_error("unspool.undecodable", lambda error: (_UNDECODABLE, error.end))
+_BLANK = " \t\n\ufeff"
+_BETWEEN_ITEMS = re.compile(f"[{_BLANK},]*")
+# A first line such as `[1, 2]` is a bad record, and not the start of an array of records.
+_STARTS_DOCUMENT = re.compile(r"\[(.*\{|.*,\s*$|\s*\]?\s*$)|\{\s*$")
+_BLOCK = 1 << 16
 # If none of this many records at its start can be read, the file is at fault and not they.
 _PATIENCE = 1000
 _OTHER_FILES = {
@@ -51,8 +59,8 @@ class Record(NamedTuple):
         if not isinstance(text, str):
             return text
         if not text:
-            raise InputError("the array has no closing ]; the file may have been cut short")
-        if UNDECODABLE in text:
+            raise InputError("the JSON is broken or cut short here, so nothing after it was read")
+        if _UNDECODABLE in text:
             raise NotARecord("the record has bytes that are not text; save the file as UTF-8")
         try:
             fields = loads(text)
@@ -70,7 +78,7 @@ class Record(NamedTuple):
         return fields
 
 
-class RecordFile(AbstractContextManager["RecordFile"]):
+class RecordFile:
     """A file, or standard input for `-`. It is `live` if whoever writes it may be waiting for each answer."""
 
     def __init__(self, name: str) -> None:
@@ -119,7 +127,7 @@ class RecordFile(AbstractContextManager["RecordFile"]):
             for magic, kind in _OTHER_FILES.items():
                 if start.startswith(magic):
                     raise InputError(f"Cannot read {self.name}: it is {kind}. Give JSON Lines, gzip or Parquet.")
-            yield from self._parquet(source) if start.startswith(b"PAR1") else (Record(*cut) for cut in split(source))
+            yield from self._parquet(source) if start.startswith(b"PAR1") else _json_records(source)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise InputError(f"Cannot read the rest of {self.name}: the gzip data is damaged ({error}).") from None
 
@@ -140,6 +148,41 @@ class RecordFile(AbstractContextManager["RecordFile"]):
             raise InputError(f"Cannot read {self.name} as Parquet: {' '.join(str(error).split())}") from None
 
 
+def _json_records(source: io.BufferedReader) -> Iterator[Record]:
+    file = io.TextIOWrapper(source, json.detect_encoding(source.peek(4)[:4]), "unspool.undecodable")
+    line = 1
+    while (text := file.readline(_BLOCK)) and not text.strip(_BLANK):
+        line += text.endswith("\n")
+    if _STARTS_DOCUMENT.match(text := text.lstrip(_BLANK)):
+        line, text = yield from _items(file, text, line)
+    first = io.StringIO(text if text.endswith("\n") else text + file.readline())
+    for number, each in enumerate(chain(first, file), line):
+        if each := each.strip(_BLANK):
+            yield Record(each, number)
+    file.detach()  # or it would close the source
+
+
+def _items(file: io.TextIOWrapper, text: str, line: int) -> Generator[Record, None, tuple[int, str]]:
+    """The values of an array, or objects that span lines, up to the first fault. Returns what follows the array."""
+    item = 1 if text[0] == "[" else None
+    start, find_end = item or 0, json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
+    while True:
+        gap = _BETWEEN_ITEMS.match(text, start)
+        start, line = (gap.end(), line + gap[0].count("\n")) if gap else (start, line)
+        if item and text.startswith("]", start):
+            return line, text[start + 1 :]
+        try:
+            end = find_end(text, start)[1]
+        except (ValueError, RecursionError):
+            if more := file.read(max(_BLOCK, len(text) - start)):
+                text, start = text[start:] + more, 0
+                continue
+            yield from [Record("", line, item)] if item or start < len(text) else []
+            return line, ""
+        yield Record(text[start:end], line, item)
+        start, line, item = end, line + text.count("\n", start, end), item and item + 1
+
+
 def _open(name: str) -> io.BufferedReader:
     if name == "-":
         if sys.stdin is None:
@@ -148,6 +191,6 @@ def _open(name: str) -> io.BufferedReader:
             tell('Type one record a line, such as {"text": "Hello"}, and end with Ctrl-D. Or give a FILE.')
         return cast(io.BufferedReader, sys.stdin.buffer)
     try:
-        return io.BufferedReader(io.FileIO(name), 1 << 16)
+        return io.BufferedReader(io.FileIO(name), _BLOCK)
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror}") from None

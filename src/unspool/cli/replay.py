@@ -7,7 +7,10 @@ from unspool.cli.rollouts import Rollout
 from unspool.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning
 from unspool.message import Message
 from unspool.model import Model
-from unspool.parsing.fields import Segment
+from unspool.parsing.options import Options
+from unspool.parsing.sink import EventSink
+from unspool.parsing.text import Segment
+from unspool.stream import Stream
 from unspool.stream.spans import tokens_at
 
 
@@ -26,20 +29,17 @@ class Replay:
 
 
 def replay(model: Model, rollout: Rollout, validate: bool) -> Replay:
-    stream = model.stream(rollout.tools, rollout.prompt, validate=validate)
-    # A message counts in tokens and in characters, and only the machine knows how the two line up.
-    machine = stream._pipeline._machine
-    feeds: list[list[Event]] = []
-    offsets = [0]  # token i made the characters from offsets[i] to offsets[i + 1]
-    for token in rollout.output:
-        feeds.append(stream.feed_text(token, tokens=1) if isinstance(token, str) else stream.feed(token))
-        offsets.append(machine.scanner.length)
+    sink = EventSink()
+    generation = model.open(sink, Options(rollout.tools, rollout.prompt, None, 512, validate))
+    stream = Stream(generation, sink)
+    feeds = [stream.feed_text(token, 1) if isinstance(token, str) else stream.feed(token) for token in rollout.output]
     feeds.append(stream.finish(rollout.finish_reason))
-    message = stream.message
+    message, offsets = stream.message, generation.offsets()
+    offsets += offsets[-1:] * (len(feeds) - len(offsets))  # for the tokens after the end
 
     held = _held_in_calls(message, feeds)
     for kind, field in ((Reasoning, "reasoning"), (Content, "content")):
-        segments = [segment for segment in machine.transcript.segments() if segment.field == field]
+        segments = [segment for segment in generation.segments() if segment.field == field]
         lengths = (sum(len(event.text) for event in feed if isinstance(event, kind)) for feed in feeds)
         held |= _held_in_text(segments, offsets, list(accumulate(lengths)))
     # Special tokens that decode to nothing have no text to hold.

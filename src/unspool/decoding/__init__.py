@@ -2,7 +2,7 @@
 
 from unspool.decoding.checkpoint import Checkpoint
 from unspool.decoding.decoder import Decoder
-from unspool.decoding.sources import load_vocabulary
+from unspool.decoding.loaders.sources import load_vocabulary
 from unspool.decoding.vocabulary import Vocabulary
 
 __all__ = ["Checkpoint", "Decoder", "Vocabulary", "load_vocabulary"]

@@ -1,11 +1,95 @@
 """One stream of token ids, turned into text."""
 
-from typing import Any, Final, final
+from typing import Any, Final, SupportsIndex, final
 
 from unspool.decoding.filters import EchoFilter, Filter, feed_filters, finish_filters, open_filters
 from unspool.decoding.ids import as_id, as_ids, last_ids, negative_id
-from unspool.decoding.table import Table
-from unspool.decoding.utf8 import Utf8Reader
+from unspool.decoding.rules import Rules
+from unspool.signatures import Checked, Ids
+
+REPLACEMENT: Final = "\ufffd"
+
+
+@final
+class Utf8Reader:
+    """An incremental UTF-8 decoder. Unlike the one in `codecs`, it keeps a few ints where that joins and slices bytes.
+
+    A character that breaks off becomes one U+FFFD, as in Python and Rust, or with `per_byte` one for each of its
+    bytes, as in SentencePiece.
+    """
+
+    def __init__(self, per_byte: bool) -> None:
+        self._per_byte = per_byte
+        self.pending = 0  # bytes read of the open character
+        self._length = 0
+        self._code = 0
+        # The bounds of its next byte, which rule out overlong forms, surrogates and anything past U+10FFFF.
+        self._low = 0
+        self._high = 0
+
+    def feed(self, data: bytes) -> str:
+        text = ""
+        for position in range(len(data)):
+            byte = data[position]
+            if self.pending:
+                if self._low <= byte <= self._high:
+                    self._code = self._code << 6 | byte & 0x3F
+                    self._low = 0x80
+                    self._high = 0xBF
+                    self.pending += 1
+                    if self.pending == self._length:
+                        self.pending = 0
+                        text += chr(self._code)
+                    continue
+                text += self.finish()
+            if byte < 0x80:
+                text += chr(byte)
+            elif 0xC2 <= byte <= 0xF4:
+                self._open(byte)
+            else:
+                text += REPLACEMENT
+        return text
+
+    def finish(self) -> str:
+        """Gives up on the open character, if there is one."""
+        pending = self.pending
+        if not pending:
+            return ""
+        self.pending = 0
+        return REPLACEMENT * pending if self._per_byte else REPLACEMENT
+
+    def _open(self, lead: int) -> None:
+        self.pending = 1
+        self._length = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
+        self._code = lead & (0x7F >> self._length)
+        self._low = 0xA0 if lead == 0xE0 else 0x90 if lead == 0xF0 else 0x80
+        self._high = 0x9F if lead == 0xED else 0x8F if lead == 0xF4 else 0xBF
+
+
+@final
+class Table:
+    """What decoders share. In mid-text, a token is one of three kinds:
+
+    - whole characters: `texts` has them;
+    - bytes that are not whole characters: `fragments` has them;
+    - neither, because some rule applies to it.
+    """
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules: Final = rules
+        self.texts: Final[list[str | None]] = []
+        self.fragments: Final[list[bytes | None]] = []
+        for piece in rules.pieces:
+            text = piece.decode("utf-8", "replace")
+            whole = REPLACEMENT not in text
+            self.texts.append(text if whole and text else None)
+            self.fragments.append(None if whole else piece)
+        for token_id in rules.special_ids | rules.barrier_ids:
+            self.texts[token_id] = None
+            self.fragments[token_id] = None
+        # Whether a token's text can depend on its neighbours, however far into the text it is.
+        self.contextual: Final = bool(rules.repeat_groups or rules.last_pieces or rules.byte_ids)
+
 
 # How many visible tokens of a prompt are read. No character or clean-up rule reaches back that far.
 _CONTEXT: Final = 16
@@ -47,11 +131,11 @@ class Decoder:
             return True
         return any(stage.held for stage in self._filters) or any(stage.held for stage in self._run or [])
 
-    def step(self, token_id: Any) -> str:
+    def step(self, token_id: Checked[SupportsIndex]) -> str:
         """The text that is ready after one more token: "" if there is none yet."""
         return self.advance(token_id if type(token_id) is int else as_id(token_id))
 
-    def feed(self, ids: Any) -> str:
+    def feed(self, ids: Ids) -> str:
         """The text that is ready after these tokens. If one is not an id, none is taken."""
         return "".join([self.advance(token_id) for token_id in as_ids(ids)])
 
@@ -67,7 +151,7 @@ class Decoder:
         self._if_last = b""
         return text
 
-    def reset(self, prompt: Any = ()) -> None:
+    def reset(self, prompt: Ids = ()) -> None:
         """Drops what is held and starts a new text, which goes on from `prompt`."""
         context = self._context(prompt)
         self.finish()

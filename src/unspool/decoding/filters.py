@@ -2,7 +2,7 @@
 
 from typing import final
 
-from unspool.decoding.edits import Replace, Separate, StreamEdit
+from unspool.decoding.rules import Replace, Separate, StreamEdit
 
 
 class Filter:

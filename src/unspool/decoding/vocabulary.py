@@ -5,12 +5,11 @@ from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
-from unspool.decoding.checkpoint import Checkpoint
-from unspool.decoding.decoder import Decoder
-from unspool.decoding.frozen import FrozenMap
+from unspool.decoding.checkpoint import Checkpoint, FrozenMap
+from unspool.decoding.decoder import Decoder, Table
 from unspool.decoding.ids import as_id
 from unspool.decoding.rules import Rules
-from unspool.decoding.table import Table
+from unspool.signatures import Ids
 
 
 class Vocabulary:
@@ -25,13 +24,13 @@ class Vocabulary:
         self._end_ids = end_ids
         self._checkpoint = checkpoint
 
-    def decode(self, ids: Any, skip_special_tokens: bool = True) -> str:
+    def decode(self, ids: Ids, skip_special_tokens: bool = True) -> str:
         """The text of a whole sequence."""
         decoder = Decoder(self._table, bool(skip_special_tokens), frozenset())
         return decoder.feed(ids) + decoder.finish()
 
     def decoder(
-        self, prompt: Any = (), skip_special_tokens: bool = True, *, keep: frozenset[int] = frozenset()
+        self, prompt: Ids = (), skip_special_tokens: bool = True, *, keep: frozenset[int] = frozenset()
     ) -> Decoder:
         """A decoder for the tokens that follow the ids of `prompt`. Special tokens in `keep` are never skipped."""
         decoder = Decoder(self._table, bool(skip_special_tokens), frozenset(keep))

@@ -1,8 +1,9 @@
 """Formats are data: what a model's markers are, and which reader its arguments need."""
 
 from unspool.formats.arguments import Brace, HeaderJson, JsonObject, NestedXml, NoArguments, Pythonic, Tagged
-from unspool.formats.format import CallSyntax, Channels, Format, ReasoningSyntax
+from unspool.formats.format import Format
 from unspool.formats.lookup import get_format
+from unspool.formats.syntax import CallSyntax, Channels, ReasoningSyntax, Spelling
 
 __all__ = [
     "Brace",
@@ -15,6 +16,7 @@ __all__ = [
     "NoArguments",
     "Pythonic",
     "ReasoningSyntax",
+    "Spelling",
     "Tagged",
     "get_format",
 ]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from unspool.formats import patterns
-from unspool.formats.checks import check_pattern, check_patterns, check_type, freeze_list, refuse
+from unspool.formats.checks import check_pattern, check_patterns, check_types, format_error
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,9 @@ class JsonObject:
     reader: Literal["json-object"] = field(default="json-object", repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        check_type(self, "name_key", str)
-        check_type(self, "id_key", str)
-        freeze_list(self, "arguments_keys", str)
+        check_types(self)
         if not self.arguments_keys:
-            raise refuse(self, "arguments_keys", "needs at least one key")
+            raise format_error(self, "arguments_keys", "needs at least one key")
 
 
 @dataclass(frozen=True)
@@ -55,19 +53,16 @@ class Tagged:
     reader: Literal["tagged"] = field(default="tagged", repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        for name in ("open", "close", "padding", "string_type"):
-            check_type(self, name, str)
-        for name in ("cdata", "escaped_keys", "quoted_strings"):
-            check_type(self, name, bool)
+        check_types(self)
         check_pattern(self, "open", needs=["key"], allows=["type"])
         check_pattern(self, "close", marker=True, allows=["key"])
         check_patterns(self, "separator")
         if patterns.HOLE.fullmatch(patterns.pieces(self.open)[-1][1]):
-            raise refuse(self, "open", f"must end with fixed text, but is {self.open!r}")
+            raise format_error(self, "open", f"must end with fixed text, but is {self.open!r}")
         if self.padding.strip():
-            raise refuse(self, "padding", f"must be whitespace, but is {self.padding!r}")
+            raise format_error(self, "padding", f"must be whitespace, but is {self.padding!r}")
         if ("type" in patterns.holes(self.open)) != bool(self.string_type):
-            raise refuse(self, "string_type", "must be set exactly when `open` has a {type}")
+            raise format_error(self, "string_type", "must be set exactly when `open` has a {type}")
 
 
 @dataclass(frozen=True)
@@ -80,9 +75,8 @@ class NestedXml:
     reader: Literal["nested-xml"] = field(default="nested-xml", repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        check_type(self, "item", str)
+        check_types(self)
         for name in ("open", "close"):
-            check_type(self, name, str)
             check_pattern(self, name, marker=True, needs=["key"])
 
 
@@ -105,10 +99,10 @@ class Brace:
     reader: Literal["brace"] = field(default="brace", repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        check_types(self)
         check_patterns(self, "quote", marker=True)
-        check_type(self, "quotes_all", bool)
         if patterns.lead(self.quote) != self.quote:
-            raise refuse(self, "quote", f"must be one word, but is {self.quote!r}")
+            raise format_error(self, "quote", f"must be one word, but is {self.quote!r}")
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from unspool.formats.arguments import Brace, HeaderJson, JsonObject, NestedXml, NoArguments, Pythonic, Tagged
-from unspool.formats.format import CallSyntax, Channels, Format, ReasoningSyntax
+from unspool.formats.format import Format
+from unspool.formats.syntax import CallSyntax, Channels, ReasoningSyntax
 
 
 @dataclass(frozen=True)
 class Entry:
-    """`aliases` are the names that vLLM's and SGLang's parser flags have for the format."""
+    """`aliases` are the names that vLLM's and SGLang's parser flags have for the format.
+
+    `model_type` is set for models whose vocabulary still has the tokens of a format that they no longer write.
+    """
 
     format: Format
     models: str
     aliases: tuple[str, ...] = ()
+    model_type: str | None = None
 
 
 def _calls(*syntaxes: CallSyntax, **rest: Any) -> Format:
@@ -163,9 +168,9 @@ CALLS: dict[str, Entry] = {
         "DeepSeek V3, R1, R1 distills",
     ),
     "deepseek_v31": Entry(_calls(_deepseek("{name}<｜tool▁sep｜>")), "DeepSeek V3.1"),
-    "deepseek_v32": Entry(_dsml("function_calls"), "DeepSeek V3.2"),
-    "deepseek_v4": Entry(_dsml("tool_calls"), "DeepSeek V4"),
-    "deepseek_v41": Entry(_dsml("calls", gap=" "), "DeepSeek V4.1"),
+    "deepseek_v32": Entry(_dsml("function_calls"), "DeepSeek V3.2", model_type="deepseek_v32"),
+    "deepseek_v4": Entry(_dsml("tool_calls"), "DeepSeek V4", model_type="deepseek_v4"),
+    "deepseek_v41": Entry(_dsml("calls", gap=" "), "DeepSeek V4.1", model_type="deepseek_v41"),
     "glm45": Entry(
         _calls(
             CallSyntax(

@@ -1,92 +1,71 @@
-"""A format as JSON. The file has a version, so that a later release can tell what it must migrate."""
+"""A format as JSON. The file has a version, so that a release can tell whether it knows all the fields."""
 
 import json
-import os
-from dataclasses import asdict
-from functools import cache
-from pathlib import Path
-from typing import Any, get_args
-
-from pydantic import TypeAdapter, ValidationError
+from dataclasses import MISSING, asdict, fields
+from typing import Any, TypeVar, get_args
 
 from unspool.errors import FormatError
 from unspool.formats.arguments import Arguments
-from unspool.formats.format import CallSyntax, Channels, Format, ReasoningSyntax
+from unspool.formats.syntax import CallSyntax, Channels, ReasoningSyntax, Spelling
 
-VERSION = 1
+T = TypeVar("T")
+
+VERSION = 2
+# These are left out where they are empty, so that a format which needs none is still a file of version 1.
+_SINCE_VERSION_2 = ("written", "turn_start", "content_close")
 
 _READERS: dict[str, type] = {kind.reader: kind for kind in get_args(Arguments)}
+_PARTS: dict[str, type] = {"reasoning": ReasoningSyntax, "channels": Channels, "written": Spelling}
 
 
-def to_json(format: Format) -> str:
-    return json.dumps({"version": VERSION, **asdict(format)}, ensure_ascii=False, indent=2) + "\n"
+def to_json(format: Any) -> str:
+    keys: set[str] = set()
+
+    def kept(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys.update(key for key, value in items if value)
+        return {key: value for key, value in items if value or key not in _SINCE_VERSION_2}
+
+    data = asdict(format, dict_factory=kept)
+    return (
+        json.dumps({"version": 1 if keys.isdisjoint(_SINCE_VERSION_2) else 2, **data}, ensure_ascii=False, indent=2)
+        + "\n"
+    )
 
 
-def save(format: Format, path: str | os.PathLike[str]) -> None:
-    try:
-        Path(path).write_text(to_json(format), encoding="utf-8")
-    except OSError as error:
-        raise FormatError(f"Cannot write the format to {os.fspath(path)}: {error.strerror}") from None
-
-
-def load(path: str | os.PathLike[str]) -> Format:
-    try:
-        return from_json(Path(path).read_bytes())
-    except OSError as error:
-        raise FormatError(f"Cannot read a format from {os.fspath(path)}: {error.strerror}") from None
-    except FormatError as error:
-        raise FormatError(f"{os.fspath(path)}: {error}") from None
-
-
-def from_json(text: str | bytes) -> Format:
+def from_json(kind: type[T], text: str | bytes) -> T:
     try:
         data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-    except UnicodeDecodeError as error:
-        raise FormatError(f"A format must be saved as UTF-8 or UTF-16: {error}") from None
     except (ValueError, TypeError, RecursionError) as error:
-        raise FormatError(f"A format must be valid JSON: {error}") from None
-    fields = _object(data, "the format")
-    version = fields.pop("version", None)
+        raise FormatError(f"A format must be valid JSON, in UTF-8 or UTF-16: {error}") from None
+    version = data.pop("version", None) if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
-        raise FormatError(f'version: must be a whole number; add "version": {VERSION}')
+        raise FormatError(f'version: must be a whole number in a JSON object; add "version": {VERSION}')
     if version > VERSION:
         raise FormatError(f"version: {version} is from a later release of unspool; upgrade to read it")
-    for name, kind in (("reasoning", ReasoningSyntax), ("channels", Channels)):
-        if fields.get(name) is not None:
-            fields[name] = _build(kind, fields[name], name)
-    if isinstance(fields.get("calls"), list):
-        fields["calls"] = [_call(call, f"calls[{index}]") for index, call in enumerate(fields["calls"])]
-    format: Format = _build(Format, fields, "")
-    return format
+    return _build(kind, data, "")
 
 
-def _call(data: object, path: str) -> Any:
-    fields = _object(data, path)
-    arguments = _object(fields.get("arguments"), f"{path}.arguments")
-    reader = arguments.get("reader")
-    if not isinstance(reader, str) or reader not in _READERS:
-        raise FormatError(f"{path}.arguments.reader: must be one of {', '.join(_READERS)}; got {reader!r}")
-    return _build(CallSyntax, {**fields, "arguments": _build(_READERS[reader], arguments, f"{path}.arguments")}, path)
-
-
-def _object(data: object, path: str) -> dict[str, Any]:
+def _build(kind: type[T], data: object, path: str) -> T:
+    """Each part checks its own values, and this adds where in the file it stands."""
     if not isinstance(data, dict):
-        raise FormatError(f"{path}: must be a JSON object")
-    return data
-
-
-def _build(kind: type, data: object, path: str) -> Any:
-    prefix = f"{path}." if path else ""
+        raise FormatError(f"{path[:-1]}: must be a JSON object")
+    known = {each.name: each.default for each in fields(kind)}  # type: ignore[arg-type]
+    for name in (*data, *known):
+        if name not in known or (name not in data and known[name] is MISSING):
+            raise FormatError(f"{path}{name}: {'is required' if name in known else 'there is no such field'}")
+    values = {name: _value(name, value, path + name) for name, value in data.items()}
     try:
-        return _adapter(kind).validate_python(_object(data, path), extra="forbid")
-    except ValidationError as invalid:
-        error = invalid.errors()[0]
-    if isinstance(refusal := error.get("ctx", {}).get("error"), FormatError):
-        raise FormatError(prefix + str(refusal).removeprefix(f"{kind.__name__}."))
-    reason = "there is no such field" if error["type"] == "unexpected_keyword_argument" else error["msg"]
-    raise FormatError(f"{prefix}{'.'.join(map(str, error['loc'][:1]))}: {reason}")
+        return kind(**values)
+    except FormatError as error:
+        raise FormatError(path + str(error).removeprefix(f"{kind.__name__}.")) from None
 
 
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+def _value(name: str, value: Any, path: str) -> Any:
+    if name == "arguments":
+        reader = value.get("reader") if isinstance(value, dict) else None
+        if not isinstance(reader, str) or reader not in _READERS:
+            raise FormatError(f"{path}.reader: must be one of {', '.join(_READERS)}; got {reader!r}")
+        return _build(_READERS[reader], value, f"{path}.")
+    if name == "calls" and isinstance(value, list):
+        return [_build(CallSyntax, call, f"{path}[{index}].") for index, call in enumerate(value)]
+    return _build(_PARTS[name], value, f"{path}.") if name in _PARTS and isinstance(value, dict) else value

@@ -20,6 +20,8 @@ def get_format(calls: str | Format | None = None, reasoning: str | Format | None
         content_open=tuple(dict.fromkeys(first.content_open + second.content_open)),
         noise=tuple(dict.fromkeys(first.noise + second.noise)),
         end=tuple(dict.fromkeys(first.end + second.end)),
+        turn_start=first.turn_start or second.turn_start,
+        content_close=first.content_close or second.content_close,
     )
 
 

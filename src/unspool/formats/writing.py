@@ -1,106 +1,103 @@
 """Writing in a format: examples for people, and the start of a call for a prompt that must lead to one."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unspool.errors import FormatError
-from unspool.formats.arguments import Brace, HeaderJson, JsonObject, NestedXml, Pythonic, Tagged
-from unspool.formats.format import CallSyntax, Channels, Format
-from unspool.formats.patterns import HOLE, fill
+from unspool.formats.arguments import Arguments, Brace, HeaderJson, JsonObject, NestedXml, Pythonic, Tagged
+from unspool.formats.call_ids import CallIds
+from unspool.formats.format import Format
+from unspool.formats.patterns import fill
+from unspool.formats.syntax import CallSyntax, Channels, Spelling
 
 Call = tuple[str, Mapping[str, Any]]
 
+_HOLE = re.compile(r"\{(name|id|index|_)\}")
 _TYPE_NAMES = {bool: "boolean", int: "number", float: "number", list: "array", dict: "object", type(None): "null"}
 
 
 def write_turn(format: Format, reasoning: str = "", content: str = "", calls: Sequence[Call] = ()) -> str:
     """A turn as the model would write it, without its end token."""
-    if format.channels:
-        return _write_messages(format, format.channels, reasoning, content, calls)
-    text = ""
-    if reasoning and format.reasoning:
-        text += fill(format.reasoning.open) + reasoning + fill(format.reasoning.close)
-    if content:
-        text += "".join(format.content_open[:1]) + content
-        text += "".join(format.noise[:1]) if format.content_open else ""
-    return text + (write_calls(usual_syntax(format), calls) if calls else "")
+    written = write_calls(spelling(format), format.call_id, calls) if calls else ""
+    if channels := format.channels:
+        texts = [("".join(channels.reasoning[:1]), reasoning), (channels.content, content)]
+        messages = [_header(channels, name, not channels.channel) + text for name, text in texts if text]
+        return (channels.ends[0] + channels.start).join(filter(None, [*messages, written]))
+    thought = (
+        fill(format.reasoning.open) + reasoning + fill(format.reasoning.close) if reasoning and format.reasoning else ""
+    )
+    closer = format.content_close or "".join(format.noise[:1] if format.content_open else ())
+    return thought + (content and "".join(format.content_open[:1]) + content + closer) + written
 
 
-def call_opener(format: Format, name: str | None = None) -> str:
+def call_opener(format: Format, name: str | None = None, index: int = 0) -> str:
     """The text that starts a call, up to the tool's name or, given one, up to the arguments."""
-    if format.channels and format.channels.namespace:
-        header = _call_header(format.channels, name or "\0")
-        return header.partition("\0")[0]
-    syntax = usual_syntax(format)
-    opener = syntax.open + syntax.head
-    if format.channels:
-        opener = _header(format.channels, "{name}", addressed=True) + opener
-    if isinstance(keys := syntax.arguments, JsonObject):
-        opener += f'{{"{keys.name_key}": "{{name}}", "{keys.arguments_keys[0]}":' if keys.name_key else '{"{name}":'
+    form = spelling(format)
+    opener = _fill(form, form.open + form.head, format.call_id, name or "\0", index)
     if name is None:
-        return HOLE.split(opener)[0]
-    return fill(opener, name=name, id=_written_id(format.call_id, 0)) + ("(" if isinstance(keys, Pythonic) else "")
+        return re.split(r"\0|\\u0000", opener)[0]
+    # A space belongs to the next token, which the model should choose.
+    return opener.rstrip(" ") + ("(" if isinstance(form.arguments, Pythonic) else "")
+
+
+def write_calls(form: Spelling, call_id: str, calls: Sequence[Call]) -> str:
+    written = []
+    for index, (name, arguments) in enumerate(calls):
+        around = _fill(form, f"{form.head}\x01{form.tail}", call_id, name, index).partition("\x01")
+        written.append(around[0] + _arguments(form.arguments, arguments) + around[2])
+    opener, closer = _fill(form, form.open, call_id, calls[0][0], 0), fill(form.close, name=calls[-1][0])
+    return opener + form.separator.join(written) + closer
+
+
+def spelling(format: Format) -> Spelling:
+    """How the format writes calls: as it says, or else with its markers as they stand."""
+    channels = format.channels
+    if channels and channels.written:
+        return channels.written
+    if channels and channels.namespace:
+        channel = channels.channel + channels.calls if channels.calls else ""
+        constraint = f" {channels.constraint}json" if channels.constraint else ""
+        head = f"{channel} {channels.recipient}{channels.namespace}{{name}}{constraint}{channels.body}"
+        return Spelling(HeaderJson(), head, separator=channels.ends[-1] + channels.start)
+    syntax = usual_syntax(format)
+    if syntax.written:
+        return syntax.written
+    arguments, head, tail = syntax.arguments, syntax.head, syntax.tail
+    if not format.call_id.startswith("{random"):  # the model cannot write such an id, and counts instead
+        head, tail = head.replace("{id}", "{index}"), tail.replace("{id}", "{index}")
+    if isinstance(keys := arguments, JsonObject):
+        head += f'{{"{keys.name_key}": "{{name}}", "{keys.arguments_keys[0]}": ' if keys.name_key else '{"{name}": '
+        arguments, tail = HeaderJson(), "}" + tail
+    if not channels:
+        return Spelling(arguments, head, tail, syntax.open, syntax.separator, syntax.close)
+    head = _header(channels, "{name}", addressed=True) + syntax.open + head
+    return Spelling(arguments, head, tail + syntax.close, separator=channels.ends[-1] + channels.start)
 
 
 def usual_syntax(format: Format) -> CallSyntax:
-    """The first syntax; but a JSON body in place of tagged arguments is an exception, listed first to be seen."""
+    """The one with a written form, or else the first that is not a special case of a later one's head."""
     if not format.calls:
         raise FormatError("This format has no calls. Name one, as in get_format(calls='hermes').")
     first = format.calls[0]
     tagged = [syntax for syntax in format.calls if isinstance(syntax.arguments, Tagged)]
-    is_exception = isinstance(first.arguments, HeaderJson) and tagged and first.head.startswith(tagged[0].head)
-    return tagged[0] if is_exception else first
+    is_special = isinstance(first.arguments, HeaderJson) and tagged and first.head.startswith(tagged[0].head)
+    return next((syntax for syntax in format.calls if syntax.written), tagged[0] if is_special else first)
 
 
-def write_calls(syntax: CallSyntax, calls: Sequence[Call]) -> str:
-    written = []
-    for index, (name, arguments) in enumerate(calls):
-        holes = {"name": name, "id": str(index)}
-        written.append(fill(syntax.head, **holes) + _arguments(syntax, name, arguments) + fill(syntax.tail, **holes))
-    return fill(syntax.open, name=calls[0][0]) + syntax.separator.join(written) + fill(syntax.close, name=calls[-1][0])
-
-
-def _written_id(form: str, index: int) -> str:
-    if not form.startswith("{random:9}"):
-        return str(index)
-    from secrets import token_hex
-
-    return token_hex(5)[:9]
-
-
-def _write_messages(format: Format, channels: Channels, reasoning: str, content: str, calls: Sequence[Call]) -> str:
-    by_recipient = not channels.channel
-    messages = []
-    if reasoning:
-        messages.append((_header(channels, channels.reasoning[0], by_recipient) + reasoning, channels.ends[0]))
-    if content:
-        messages.append((_header(channels, channels.content, by_recipient) + content, channels.ends[0]))
-    for name, arguments in calls:
-        if channels.namespace:
-            body = _call_header(channels, name) + _json(arguments)
-        else:
-            body = _header(channels, name, addressed=True) + write_calls(usual_syntax(format), [(name, arguments)])
-        messages.append((body, channels.ends[-1]))
-    return "".join(body + end + channels.start for body, end in messages[:-1]) + "".join(b for b, _ in messages[-1:])
+def _fill(form: Spelling, pattern: str, call_id: str, name: str, index: int) -> str:
+    values = {"id": CallIds(call_id, index, None).next(name, ""), "index": str(form.first_index + index)}
+    spelled = _json(name)[1:-1] if isinstance(form.arguments, HeaderJson) and '"{name}"' in pattern else name
+    return _HOLE.sub(lambda hole: values.get(hole[1], spelled), pattern)
 
 
 def _header(channels: Channels, name: str, addressed: bool) -> str:
     return (f" {channels.recipient}" if addressed else channels.channel) + name + channels.body
 
 
-def _call_header(channels: Channels, name: str) -> str:
-    channel = channels.channel + channels.calls if channels.calls else ""
-    constraint = f" {channels.constraint}json" if channels.constraint else ""
-    return f"{channel} {channels.recipient}{channels.namespace}{name}{constraint}{channels.body}"
-
-
-def _arguments(call: CallSyntax, name: str, arguments: Mapping[str, Any]) -> str:
-    match syntax := call.arguments:
-        case JsonObject(name_key=""):
-            return _json({name: arguments})
-        case JsonObject():
-            return _json({syntax.name_key: name, syntax.arguments_keys[0]: arguments})
+def _arguments(syntax: Arguments, arguments: Mapping[str, Any]) -> str:
+    match syntax:
         case HeaderJson():
             return _json(arguments)
         case Pythonic():

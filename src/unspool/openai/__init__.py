@@ -1,12 +1,12 @@
 """OpenAI's responses, written from token ids."""
 
-from unspool.openai.backend import BackendOutput
+from unspool.errors import BackendError
 from unspool.openai.chat import ChatStream
 from unspool.openai.embeddings import EmbeddingOutput
-from unspool.openai.errors import BackendError
-from unspool.openai.logprobs import TokenLogprobs
 from unspool.openai.postprocessor import Postprocessor
-from unspool.openai.responses import ParsedComponents, PostprocessedResponse
+from unspool.serving.backend import BackendOutput
+from unspool.serving.logprobs import TokenLogprobs
+from unspool.serving.steps import ParsedComponents, PostprocessedResponse
 
 __all__ = [
     "BackendError",

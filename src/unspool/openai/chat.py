@@ -1,22 +1,32 @@
-"""Token ids in, Chat Completions out."""
+"""Chat Completions.
 
-import json
-import os
-import time
+Making objects and serialising them is over half of what other servers spend on a token. Here all of a frame but
+its text is made once, so a token's frame is three byte strings joined.
+"""
+
 from typing import Any, Final, final
 
-from unspool.decoding.ids import as_ids
-from unspool.errors import InputError
-from unspool.message import Message
-from unspool.model import Model
-from unspool.openai.chunks import DONE, ChunkWriter, compact, encode
-from unspool.openai.logprobs import text_entries, token_entries
-from unspool.openai.options import ChatOptions
-from unspool.parsing.characters import quote
-from unspool.parsing.settings import as_hold, as_text, is_cut
-from unspool.stream.pipeline import Pipeline
-from unspool.stream.prompt import Prompt
+from mypy_extensions import i64
 
+from unspool.decoding import Vocabulary
+from unspool.errors import InputError
+from unspool.formats.call_ids import index_after
+from unspool.model import Model
+from unspool.openai.envelope import Envelope
+from unspool.openai.request import choice_count, field, offered_tools, stop_strings
+from unspool.parsing.characters import quote
+from unspool.parsing.options import Options, as_count
+from unspool.serving.choices import Writer
+from unspool.serving.logprobs import TokenLogprobs
+from unspool.serving.sse import compact, encode, escaped
+from unspool.signatures import Checked, Json, Prompt
+from unspool.stream.generation import Generation
+
+_CONTENT: Final = 0
+_REASONING: Final = 1
+_ARGUMENTS: Final = 2
+
+_PLAIN_ENDING: Final = b'},"logprobs":null,"finish_reason":null}'
 _REASONING_FIELDS: Final[dict[str, tuple[str, ...]]] = {
     "reasoning_content": ("reasoning_content",),
     "reasoning": ("reasoning",),
@@ -25,19 +35,7 @@ _REASONING_FIELDS: Final[dict[str, tuple[str, ...]]] = {
 
 
 @final
-class _Choice:
-    def __init__(self, pipeline: Pipeline, writer: ChunkWriter) -> None:
-        self.pipeline: Final = pipeline
-        self.writer: Final = writer
-        self.logprobs: list[dict[str, Any]] = []
-
-    def add_logprobs(self, entries: list[dict[str, Any]]) -> None:
-        self.logprobs += entries
-        self.writer.logprobs += entries
-
-
-@final
-class ChatStream:
+class ChatStream(Envelope):
     """The response to one Chat Completions `request`, as server-sent events and as a whole.
 
     `reasoning_field` is "reasoning_content", "reasoning" or "both": clients differ in which they read.
@@ -45,140 +43,155 @@ class ChatStream:
 
     def __init__(
         self,
-        model: Model | Any,
-        request: dict[str, Any] | Any,
-        prompt: Any = (),
+        model: Checked[Model],
+        request: Checked[Json],
+        prompt: Prompt = (),
         *,
-        reasoning_field: str | Any = "reasoning_content",
-        hold: int | Any | None = 512,
-        system_fingerprint: str | None = None,
+        reasoning_field: Checked[str] = "reasoning_content",
+        hold: Checked[int | None] = 512,
+        system_fingerprint: Checked[str | None] = None,
+        max_choices: Checked[int] = 128,
     ) -> None:
         if not isinstance(model, Model):
             raise InputError(f"model must be what unspool.load returns, not {type(model).__name__}")
         if not isinstance(reasoning_field, str) or reasoning_field not in _REASONING_FIELDS:
             raise InputError(f"reasoning_field must be one of {', '.join(_REASONING_FIELDS)}; got {reasoning_field!r}")
-        self._options = options = ChatOptions(request)
-        self._vocabulary = model.vocabulary
-        self._reasoning_fields = _REASONING_FIELDS[reasoning_field]
-        self._head = _frame_head(options.model, system_fingerprint)
-        self._started = False
+        self.prepare(request, "chatcmpl-", "chat.completion.chunk", system_fingerprint)
+        top = field(request, "top_logprobs", int, 0)
+        top = top if field(request, "logprobs", bool, False) else None
+        max_calls = None if field(request, "parallel_tool_calls", bool, True) else 1
+        index = index_after(model.format.call_id, request.get("messages"))
+        options = Options(offered_tools(request), prompt, stop_strings(request), hold, False, None, max_calls, index)
+        self.prompt_tokens = 0 if isinstance(options.prompt, str) else len(options.prompt)
+        fields, count = (
+            _REASONING_FIELDS[reasoning_field],
+            choice_count(request, as_count(max_choices, "max_choices", "choices")),
+        )
+        super().__init__(model, [(ChatWriter(self, i, fields, model.vocabulary, top), options) for i in range(count)])
 
-        plan, tools = model._plan, model._offer(options.tools)
-        context = Prompt(plan, prompt)
-        self._prompt_tokens = len(context.ids)
-        earlier_calls = options.earlier_calls() if "{index}" in model.format.call_id else 0
-        foot = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
-        self._choices: Final[list[_Choice]] = []
-        for index in range(options.n):
-            writer = ChunkWriter(self._head, foot, index, self._reasoning_fields)
-            pipeline = Pipeline(
-                plan, writer, tools, context, options.stops, as_hold(hold), earlier_calls, options.max_calls
-            )
-            self._choices.append(_Choice(pipeline, writer))
+    def usage(self) -> dict[str, Any]:
+        spans = [span for choice in self.choices for span in choice.generation.message().spans]
+        reasoning = sum([span.end - span.start for span in spans if span.field == "reasoning"])
+        return super().usage() | {"completion_tokens_details": {"reasoning_tokens": reasoning}}
 
-    def feed(self, ids: Any, index: int | Any = 0, logprobs: Any = None) -> bytes:
-        """Take a choice's next ids, and give the frames that are ready.
 
-        `logprobs` has a float or a `TokenLogprobs` for each id; they go out if the request asks for them.
-        """
-        choice, tokens = self._choice(index), as_ids(ids)
-        if logprobs is None or not self._options.logprobs:
-            choice.pipeline.feed(tokens)
-        else:
-            entries = token_entries(self._vocabulary, tokens, logprobs, self._options.top_logprobs)
-            before = choice.pipeline.tokens
-            choice.pipeline.feed(tokens)
-            choice.add_logprobs(entries[: choice.pipeline.tokens - before])
-        return self._drain(choice)
+@final
+class ChatWriter(Writer):
+    """`top` is how many alternatives go with each token's logprob, or None for no logprobs."""
 
-    def feed_text(self, text: str | Any, tokens: int | Any = 0, index: int | Any = 0, logprobs: Any = None) -> bytes:
-        """Take text that stands for a number of tokens. In it, markers count by their spelling."""
-        choice = self._choice(index)
-        entries: list[dict[str, Any]] = []
-        if logprobs is not None and self._options.logprobs and not choice.pipeline.done:
-            entries = text_entries(self._vocabulary, as_text(text, "text"), logprobs, self._options.top_logprobs)
-        choice.pipeline.feed_text(text, tokens)
-        choice.add_logprobs(entries)
-        return self._drain(choice)
+    def __init__(
+        self, envelope: Envelope, index: int, fields: tuple[str, ...], vocabulary: Vocabulary, top: int | None
+    ) -> None:
+        super().__init__(top is not None)
+        self._head = envelope.head
+        self._foot = envelope.foot
+        self._index = index
+        self._reasoning_fields = fields
+        self._vocabulary = vocabulary
+        self._top = top
+        self._logprobs: Final[list[dict[str, Any]]] = []
+        self._unsent = 0  # of those, the last that no frame has reported yet
+        self._ready: Final[list[bytes]] = []
+        # The text of the frame being filled, and what goes around it. Text of one kind in one feed is one frame.
+        self._kind: i64 = -1
+        self._text = ""
+        self._more: Final[list[str]] = []
+        self._before = b""
+        self._after = b""
+        self._delta_end = b""
 
-    def finish(self, finish_reason: str | Any = "stop", index: int | Any = 0) -> bytes:
-        """End a choice, with "stop" or "length". After the last one come the usage and `[DONE]`."""
-        choice, cut = self._choice(index), is_cut(finish_reason)
-        if choice.pipeline.finished:
-            return b""
-        choice.pipeline.finish(cut)
-        choice.writer.write("", choice.pipeline.wire_finish_reason())
-        frames = self._drain(choice)
-        if not all([other.pipeline.finished for other in self._choices]):
-            return frames
-        if self._options.include_usage:
-            frames += self._head + b'],"usage":' + compact(self._usage()) + b"}\n\n"
-        return frames + DONE
+    def content(self, text: str) -> None:
+        if self._kind != _CONTENT:
+            self._switch(_CONTENT, '"content":"', '"')
+        self._add(text)
 
-    @property
-    def done(self) -> bool:
-        """Whether every choice has ended, so that generation can stop. Each still needs its `finish`."""
-        for choice in self._choices:
-            if not choice.pipeline.done:
-                return False
-        return True
+    def reasoning(self, text: str) -> None:
+        if self._kind != _REASONING:
+            self._switch(_REASONING, f'"{self._reasoning_fields[0]}":"', '"')
+        self._add(text)
 
-    def choice_done(self, index: int | Any = 0) -> bool:
-        return self._choice(index).pipeline.done
+    def call_start(self, index: int, id: str, name: str) -> None:
+        function = f'"function":{{"name":{quote(name)},"arguments":""}}'
+        self._write(f'"tool_calls":[{{"index":{index},"id":{quote(id)},"type":"function",{function}}}]')
+        self._kind = -1
 
-    def message(self, index: int | Any = 0) -> Message:
-        """A choice's message, with its problems and spans."""
-        return self._choice(index).pipeline.message()
+    def call_arguments(self, index: int, text: str) -> None:
+        if self._kind != _ARGUMENTS:
+            self._switch(_ARGUMENTS, f'"tool_calls":[{{"index":{index},"function":{{"arguments":"', '"}}]')
+        self._add(text)
 
-    def response(self) -> dict[str, Any]:
-        """The same generation as a `chat.completion`."""
-        for index, choice in enumerate(self._choices):
-            if not choice.pipeline.done:
-                raise InputError(f"choice {index} has not ended; call finish(reason, index={index}) first")
-        envelope = json.loads(self._head.removeprefix(b"data: ") + b"]}")
-        choices = [self._whole_choice(index) for index in range(len(self._choices))]
-        return {**envelope, "object": "chat.completion", "choices": choices, "usage": self._usage()}
+    def start(self) -> bytes:
+        return self._beginning() + b'"role":"assistant","content":""' + _PLAIN_ENDING + self._foot
 
-    def _choice(self, index: object) -> _Choice:
-        if isinstance(index, int) and 0 <= index < len(self._choices):
-            return self._choices[index]
-        position: Any = index
-        if hasattr(position, "__index__") and not isinstance(position, int):
-            return self._choice(position.__index__())
-        raise InputError(f"index must be from 0 to {len(self._choices) - 1}, as the request's n says; got {index!r}")
+    def tokens(self, ids: list[int], text: str | None, logprobs: list[TokenLogprobs]) -> None:
+        spelled = self._vocabulary.token_bytes
+        for index, item in enumerate(logprobs):
+            entry = _entry(spelled(ids[index]) if text is None else text.encode(errors="replace"), item.logprob)
+            entry["top_logprobs"] = [_entry(spelled(token), logprob) for token, logprob in item.top[: self._top]]
+            self._logprobs.append(entry)
+        self._unsent += len(logprobs)
 
-    def _drain(self, choice: _Choice) -> bytes:
-        if self._started:
-            return choice.writer.drain()
-        # Clients want the choices to first appear in order, whichever the engine starts with.
-        self._started = True
-        return b"".join([other.writer.role() for other in self._choices]) + choice.writer.drain()
+    def finish(self, generation: Generation) -> None:
+        self._write("", generation.wire_finish_reason())
 
-    def _whole_choice(self, index: int) -> dict[str, Any]:
-        choice = self._choices[index]
-        message = choice.pipeline.message()
+    def whole(self, generation: Generation) -> dict[str, Any]:
+        message = generation.message()
         body = message.to_dict()
         if body.pop("reasoning_content", None):
             body.update(dict.fromkeys(self._reasoning_fields, message.reasoning))
-        logprobs = {"content": list(choice.logprobs)} if self._options.logprobs else None
-        return {"index": index, "message": body, "logprobs": logprobs, "finish_reason": message.finish_reason}
+        logprobs = {"content": list(self._logprobs)} if self.wants_tokens else None
+        return {"index": self._index, "message": body, "logprobs": logprobs, "finish_reason": message.finish_reason}
 
-    def _usage(self) -> dict[str, Any]:
-        generated = sum([choice.pipeline.tokens for choice in self._choices])
-        spans = [span for choice in self._choices for span in choice.pipeline.message().spans]
-        reasoning = sum([span.end - span.start for span in spans if span.field == "reasoning"])
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": generated,
-            "total_tokens": self._prompt_tokens + generated,
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
-        }
+    def _write(self, delta: str, finish_reason: str | None = None) -> None:
+        """Add a frame whose delta has these members."""
+        self._close_text()
+        self._ready.append(self._beginning() + encode(delta) + self._ending(finish_reason))
+
+    def frames(self) -> bytes:
+        if not self._ready:
+            return self._text_frame() if self._text else b""
+        self._close_text()
+        frames = b"".join(self._ready)
+        self._ready.clear()
+        return frames
+
+    def _add(self, text: str) -> None:
+        if self._text:
+            self._more.append(text)
+        else:
+            self._text = text
+
+    def _switch(self, kind: i64, before: str, after: str) -> None:
+        self._close_text()
+        self._kind = kind
+        self._before = self._beginning() + before.encode()
+        self._delta_end = after.encode()
+        self._after = self._delta_end + _PLAIN_ENDING + self._foot
+
+    def _close_text(self) -> None:
+        if self._text:
+            self._ready.append(self._text_frame())
+
+    def _text_frame(self) -> bytes:
+        text, self._text = self._text, ""
+        if self._more:
+            text += "".join(self._more)
+            self._more.clear()
+        data = escaped(text)
+        if self._kind == _REASONING and len(self._reasoning_fields) > 1:
+            data += f'","{self._reasoning_fields[1]}":"'.encode() + data
+        after = self._delta_end + self._ending(None) if self._unsent else self._after
+        return self._before + (data + after)
+
+    def _beginning(self) -> bytes:
+        return self._head + f'{{"index":{self._index},"delta":{{'.encode()
+
+    def _ending(self, finish_reason: str | None) -> bytes:
+        logprobs = compact({"content": self._logprobs[-self._unsent :]}) if self._unsent else b"null"
+        self._unsent = 0
+        reason = b"null" if finish_reason is None else quote(finish_reason).encode()
+        return b'},"logprobs":' + logprobs + b',"finish_reason":' + reason + b"}" + self._foot
 
 
-def _frame_head(model: str, system_fingerprint: str | None) -> bytes:
-    """What every frame of a new response has before its choices."""
-    fingerprint = "" if system_fingerprint is None else f'"system_fingerprint":{quote(system_fingerprint)},'
-    return encode(
-        f'data: {{"id":"chatcmpl-{os.urandom(12).hex()}","object":"chat.completion.chunk",'
-        f'"created":{int(time.time())},"model":{quote(model)},{fingerprint}"choices":['
-    )
+def _entry(data: bytes, logprob: float) -> dict[str, Any]:
+    return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}

@@ -1,133 +1,103 @@
-"""Token ids in, plain Completions out."""
+"""Plain Completions."""
 
-import os
-import time
-from collections.abc import Mapping
-from typing import Any, final
+from typing import Any, Final, final
 
+from unspool.decoding import Vocabulary
 from unspool.decoding.ids import as_ids
-from unspool.errors import InputError, RequestError
-from unspool.events import Content
-from unspool.message import Message
+from unspool.errors import InputError
 from unspool.model import Model
-from unspool.openai.chunks import DONE, compact, encode
-from unspool.openai.completion_logprobs import CompletionLogprobs
-from unspool.openai.logprobs import as_logprobs
-from unspool.openai.options import choice_count, field, includes_usage, stop_strings
-from unspool.parsing.characters import escape
-from unspool.parsing.settings import is_cut
-from unspool.parsing.sink import EventSink
-from unspool.parsing.tools import Tools
-from unspool.stream.pipeline import Pipeline
-from unspool.stream.prompt import Prompt
+from unspool.openai.envelope import Envelope
+from unspool.openai.request import choice_count, field, stop_strings
+from unspool.parsing.options import Options
+from unspool.serving.choices import Writer
+from unspool.serving.logprobs import TokenLogprobs, spell
+from unspool.serving.sse import compact, escaped
+from unspool.stream.generation import Generation
+
+_COLUMNS: Final = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 @final
-class _Choice:
-    def __init__(self, model: Model, prompt: list[int], echo: str, stops: list[str], head: bytes) -> None:
-        self.echo = echo
-        self.head = head
-        self.unsent = echo
-        self.sink = EventSink()
-        self.pipeline = Pipeline(model._plan, self.sink, Tools([]), Prompt(model._plan, prompt), stops, None)
-        self.logprobs: CompletionLogprobs | None = None
+class CompletionStream(Envelope):
+    """`model` has the plain format, and choice `p * n + k` is sample k of prompt p."""
 
-    def drain(self) -> str:
-        text, self.unsent = self.unsent, ""
-        for event in self.sink.drain():
-            if isinstance(event, Content):
-                text += event.text
-        return text
-
-
-@final
-class CompletionStream:
-    """`ChatStream`'s counterpart. `model` has the plain format, and choice `p * n + k` is sample k of prompt p."""
-
-    def __init__(self, model: Model, request: Any, prompts: Any, system_fingerprint: str) -> None:
-        if not isinstance(request, Mapping):
-            raise RequestError(f"The request must be a dict, not {type(request).__name__}.")
-        n, stops, echoes = choice_count(request), stop_strings(request), field(request, "echo", bool, False)
-        top = field(request, "logprobs", int, None)
-        if top is not None and top < 0:
-            raise RequestError("logprobs cannot be negative.", "logprobs")
-        self._include_usage = includes_usage(request)
-        self._envelope = {
-            "id": "cmpl-" + os.urandom(12).hex(),
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": field(request, "model", str, ""),
-            "system_fingerprint": system_fingerprint,
-        }
-        self._head = b"data: " + compact(self._envelope)[:-1] + b',"choices":['
-        self._foot = b'],"usage":null}\n\n' if self._include_usage else b"]}\n\n"
-        self._prompt_tokens = 0
-        self._choices: list[_Choice] = []
+    def __init__(self, model: Model, request: Any, prompts: Any, system_fingerprint: str, max_choices: int) -> None:
+        self.prepare(request, "cmpl-", "text_completion", system_fingerprint)
+        n, stops, top = choice_count(request, max_choices), stop_strings(request), field(request, "logprobs", int, None)
+        echoes = field(request, "echo", bool, False)
+        choices: list[tuple[Writer, Options]] = []
         for position, prompt in enumerate(as_batch(prompts, "prompts")):
-            self._prompt_tokens += len(prompt)
+            self.prompt_tokens += len(prompt)
             echo = (_prompt_text(request, position) or model.vocabulary.decode(prompt, False)) if echoes else ""
             for _ in range(n):
-                head = self._head + f'{{"index":{len(self._choices)},"text":"'.encode()
-                choice = _Choice(model, prompt, echo, stops, head)
-                if top is not None:
-                    choice.logprobs = CompletionLogprobs(model.vocabulary, prompt, top)
-                    choice.logprobs.add_prompt(prompt if echoes else [], len(echo))
-                self._choices.append(choice)
-        self.count = len(self._choices)
+                writer = CompletionWriter(self, len(choices), model.vocabulary, prompt, echo, top)
+                choices.append((writer, Options([], prompt, stops, None)))
+        super().__init__(model, choices)
 
-    def feed(self, ids: Any, index: int, logprobs: Any) -> bytes:
-        choice, tokens = self._choices[index], as_ids(ids)
-        before = choice.pipeline.tokens
-        choice.pipeline.feed(tokens)
-        if choice.logprobs is not None and logprobs is not None:
-            choice.logprobs.add_ids(tokens[: choice.pipeline.tokens - before], as_logprobs(logprobs, len(tokens)))
-        return self._frame(choice, b"null")
 
-    def feed_text(self, text: Any, tokens: Any, index: int, logprobs: Any) -> bytes:
-        choice = self._choices[index]
-        choice.pipeline.feed_text(text, tokens)
-        if choice.logprobs is not None:
-            choice.logprobs.add_text(text, [] if logprobs is None else logprobs)
-        return self._frame(choice, b"null")
+@final
+class CompletionWriter(Writer):
+    """Logprobs, with `top` alternatives, are a row for each token. Offsets count the characters of the text."""
 
-    def finish(self, finish_reason: Any, index: int) -> bytes:
-        choice = self._choices[index]
-        choice.pipeline.finish(is_cut(finish_reason))
-        frames = self._frame(choice, compact(choice.pipeline.wire_finish_reason()))
-        if not all([other.pipeline.finished for other in self._choices]):
-            return frames
-        if self._include_usage:
-            frames += self._head + b'],"usage":' + compact(self._usage()) + b"}\n\n"
-        return frames + DONE
+    def __init__(
+        self, envelope: Envelope, index: int, vocabulary: Vocabulary, prompt: list[int], echo: str, top: int | None
+    ) -> None:
+        super().__init__(top is not None)
+        self._head = envelope.head + f'{{"index":{index},"text":"'.encode()
+        self._foot = envelope.foot
+        self._index = index
+        self._echo = echo
+        self._texts = [echo]
+        self._reason = b"null"
+        self._vocabulary = vocabulary
+        self._decoder = vocabulary.decoder(prompt)
+        self._top = top
+        self._rows: Final[list[list[Any]]] = []
+        self._sent = self._offset = 0
+        if top is not None and echo:  # a backend does not score the prompt
+            decoder = vocabulary.decoder(skip_special_tokens=False)
+            for token in prompt:
+                self._rows.append([spell(vocabulary.token_bytes(token)), None, None, min(self._offset, len(echo))])
+                self._offset += len(decoder.step(token))
+        self._offset = len(echo)
 
-    def choice_done(self, index: int) -> bool:
-        return self._choices[index].pipeline.done
+    def content(self, text: str) -> None:
+        self._texts.append(text)
 
-    def message(self, index: int) -> Message:
-        return self._choices[index].pipeline.message()
+    def tokens(self, ids: list[int], text: str | None, logprobs: list[TokenLogprobs]) -> None:
+        for index, item in enumerate(logprobs):
+            token = spell(self._vocabulary.token_bytes(ids[index])) if text is None else text
+            top: dict[str, float] = {}
+            for other, logprob in item.top[: self._top]:
+                top.setdefault(spell(self._vocabulary.token_bytes(other)), logprob)
+            top.setdefault(token, item.logprob)  # as at OpenAI, the sampled token is always among them
+            self._rows.append([token, item.logprob, top, self._offset])
+            self._offset += len(self._decoder.step(ids[index])) if text is None else 0
+        self._offset += len(text or "")
 
-    def response(self) -> dict[str, Any]:
-        choices = [
-            {
-                "index": index,
-                "text": choice.echo + choice.pipeline.message().content,
-                "logprobs": None if choice.logprobs is None else choice.logprobs.whole(),
-                "finish_reason": choice.pipeline.wire_finish_reason(),
-            }
-            for index, choice in enumerate(self._choices)
-        ]
-        return {**self._envelope, "choices": choices, "usage": self._usage()}
+    def finish(self, generation: Generation) -> None:
+        self._reason = compact(generation.wire_finish_reason())
 
-    def _frame(self, choice: _Choice, reason: bytes) -> bytes:
-        text = encode(escape(choice.drain()))
-        if not text and reason == b"null":
+    def frames(self) -> bytes:
+        text = escaped("".join(self._texts))
+        self._texts.clear()
+        if not text and self._reason == b"null":
             return b""
-        logprobs = b"null" if choice.logprobs is None else compact(choice.logprobs.unsent())
-        return b"".join([choice.head, text, b'","logprobs":', logprobs, b',"finish_reason":', reason, b"}", self._foot])
+        logprobs = compact(self._columns(self._sent)) if self.wants_tokens else b"null"
+        self._sent = len(self._rows)
+        return self._head + text + b'","logprobs":' + logprobs + b',"finish_reason":' + self._reason + b"}" + self._foot
 
-    def _usage(self) -> dict[str, int]:
-        prompt, generated = self._prompt_tokens, sum([choice.pipeline.tokens for choice in self._choices])
-        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+    def whole(self, generation: Generation) -> dict[str, Any]:
+        text, logprobs = self._echo + generation.message().content, self._columns(0) if self.wants_tokens else None
+        return {
+            "index": self._index,
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": generation.wire_finish_reason(),
+        }
+
+    def _columns(self, start: int) -> dict[str, list[Any]]:
+        return {name: [row[column] for row in self._rows[start:]] for column, name in enumerate(_COLUMNS)}
 
 
 def as_batch(batch: Any, name: str) -> list[list[int]]:

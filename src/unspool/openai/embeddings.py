@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from unspool.errors import RequestError
-from unspool.openai.errors import BackendError
+from unspool.errors import BackendError, RequestError
+from unspool.openai.request import field
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,12 +23,12 @@ class Embeddings:
     """Collects the vectors of one request's `inputs`, each a sequence of ids, in any order."""
 
     def __init__(self, request: Mapping[str, Any], inputs: Sequence[Sequence[int]]) -> None:
-        self._model = request.get("model") or ""
+        self._model = field(request, "model", str, "")
         self._encoding = request.get("encoding_format") or "float"
         if self._encoding not in ("float", "base64"):
             raise RequestError('encoding_format must be "float" or "base64".', "encoding_format")
-        self._dimensions = request.get("dimensions")
-        if self._dimensions is not None and (type(self._dimensions) is not int or self._dimensions < 1):
+        self._dimensions = field(request, "dimensions", int, None)
+        if self._dimensions == 0:
             raise RequestError("dimensions must be a whole number of at least 1.", "dimensions")
         self._tokens = sum(map(len, inputs))
         self._vectors: list[list[float] | str | None] = [None] * len(inputs)

@@ -15,7 +15,7 @@ from typing import Final
 from mypy_extensions import i64
 
 from unspool.parsing.characters import END, is_space
-from unspool.parsing.markers import Lookout, Word
+from unspool.parsing.markers import MarkerStarts, Word
 
 NO: Final = 0
 YES: Final = 1
@@ -37,9 +37,9 @@ class Cursor:
         # The offsets at which a marker token starts, or text that may stand for one.
         self.token_starts: dict[int, bool] = {}
         self.closed = False  # nothing more will come into view
-        self.starved = False  # a reader wanted more than will ever come
+        self.hit_end = False  # a reader wanted more than will ever come
         self.finished = False
-        self.cut = False
+        self.truncated = False
         self._limit: i64 = _UNLIMITED
 
     def push(self, piece: str) -> None:
@@ -50,9 +50,9 @@ class Cursor:
         self.position = 0
         self._frame()
 
-    def finish(self, cut: bool) -> None:
+    def finish(self, truncated: bool) -> None:
         self.finished = True
-        self.cut = cut
+        self.truncated = truncated
         self._frame()
 
     def limit(self, offset: i64 = _UNLIMITED) -> None:
@@ -81,11 +81,14 @@ class Cursor:
         """The next character, or END. Call it only when not `waiting`."""
         if self.position < self.end:
             return ord(self.text[self.position])
-        self.starved = True
+        self.hit_end = True
         return END
 
     def skip(self, count: i64 = 1) -> None:
         self.position += count
+
+    def skip_to_end(self) -> None:
+        self.position = self.end
 
     def take(self, count: i64) -> str:
         start = self.position
@@ -99,39 +102,39 @@ class Cursor:
             index += 1
         return index - self.position
 
-    def take_until(self, lookout: Lookout) -> str:
-        """Take the text in view up to where one of the lookout's words starts, or may."""
-        text, suspects, end = self.text, lookout.suspects, self.end
+    def take_until(self, starts: MarkerStarts) -> str:
+        """Take the text in view up to where one of these words starts, or may."""
+        text, first_bytes, end = self.text, starts.first_bytes, self.end
         index = self.position
         while index < end:
             char: i64 = ord(text[index])
-            if suspects[char & 0xFF] and self._stops_at(index, char, lookout):
+            if first_bytes[char & 0xFF] and self._stops_at(index, char, starts):
                 break
             index += 1
         return self.take(index - self.position)
 
-    def undecided(self, lookout: Lookout) -> bool:
-        """Whether the text in view ends in what may become one of the lookout's words."""
-        for word in lookout.words:
-            if self.probe(word) == MAYBE:
+    def undecided(self, starts: MarkerStarts) -> bool:
+        """Whether the text in view ends in what may become one of these words."""
+        for word in starts.words:
+            if self.compare(word) == MAYBE:
                 return True
         return False
 
-    def _stops_at(self, index: i64, char: i64, lookout: Lookout) -> bool:
-        for word in lookout.words:
-            if word.first == char and self._compare(word, index) != NO:
+    def _stops_at(self, index: i64, char: i64, starts: MarkerStarts) -> bool:
+        for word in starts.words:
+            if word.first == char and self._compare_at(word, index) != NO:
                 return True
-        return lookout.any_text and not is_space(char)
+        return starts.any_text and not is_space(char)
 
-    def probe(self, word: Word) -> i64:
+    def compare(self, word: Word) -> i64:
         """Whether the word is next: YES, NO or, until more comes, MAYBE."""
-        found = self._compare(word, self.position)
+        found = self._compare_at(word, self.position)
         if found == MAYBE and self.closed:
-            self.starved = True
+            self.hit_end = True
             return NO
         return found
 
-    def _compare(self, word: Word, start: i64) -> i64:
+    def _compare_at(self, word: Word, start: i64) -> i64:
         length: i64 = len(word.text)
         count = min(length, self.end - start)
         for index in range(count):
@@ -142,9 +145,13 @@ class Cursor:
                 return NO
         return YES if count == length else MAYBE
 
-    def has_tokens(self, word: Word, offset: i64) -> bool:
-        """Whether the word that is spelled at `offset` came in its own tokens."""
-        return all([offset + at in self.token_starts for at in word.tokens])
+    def stood_at(self, word: Word | None, offset: i64, text: str) -> bool:
+        """Whether `text`, which was read at `offset`, starts with the word in its own tokens."""
+        return (
+            word is not None
+            and text.startswith(word.text)
+            and all([offset + at in self.token_starts for at in word.tokens])
+        )
 
     def seek(self, offset: i64) -> None:
         if offset < self.base:

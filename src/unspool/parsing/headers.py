@@ -2,10 +2,10 @@
 
 from typing import Final, final
 
-from unspool.formats.format import Channels
+from unspool.formats import Channels
 from unspool.parsing.characters import END
-from unspool.parsing.markers import Lookout, Marker
-from unspool.parsing.scanner import Broken, Reading, Scanner
+from unspool.parsing.markers import Marker, MarkerStarts
+from unspool.parsing.scanner import MalformedCall, Reading, Scanner
 
 _MAX_PARTS: Final = 8
 _CONTENT_TYPE: Final = Marker("{_}")
@@ -20,7 +20,7 @@ class Header:
 
 
 @final
-class HeaderGrammar:
+class HeaderReader:
     def __init__(self, channels: Channels, tokens: tuple[str, ...]) -> None:
         self.start = Marker(channels.start, tokens)
         words = [step.word.text for step in self.start.steps if step.word is not None]
@@ -29,7 +29,7 @@ class HeaderGrammar:
         self.recipient = _named(channels.recipient, tokens)
         self.channel = _named(channels.channel, tokens)
         self.ends = [Marker(pattern, tokens) for pattern in channels.ends]
-        self._end_lookout = Lookout([marker.lead for marker in self.ends])
+        self._end_starts = MarkerStarts([marker.lead for marker in self.ends])
         self._constraint = _named(channels.constraint, tokens)
         self._reasoning = channels.reasoning
         self._namespace = channels.namespace
@@ -42,7 +42,6 @@ class HeaderGrammar:
         yield from scanner.match_any(self.start_halves)
         for _ in range(_MAX_PARTS):
             if (yield from scanner.match(self.body)):
-                yield from scanner.skip_echo()
                 return self._header(channel, recipient)
             if not self.channel.empty and (yield from scanner.match(self.channel)):
                 channel = scanner.name
@@ -54,21 +53,21 @@ class HeaderGrammar:
                 if typed or not (yield from scanner.match(_CONTENT_TYPE)):
                     break
                 typed = True
-        if channel or (recipient and scanner.starved):
-            raise Broken("a message's header does not end")
+        if channel or (recipient and scanner.hit_end):
+            raise MalformedCall("a message's header does not end")
         scanner.restore(mark)
         return None
 
-    def follows(self, scanner: Scanner) -> Reading[Header | None]:
+    def read_next(self, scanner: Scanner) -> Reading[Header | None]:
         """Take a whole header, with any end and start before it; or else leave the cursor where it was."""
         mark = scanner.mark()
         header: Header | None = None
         yield from scanner.match_any(self.ends)
         yield from scanner.match(self.start)
-        if not (yield from scanner.follows(self.body)):
+        if not (yield from scanner.at_marker(self.body)):
             try:
                 header = yield from self.read(scanner)
-            except Broken:
+            except MalformedCall:
                 header = None
         if header is None:
             scanner.restore(mark)
@@ -76,7 +75,7 @@ class HeaderGrammar:
 
     def skip_body(self, scanner: Scanner) -> Reading[None]:
         while True:
-            scanner.take_until(self._end_lookout)
+            scanner.take_until(self._end_starts)
             if scanner.waiting():
                 yield
             elif scanner.peek() == END or (yield from scanner.match_any(self.ends)):

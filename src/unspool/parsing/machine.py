@@ -6,28 +6,28 @@ The machine is a generator that reads a turn from start to end, and yields whene
 appends to the scanner and resumes it. There is no other way in, so a whole parse and a stream cannot disagree.
 
     TurnReader        passes text on, up to the next word that could start a marker, and tries what may stand there
-      RunReader       reads a run of calls: the markers around and between them
+      SectionReader   reads a section of calls: the markers around and between them
         Reader        turns one call's arguments into JSON text
 
-All three read from one `Scanner` by the rules of one `Grammar`, and write to one `Transcript`, which decides when
-each result goes to the sink.
+All three read from one `Scanner` by the same `ParseRules`, and write to one `MessageBuilder`, which decides when each
+result goes to the sink.
 
-A reader goes back only after a look ahead, which is bounded, or after a rehearsal (see `prose`), and no two
+A reader goes back only after a look ahead, which is bounded, or after a rehearsal (see `router`), and no two
 rehearsals cover the same text. So no character is read more than a fixed number of times.
 """
 
 import re
 from typing import Final, final
 
+from unspool.formats.call_ids import CallIds
 from unspool.formats.checks import MAX_PATTERN_LENGTH
-from unspool.message import FinishReason, Problem
-from unspool.parsing.call_ids import CallIds
-from unspool.parsing.grammar import Grammar
+from unspool.message import FinishReason, Phase, Problem
+from unspool.parsing.builder import MessageBuilder
 from unspool.parsing.markers import Marker
-from unspool.parsing.scanner import Note, Scanner, resume
+from unspool.parsing.options import Options
+from unspool.parsing.rules import ParseRules
+from unspool.parsing.scanner import Scanner, resume
 from unspool.parsing.sink import Sink
-from unspool.parsing.tools import Tools
-from unspool.parsing.transcript import Transcript
 from unspool.parsing.turn import TurnReader
 
 
@@ -36,29 +36,24 @@ class Machine:
     """`prompt` is the prompt's text, or the end of it; None if there is no prompt.
 
     If it came from ids, `masked` is the same with the first character of each marker's look-alike blanked out.
+    `history` has at least the heads of all its calls.
     """
 
     def __init__(
-        self,
-        grammar: Grammar,
-        sink: Sink,
-        tools: Tools,
-        prompt: str | None,
-        hold: int | None,
-        stops: list[str],
-        earlier_calls: int = 0,
-        max_calls: int | None = None,
-        masked: str | None = None,
-        seed: str | None = None,
+        self, rules: ParseRules, sink: Sink, options: Options, prompt: str | None, masked: str | None, history: str
     ) -> None:
-        markers = grammar.prompt_reader.replay(masked or prompt)
+        markers = rules.prompt_reader.replay(masked or prompt)
         replay = prompt[len(prompt) - len(markers) :] if prompt else markers
-        self.scanner: Final = Scanner(replay, grammar.ends)
-        self.transcript: Final = Transcript(sink, CallIds(grammar.call_id, earlier_calls, seed), stops, hold, max_calls)
-        self._grammar: Final = grammar
-        self._turn: Final = TurnReader(grammar, self.scanner, self.transcript, tools)
+        index = max(options.call_index, rules.prompt_reader.call_index(history, markers))
+        self.scanner: Final = Scanner(replay, rules.ends)
+        self.builder: Final = MessageBuilder(sink, CallIds(rules.call_id, index, options.seed), options)
+        self.finish_reason: FinishReason | None = None
+        self._rules: Final = rules
+        self._turn: Final = TurnReader(rules, self.scanner, self.builder, options.tools)
         self._reading: Final = self._turn.read()
         self._allow_markers(markers, -len(markers))
+        if replay:
+            resume(self._reading)
 
     def push(self, text: str) -> None:
         """Read text in which a marker that has a token counts only where `allow_marker` has said so."""
@@ -76,23 +71,31 @@ class Machine:
 
     def flush(self) -> None:
         """End a feed: a call that has run past the hold is sent as far as it has come."""
-        self.transcript.stream(self.scanner.offset())
+        self.builder.stream(self.scanner.offset())
 
     def stopped(self) -> bool:
         """Whether an end marker or a stop string was met."""
-        return self._turn.ended or self.transcript.content.stopped
+        return self._turn.ended or self.builder.content.stopped
 
-    def finish(self, cut: bool | None) -> FinishReason:
+    def finish(self, truncated: bool | None) -> None:
         """With None, the output was cut unless it ends as a turn does."""
-        if cut is None:
+        if truncated is None:
             output = self.output().rstrip()
-            tail = self._find(self._grammar.last_words, output, max(len(output) - MAX_PATTERN_LENGTH, 0), len(output))
-            cut = not any([found.end() == len(output) for found in tail])
-        self.scanner.finish(cut)
+            tail = self._find(self._rules.last_words, output, max(len(output) - MAX_PATTERN_LENGTH, 0), len(output))
+            truncated = not any([found.end() == len(output) for found in tail])
+        self.scanner.finish(truncated)
         resume(self._reading)
-        if cut and not self.stopped():
-            return "length"
-        return "tool_calls" if self.transcript.has_calls() else "stop"
+        usual: FinishReason = "tool_calls" if self.builder.calls else "stop"
+        self.finish_reason = "length" if truncated and not self.stopped() else usual
+
+    def phase(self) -> Phase:
+        return self._turn.phase()
+
+    def settled(self) -> int:
+        """The offset before which no stop string can start; once one has matched, where it does."""
+        return self.builder.content.unsent(
+            self._turn.unsettled() if self.finish_reason is None else self.scanner.length
+        )
 
     def output(self) -> str:
         return "".join(self.scanner.pieces[1:])
@@ -103,18 +106,18 @@ class Machine:
 
     def problems(self, output: str) -> list[Problem]:
         # Looking for these only now spares the answer from being held at every `<`.
-        misplaced: list[Note] = []
-        for segment in self.transcript.content.segments():
-            for found in self._find(self._grammar.misplaced, output, segment.start, segment.end):
-                misplaced.append(Note("stray", found.start(), found.end(), "a reasoning marker is in the answer"))
-        return self.transcript.problems(output, misplaced)
+        return self.builder.problems(output) + [
+            Problem("stray", found[0], "a reasoning marker is in the answer", found.start())
+            for segment in self.builder.content.segments()
+            for found in self._find(self._rules.misplaced, output, segment.start, segment.end)
+        ]
 
     def _find(self, markers: list[Marker], output: str, start: int, end: int) -> list[re.Match[str]]:
         spelled = [(marker.lead, found) for marker in markers for found in marker.find_all(output, start, end)]
-        return [found for lead, found in spelled if lead is not None and self.scanner.has_tokens(lead, found.start())]
+        return [found for lead, found in spelled if self.scanner.stood_at(lead, found.start(), found[0])]
 
     def _allow_markers(self, text: str, start: int) -> None:
-        for first in self._grammar.token_firsts:
+        for first in self._rules.token_firsts:
             index = text.find(first)
             while index >= 0:
                 self.scanner.token_starts[start + index] = True

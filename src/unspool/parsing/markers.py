@@ -69,15 +69,15 @@ class Marker:
 
 
 @final
-class Lookout:
-    """The words at which a run of plain text has to stop; with `any_text`, it stops at all but whitespace."""
+class MarkerStarts:
+    """The words at which a stretch of plain text has to stop; with `any_text`, it stops at all but whitespace."""
 
     def __init__(self, words: list[Word | None], any_text: bool = False) -> None:
         self.words: Final = list({word.text: word for word in words if word is not None}.values())
         self.any_text = any_text
         firsts = {word.first & 0xFF for word in self.words}
         # Indexed by a character's low byte, so that nearly every character is passed with one look-up.
-        self.suspects: Final = bytes([any_text or low in firsts for low in range(256)])
+        self.first_bytes: Final = bytes([any_text or low in firsts for low in range(256)])
 
 
 def token_starts(pattern: str, tokens: tuple[str, ...]) -> dict[int, str]:

@@ -2,15 +2,14 @@
 
 from typing import Any, final
 
-from unspool.errors import InputError
 from unspool.events import Event
 from unspool.formats.format import Format
-from unspool.message import FinishReason, Message, Problem
-from unspool.parsing.grammar import grammar_for_text
+from unspool.message import Message, Phase, Problem
 from unspool.parsing.machine import Machine
-from unspool.parsing.settings import already_finished, as_hold, as_text, is_cut
+from unspool.parsing.options import Options, already_finished, as_format, as_text, is_truncated, not_copyable
+from unspool.parsing.rules import rules_for_text
 from unspool.parsing.sink import EventSink
-from unspool.parsing.tools import Tools
+from unspool.signatures import Checked, ToolDefinitions
 
 
 @final
@@ -22,41 +21,40 @@ class MessageParser:
     past `hold` characters; then its arguments stream. None holds every call.
     """
 
-    # `| Any` lets a wrong argument through to our own checks; compiled code would answer with a bare TypeError.
     def __init__(
         self,
-        format: Format | Any,
-        tools: Any = None,
-        prompt: str | Any = "",
-        hold: int | Any = 512,
+        format: Checked[Format],
+        tools: ToolDefinitions = None,
+        prompt: Checked[str | None] = "",
+        hold: Checked[int | None] = 512,
         *,
-        validate: bool | Any = False,
+        validate: Checked[bool] = False,
     ) -> None:
-        if not isinstance(format, Format):
-            raise InputError(f"format must be a Format, such as get_format(calls='hermes'), not {format!r}")
-        offered = Tools(tools, bool(validate))
         text = as_text("" if prompt is None else prompt, "prompt")
-        grammar = grammar_for_text(format, offered.any())
-        counted = grammar.prompt_reader.counted_marker
+        options = Options(tools, text, None, hold, validate)
+        rules = rules_for_text(as_format(format), options.tools.callable)
         self._sink = EventSink()
-        self._machine = Machine(
-            grammar, self._sink, offered, text or None, as_hold(hold), [], text.count(counted) if counted else 0
-        )
-        self._finish_reason: FinishReason | None = None
+        self._machine = Machine(rules, self._sink, options, text or None, None, text)
 
-    def feed(self, text: str | Any) -> list[Event]:
-        if self._finish_reason is not None:
+    def feed(self, text: Checked[str]) -> list[Event]:
+        """Take the next piece of the output, and give the events that are ready."""
+        if self._machine.finish_reason is not None:
             raise already_finished()
         self._machine.push(as_text(text, "text"))
         self._machine.flush()
         return self._sink.drain()
 
-    def finish(self, finish_reason: str | Any = "stop") -> list[Event]:
-        """End the output, with "stop" or "length", and release all that was held."""
-        cut = is_cut(finish_reason)
-        if self._finish_reason is None:
-            self._finish_reason = self._machine.finish(cut)
+    def finish(self, finish_reason: Checked[str | None] = "stop") -> list[Event]:
+        """End the output, with "stop", "length" or None to tell by its end, and release all that was held."""
+        truncated = is_truncated(finish_reason)
+        if self._machine.finish_reason is None:
+            self._machine.finish(truncated)
         return self._sink.drain()
+
+    @property
+    def phase(self) -> Phase:
+        """What the next text belongs to, from the prompt on: "content", "reasoning" or "call"."""
+        return self._machine.phase()
 
     @property
     def message(self) -> Message:
@@ -65,17 +63,20 @@ class MessageParser:
         problems, end = machine.problems(output), machine.turn_end()
         if output[end:].strip():
             problems.append(Problem("stray", output[end:], "text follows the end of the turn", end))
-        return machine.transcript.message(output, self._finish_reason, problems, [])
+        return machine.builder.message(output, machine.finish_reason, problems, [])
+
+    def __reduce__(self) -> Any:
+        raise not_copyable()
 
 
 def parse(
-    text: str | Any,
-    format: Format | Any,
-    tools: Any = None,
-    prompt: str | Any = "",
-    finish_reason: str | Any = "stop",
+    text: Checked[str],
+    format: Checked[Format],
+    tools: ToolDefinitions = None,
+    prompt: Checked[str | None] = "",
+    finish_reason: Checked[str | None] = "stop",
     *,
-    validate: bool | Any = False,
+    validate: Checked[bool] = False,
 ) -> Message:
     """The message in a whole output."""
     parser = MessageParser(format, tools, prompt, None, validate=validate)

@@ -1,15 +1,22 @@
 """Matching markers at the cursor, with the tolerance that models need."""
 
 from collections.abc import Generator
-from typing import TypeAlias, TypeVar, final
+from typing import Final, TypeAlias, TypeVar, final
 
 from mypy_extensions import i64
 
 from unspool.message import ProblemKind
 from unspool.parsing.characters import END, NEWLINE, is_name_character
 from unspool.parsing.cursor import MAYBE, YES, Cursor
-from unspool.parsing.limits import MAX_NAME_LENGTH
 from unspool.parsing.markers import Marker, Step, Word
+
+MAX_DEPTH: Final = 128
+MAX_NAME_LENGTH: Final = 256
+MAX_CALL_LENGTH: Final = 16 * 1024 * 1024
+
+# How far into a section of calls we look for the next marker before taking the text as prose.
+MAX_STRAY_LENGTH: Final = 64
+
 
 T = TypeVar("T")
 
@@ -23,12 +30,12 @@ def resume(reading: Reading[None]) -> None:
         break
 
 
-class Broken(Exception):
+class MalformedCall(Exception):
     """The text at the cursor cannot continue the call that is being read. The argument says why."""
 
 
 @final
-class Note:
+class ProblemSpan:
     """A problem, as offsets."""
 
     def __init__(self, kind: ProblemKind, start: i64, end: i64, detail: str) -> None:
@@ -43,11 +50,11 @@ class Note:
 class Mark:
     """A place to come back to after looking ahead."""
 
-    def __init__(self, offset: i64, echo: Word | None, echo_at: i64, slips: i64) -> None:
+    def __init__(self, offset: i64, last_tag: Word | None, last_tag_end: i64, repairs: i64) -> None:
         self.offset = offset
-        self.echo = echo
-        self.echo_at = echo_at
-        self.slips = slips
+        self.last_tag = last_tag
+        self.last_tag_end = last_tag_end
+        self.repairs = repairs
 
 
 @final
@@ -60,48 +67,66 @@ class Scanner(Cursor):
         self.id = ""
         self.key = ""
         self.type = ""
-        # The last tag that matched. If it comes again at `_echo_at`, the model has doubled it.
-        self.echo: Word | None = None
-        self._echo_at: i64 = 0
+        # The last tag that matched. If it comes again at `_last_tag_end`, the model has doubled it.
+        self.last_tag: Word | None = None
+        self._last_tag_end: i64 = 0
         # Repairs that count only if what is being read turns out to be a call.
-        self.slips: list[Note] = []
+        self.repairs: list[ProblemSpan] = []
 
     def mark(self) -> Mark:
-        return Mark(self.offset(), self.echo, self._echo_at, len(self.slips))
+        return Mark(self.offset(), self.last_tag, self._last_tag_end, len(self.repairs))
 
     def restore(self, mark: Mark) -> None:
         self.seek(mark.offset)
-        self.echo = mark.echo
-        self._echo_at = mark.echo_at
-        while len(self.slips) > mark.slips:
-            self.slips.pop()
+        self.last_tag = mark.last_tag
+        self._last_tag_end = mark.last_tag_end
+        while len(self.repairs) > mark.repairs:
+            self.repairs.pop()
 
     def repaired(self, start: i64, detail: str) -> None:
-        self.slips.append(Note("repaired", start, self.offset(), detail))
+        self.repairs.append(ProblemSpan("repaired", start, self.offset(), detail))
+
+    def expect(self, char: int) -> None:
+        if self.peek() != char:
+            raise MalformedCall(f"{chr(char)!r} was expected")
+        self.skip()
+
+    def stray(self, start: i64, detail: str) -> None:
+        self.repairs.append(ProblemSpan("stray", start, self.offset(), detail))
+
+    def take_repairs(self) -> list[ProblemSpan]:
+        repairs, self.repairs = self.repairs, []
+        return repairs
 
     def skip_space(self) -> bool:
         """Skip the whitespace in view, and say whether to wait and call again."""
         count = self.space_ahead()
-        if self._echo_at == self.offset():
-            self._echo_at += count
+        if self._last_tag_end == self.offset():
+            self._last_tag_end += count
         self.skip(count)
         return self.waiting()
 
-    def sees(self, word: Word | None) -> Reading[bool]:
+    def at_word(self, word: Word | None) -> Reading[bool]:
         """Whether the word stands right at the cursor."""
         if word is None:
             return False
-        while self.probe(word) == MAYBE:
+        while self.compare(word) == MAYBE:
             yield
-        return self.probe(word) == YES
+        return self.compare(word) == YES
 
-    def skip_echo(self) -> Reading[bool]:
+    def at_any(self, words: list[Word | None]) -> Reading[bool]:
+        for word in words:
+            if (yield from self.at_word(word)):
+                return True
+        return False
+
+    def skip_doubled(self) -> Reading[bool]:
         """Skip the tag at the cursor if it only repeats the one before."""
-        echo, start = self.echo, self.offset()
-        if echo is None or self._echo_at != start or not (yield from self.sees(echo)):
+        last_tag, start = self.last_tag, self.offset()
+        if last_tag is None or self._last_tag_end != start or not (yield from self.at_word(last_tag)):
             return False
-        self.skip(len(echo.text))
-        self.echo = None
+        self.skip(len(last_tag.text))
+        self.last_tag = None
         self.repaired(start, "a tag is doubled")
         return True
 
@@ -115,19 +140,19 @@ class Scanner(Cursor):
                     yield
                 word = step.word
                 if word is None:
-                    if (yield from self.skip_echo()):
+                    if (yield from self.skip_doubled()):
                         continue
                     if (yield from self._fill(step)):
                         break
                 else:
-                    while self.probe(word) == MAYBE:
+                    while self.compare(word) == MAYBE:
                         yield
-                    if self.probe(word) == YES:
+                    if self.compare(word) == YES:
                         self.skip(len(word.text))
-                        self.echo = word if word.is_tag else None
-                        self._echo_at = self.offset()
+                        self.last_tag = word if word.is_tag else None
+                        self._last_tag_end = self.offset()
                         break
-                if not (yield from self.skip_echo()):
+                if not (yield from self.skip_doubled()):
                     self.restore(mark)
                     return False
         if marker.ends_word:
@@ -144,7 +169,7 @@ class Scanner(Cursor):
                 return True
         return False
 
-    def follows(self, marker: Marker) -> Reading[bool]:
+    def at_marker(self, marker: Marker) -> Reading[bool]:
         """Whether the marker is next, without taking it. An empty marker never is."""
         mark = self.mark()
         found = not marker.empty and (yield from self.match(marker))
@@ -156,28 +181,28 @@ class Scanner(Cursor):
 
         If so, what there is of the marker is taken.
         """
-        mark, starved = self.mark(), self.starved
+        mark, hit_end = self.mark(), self.hit_end
         if (yield from self.match_any(self._ends)):
             self.restore(mark)
             return True
-        self.starved = False
+        self.hit_end = False
         while self.skip_space():
             yield
-        ran_out = self.peek() == END or (not (yield from self.match(within)) and self.starved)
-        if ran_out and not self.cut and not self.limited():
-            self.position = self.end
+        ran_out = self.peek() == END or (not (yield from self.match(within)) and self.hit_end)
+        if ran_out and not self.truncated and not self.limited():
+            self.skip_to_end()
             return True
         self.restore(mark)
-        self.starved = self.starved or starved
+        self.hit_end = self.hit_end or hit_end
         return False
 
     def _fill(self, step: Step) -> Reading[bool]:
         start, until = self.offset(), step.until
         while True:
-            while self.waiting() or (until is not None and self.probe(until) == MAYBE):
+            while self.waiting() or (until is not None and self.compare(until) == MAYBE):
                 yield
             char = self.peek()
-            if not _fits(step, char) or (until is not None and self.probe(until) == YES):
+            if not _fits(step, char) or (until is not None and self.compare(until) == YES):
                 break
             self.skip()
             if self.offset() - start > MAX_NAME_LENGTH:

@@ -1,10 +1,11 @@
 """Where the machine's results go as they become known."""
 
-from typing import final
+from mypy_extensions import mypyc_attr
 
 from unspool.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Sink:
     """One method for each event, so that a writer of bytes need not make the objects. This one ignores them."""
 
@@ -13,6 +14,9 @@ class Sink:
 
     def reasoning(self, text: str) -> None:
         pass
+
+    def text_end(self) -> None:
+        """The part of content or reasoning that was last added to is over. There is no event for this."""
 
     def call_start(self, index: int, id: str, name: str) -> None:
         pass
@@ -24,7 +28,7 @@ class Sink:
         pass
 
 
-@final
+@mypyc_attr(allow_interpreted_subclasses=True)
 class EventSink(Sink):
     def __init__(self) -> None:
         self._events: list[Event] = []

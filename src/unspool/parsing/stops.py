@@ -1,11 +1,9 @@
 """Finding stop strings in text that arrives in pieces."""
 
 from functools import lru_cache
-from typing import Any, Final, final
+from typing import Final, final
 
 from mypy_extensions import i64
-
-from unspool.errors import InputError
 
 
 @final
@@ -17,10 +15,6 @@ class _Stop:
         self.first: Final = text[0]
         self.fallback: Final = _fallbacks(text)
         self.seen: i64 = 0
-
-    def advance(self, char: i64) -> i64:
-        self.seen = _advance(self.text, self.fallback, self.seen, char)
-        return self.seen
 
 
 def _advance(text: str, fallback: list[int], seen: i64, char: i64) -> i64:
@@ -56,7 +50,8 @@ class StopStrings:
             char: i64 = ord(text[index])
             open_length = 0
             for stop in self._stops:
-                open_length = max(open_length, stop.advance(char))
+                stop.seen = _advance(stop.text, stop.fallback, stop.seen, char)
+                open_length = max(open_length, stop.seen)
                 if stop.seen == len(stop.text):
                     self.match = stop.text
                     return (self.release() + text[: index + 1])[: -len(stop.text)]
@@ -80,11 +75,3 @@ class StopStrings:
             if stop.first in text:
                 return True
         return False
-
-
-def as_stop_strings(stop: object) -> list[str]:
-    stops: list[Any] = [] if stop is None else list(stop) if isinstance(stop, (list, tuple, set)) else [stop]
-    for text in stops:
-        if not isinstance(text, str) or not text:
-            raise InputError(f"stop must be a non-empty string or a list of them, but has {text!r}")
-    return stops

@@ -1,12 +1,12 @@
-"""The tools that a request offers."""
+"""The tools that a request offers, and holding a call to them."""
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Final, final
 
 from unspool.errors import InputError
 from unspool.parsing.schema import Schema
-from unspool.parsing.validation import validator, violation
 
 
 @final
@@ -17,19 +17,16 @@ class Tools:
         self.known = tools is not None
         self._definitions: Any = tools if isinstance(tools, (list, tuple)) else ()
         self._parameters: dict[str, Any] | None = None
-        self._any = not self.known
+        self.callable = not self.known  # whether there is any to call
         if tools is not None and not isinstance(tools, (list, tuple)):
             raise InputError(f"tools must be a list of OpenAI tool definitions or None, not {type(tools).__name__}")
         for index, tool in enumerate(self._definitions):
             if _function(tool) is not None:
-                self._any = True
+                self.callable = True
             elif not _is_mapping(tool) or tool.get("type", "function") == "function":
                 example = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
                 raise InputError(f"tools[{index}] has no function name; a tool looks like {example}")
         self._validators = {name: validator(name, each) for name, each in self._by_name().items()} if validate else None
-
-    def any(self) -> bool:
-        return self._any
 
     def offers(self, name: str) -> bool:
         return name in self._by_name()
@@ -79,3 +76,39 @@ def _function(tool: Any) -> Any:
 
 def _is_mapping(value: object) -> bool:
     return isinstance(value, dict) or isinstance(value, Mapping)  # noqa: SIM101 - the first test is much cheaper
+
+
+_LONGEST_MESSAGE = 200
+
+
+def validator(name: str, schema: Any) -> Any:
+    try:
+        return _validator(json.dumps({} if schema is None else schema))
+    except Exception as error:  # a SchemaError, or whatever `json` makes of an object that is not JSON
+        reason = getattr(error, "message", error)
+        raise InputError(f"The parameters of the tool {name!r} are not a JSON Schema: {reason}") from None
+
+
+@lru_cache(maxsize=1024)
+def _validator(text: str) -> Any:
+    from jsonschema.validators import Draft202012Validator, validator_for
+    from referencing import Registry
+
+    schema = json.loads(text)
+    kind: Any = validator_for(schema, Draft202012Validator)
+    kind.check_schema(schema)
+    # The default registry would download a remote `$ref`.
+    return kind(schema, registry=Registry())
+
+
+def violation(checker: Any, arguments: str) -> str:
+    """The first way in which the arguments break the schema, or ""."""
+    try:
+        error = next(checker.iter_errors(json.loads(arguments)), None)
+    except Exception as failure:  # a `$ref` that leads outside the schema, or a number past Python's limits
+        return f"the arguments cannot be checked: {failure}"[:_LONGEST_MESSAGE]
+    if error is None:
+        return ""
+    return f"the arguments break the schema's {error.validator!r}: {error.json_path}: {error.message}"[
+        :_LONGEST_MESSAGE
+    ]

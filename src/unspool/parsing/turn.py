@@ -1,166 +1,205 @@
-"""Reading a turn from start to end: which markers count in which place."""
+"""Reading a turn from start to end.
+
+A marker counts only in some places, and is text in the others. They are tried from the top:
+
+                        in reasoning           before any content   right after a marker   in content
+    reasoning closer    closes it              dropped, and noted   -                      -
+    content opener      closes it              dropped              dropped                -
+    reasoning opener    doubled, if first      opens reasoning      -                      -
+    message header      ends the message       read                 read                   -
+    call with a marker  a rehearsal            a call               a call                 a call
+    call without one    -                      a call               a call                 a call, if it stands apart
+    noise               -                      dropped              dropped                dropped
+    end of the turn     ends it, if last       ends it              ends it                ends it
+
+In a code fence, too, a call is only a rehearsal (rule 13); `router` has how those are settled.
+"""
 
 from typing import Final, final
 
+from mypy_extensions import i64
+
+from unspool.message import Phase
+from unspool.parsing.builder import MessageBuilder
+from unspool.parsing.calls import SectionReader, find_section
 from unspool.parsing.characters import END
-from unspool.parsing.failures import Failures
-from unspool.parsing.grammar import Grammar, RunRule
-from unspool.parsing.headers import Header, HeaderGrammar
-from unspool.parsing.openings import find_run
-from unspool.parsing.prose import Prose
-from unspool.parsing.runs import RunReader
-from unspool.parsing.scanner import Broken, Note, Reading, Scanner
+from unspool.parsing.headers import Header, HeaderReader
+from unspool.parsing.markers import Word
+from unspool.parsing.router import TextRouter
+from unspool.parsing.rules import ParseRules, SectionRule
+from unspool.parsing.scanner import MalformedCall, ProblemSpan, Reading, Scanner
 from unspool.parsing.tools import Tools
-from unspool.parsing.transcript import Transcript
 
 
 @final
 class TurnReader:
-    def __init__(self, grammar: Grammar, scanner: Scanner, transcript: Transcript, tools: Tools) -> None:
+    def __init__(self, rules: ParseRules, scanner: Scanner, builder: MessageBuilder, tools: Tools) -> None:
         self.ended = False  # by an end marker
         self.end = 0
-        self._grammar: Final = grammar
+        self._rules: Final = rules
         self._scanner: Final = scanner
-        self._transcript: Final = transcript
+        self._builder: Final = builder
         self._tools: Final = tools
-        self._prose: Final = Prose(grammar, scanner, transcript)
-        self._failures: Final = Failures(scanner, transcript, self._prose)
+        self._router: Final = TextRouter(rules, scanner, builder)
+        self._malformed: ProblemSpan | None = None  # the last such call, and its closer
+        self._closer: Word | None = None
         self._tried_to = scanner.offset()  # how far the last rehearsal was read
         self._opened_in_output = False
         self._reasoning_start = 0
         self._header_started = True
+        self._passed_to: i64 = 0  # what follows is, or may be, a marker or a call
+        self._section: SectionReader | None = None
+
+    def phase(self) -> Phase:
+        if self._section is not None and self._section.recognised():
+            return "call"
+        # The tag alone does not make a call, but the model is by now writing one.
+        scanner, start = self._scanner, self._passed_to
+        for tag in [] if self._section or self._router.enclosed() else self._rules.call_tags:
+            if scanner.stood_at(tag, start, scanner.slice(start, start + len(tag.text))):
+                return "call"
+        return "reasoning" if self._router.in_reasoning else "content"
+
+    def unsettled(self) -> int:
+        """The offset from which what has been read may yet turn out to be content. A streaming call is past that."""
+        if self._builder.call is not None and self._builder.call.index >= 0:
+            return self._scanner.offset()
+        if self._router.holding:
+            return self._router.held_from
+        return self._passed_to if self._section is None else self._section.claimed
 
     def read(self) -> Reading[None]:
-        scanner, prose = self._scanner, self._prose
+        scanner, router = self._scanner, self._router
         while True:
             self._pass_text()
-            if scanner.waiting() or scanner.undecided(prose.lookout()):
+            if scanner.waiting() or scanner.undecided(router.starts()):
                 yield
             elif scanner.peek() != END and not (yield from self._read_marker()):
                 start = scanner.offset()
-                prose.write(scanner.take(1), start)
+                router.write(scanner.take(1), start)
             elif (self.ended or (scanner.closed and scanner.position == scanner.end)) and not self._reads_again():
                 break
         self.end = scanner.offset()
-        self._failures.settle(self.end)
-        prose.reasoning.finish()
-        prose.content.finish()
+        self._settle(self.end)
+        router.reasoning.finish()
+        router.content.finish()
         while not scanner.closed:
-            scanner.position = scanner.end
+            scanner.skip_to_end()
             yield
 
     def _pass_text(self) -> None:
         start = self._scanner.offset()
-        text = self._scanner.take_until(self._prose.lookout())
+        text = self._scanner.take_until(self._router.starts())
         if text:
-            self._prose.write(text, start)
+            self._router.write(text, start)
+        self._passed_to = start + len(text)
 
     def _reads_again(self) -> bool:
         """At the end of the turn, decide on held rehearsals, and say whether they are to be read as real calls."""
-        scanner, prose = self._scanner, self._prose
+        scanner, router = self._scanner, self._router
         if not self.ended:
-            prose.interrupt(scanner.offset())
-            if scanner.cut:
-                prose.release(scanner.offset())
-        if prose.in_reasoning and (self.ended or not scanner.cut):
-            end = prose.held_from if prose.holding else scanner.offset()
-            self._transcript.note(Note("repaired", self._reasoning_start, max(end, 0), "the reasoning is not closed"))
-        if not prose.holding:
+            router.interrupt(scanner.offset())
+            if scanner.truncated:
+                router.release(scanner.offset())
+        if router.in_reasoning and (self.ended or not scanner.truncated):
+            end = router.held_from if router.holding else scanner.offset()
+            self._builder.note("repaired", self._reasoning_start, max(end, 0), "the reasoning is not closed")
+        if not router.holding:
             return False
-        prose.make_rehearsals_real()
+        router.make_rehearsals_real()
         self._tried_to = scanner.offset()
         self.ended = False
         return True
 
     def _read_marker(self) -> Reading[bool]:
         """Read what starts at the cursor, if it is a marker in this place."""
-        scanner, prose = self._scanner, self._prose
+        scanner, router = self._scanner, self._router
         start = scanner.offset()
-        scanner.starved = False
-        if prose.in_reasoning and (yield from self._read_in_reasoning(start)):
+        scanner.hit_end = False
+        if router.in_reasoning and (yield from self._read_in_reasoning(start)):
             return True
-        if prose.fresh() and (yield from self._read_before_text(start)):
+        if router.fresh() and (yield from self._read_before_text(start)):
             return True
-        run = yield from find_run(scanner, self._grammar.runs, self._tools, prose.in_reasoning, prose.fresh())
-        if run is not None:
-            prose.interrupt(start)
-            if prose.enclosed():
-                return (yield from self._rehearse(run, start))
-            return (yield from self._read_calls(run, start, ""))
-        if not prose.in_reasoning and not prose.holding and (yield from self._read_noise(start)):
+        section = yield from find_section(scanner, self._rules.sections, self._tools, router)
+        if section is not None:
+            router.interrupt(start)
+            if router.enclosed():
+                return (yield from self._rehearse(section, start))
+            return (yield from self._read_calls(section, start, ""))
+        if not router.in_reasoning and not router.holding and (yield from self._read_noise(start)):
             return True
         return (yield from self._read_end(start)) or (yield from self._read_false_start(start))
 
     def _read_in_reasoning(self, start: int) -> Reading[bool]:
-        scanner, prose = self._scanner, self._prose
-        closed = yield from scanner.match_any(self._grammar.reasoning_closers)
-        if closed or (yield from scanner.match_any(self._grammar.content_open)):
-            if not closed and prose.reasoning.started:
-                self._note_repair(start, "the reasoning is not closed")
-            prose.release(start)
-            prose.enter(prose.content)
+        scanner, router = self._scanner, self._router
+        closed = yield from scanner.match_any(self._rules.reasoning_closers)
+        if closed or (yield from scanner.match_any(self._rules.content_open)):
+            if not closed and router.reasoning.started:
+                self._repaired(start, "the reasoning is not closed")
+            router.release(start)
+            router.enter(router.content)
             return True
-        if self._grammar.header is not None and (yield from self._read_unended(self._grammar.header, start)):
+        if self._rules.header is not None and (yield from self._read_unended(self._rules.header, start)):
             return True
-        if prose.reasoning.started or prose.holding or not (yield from scanner.match_any(self._grammar.reasoning_open)):
+        if router.reasoning.started or router.holding or not (yield from scanner.match_any(self._rules.reasoning_open)):
             return False
-        if self._opened_in_output:
-            self._note_repair(start, "a tag is doubled")
+        if self._opened_in_output:  # models often repeat an opener that the prompt has, which is no fault
+            self._repaired(start, "a tag is doubled")
         return True
 
-    def _read_unended(self, grammar: HeaderGrammar, start: int) -> Reading[bool]:
+    def _read_unended(self, headers: HeaderReader, start: int) -> Reading[bool]:
         """A header inside reasoning ends it, unless it is a call's: that may be a rehearsal."""
-        scanner, prose = self._scanner, self._prose
+        scanner, router = self._scanner, self._router
         mark = scanner.mark()
-        header = yield from grammar.follows(scanner)
+        header = yield from headers.read_next(scanner)
         if header is None:
             return False
-        if header.recipient and prose.enclosed():
-            prose.hold(start)
+        if header.recipient and router.enclosed():
+            router.hold(start)
             return True
-        self._note_repair(start, "the message before this header lacks its end")
+        self._repaired(start, "the message before this header lacks its end")
         scanner.restore(mark)
-        prose.release(start)
-        prose.enter(prose.content)
+        router.release(start)
+        router.enter(router.content)
         return True
 
     def _read_before_text(self, start: int) -> Reading[bool]:
         """The markers that count only where no content has come since the last one."""
-        scanner, grammar, prose = self._scanner, self._grammar, self._prose
-        if not prose.content.started and (yield from scanner.match_any(grammar.reasoning_open)):
-            if self._opened_in_output or prose.reasoning.started:
-                self._note_repair(start, "the reasoning opens again")
+        scanner, rules, router = self._scanner, self._rules, self._router
+        if not router.content.started and (yield from scanner.match_any(rules.reasoning_open)):
+            if self._opened_in_output or router.reasoning.started:
+                self._repaired(start, "the reasoning opens again")
             self._opened_in_output = start >= 0
             self._reasoning_start = max(start, 0)
-            prose.enter(prose.reasoning)
+            router.enter(router.reasoning)
             return True
-        if (yield from scanner.match_any(grammar.content_open)):
-            prose.enter(prose.content)
+        if (yield from scanner.match_any(rules.content_open)):
+            router.enter(router.content)
             return True
-        return grammar.header is not None and (yield from self._read_message(grammar.header, start))
+        return rules.header is not None and (yield from self._read_message(rules.header, start))
 
     def _read_noise(self, start: int) -> Reading[bool]:
-        scanner, grammar, content = self._scanner, self._grammar, self._prose.content
-        closer = scanner.echo if content.after_marker and grammar.is_closing_tag(scanner.echo) else None
-        if closer is not None and (yield from scanner.sees(closer)):
+        scanner, rules, content = self._scanner, self._rules, self._router.content
+        closer = scanner.last_tag if content.after_marker and rules.is_closing_tag(scanner.last_tag) else None
+        if closer is not None and (yield from scanner.at_word(closer)):
             scanner.skip(len(closer.text))
-            self._note_repair(start, "a tag is doubled")
+            self._repaired(start, "a tag is doubled")
             return True
-        if grammar.header is not None and (yield from scanner.match(grammar.header.start)):
+        if rules.header is not None and (yield from scanner.match(rules.header.start)):
             self._header_started = True
-        elif not (yield from scanner.match_any(grammar.noise)):
-            if content.started or not (yield from scanner.match_any(grammar.reasoning_close)):
+        elif not (yield from scanner.match_any(rules.noise)):
+            if content.started or not (yield from scanner.match_any(rules.reasoning_close)):
                 return False
-            self._note_repair(start, "a closer has no reasoning to close")
-        self._prose.enter(content)
+            self._repaired(start, "a closer has no reasoning to close")
+        self._router.enter(content)
         return True
 
     def _read_end(self, start: int) -> Reading[bool]:
         scanner = self._scanner
         mark = scanner.mark()
-        if not (yield from scanner.match_any(self._grammar.ends)):
+        if not (yield from scanner.match_any(self._rules.ends)):
             return False
-        if self._prose.in_reasoning:
+        if self._router.in_reasoning:
             # Reasoning that goes on has only mentioned the marker.
             while scanner.skip_space():
                 yield
@@ -168,85 +207,110 @@ class TurnReader:
                 scanner.restore(mark)
                 return False
         self.ended = True
-        self._prose.interrupt(start)
+        self._router.interrupt(start)
         return True
 
-    def _read_message(self, grammar: HeaderGrammar, start: int) -> Reading[bool]:
+    def _read_message(self, headers: HeaderReader, start: int) -> Reading[bool]:
         """A channel format's header, and the body too if that is not text."""
-        scanner, prose = self._scanner, self._prose
+        scanner, router = self._scanner, self._router
         header: Header | None = None
-        scanner.slips.clear()
+        scanner.take_repairs()
         try:
-            header = yield from grammar.read(scanner)
-        except Broken as broken:
-            self._failures.add(start, str(broken), scanner.starved and scanner.cut, grammar.ends[0].last)
+            header = yield from headers.read(scanner)
+        except MalformedCall as fault:
+            self._fail(start, str(fault), scanner.hit_end and scanner.truncated, headers.ends[0].last)
             return True
         if header is None:
             return False
-        for slip in scanner.slips:
-            self._transcript.note(slip)
+        self._builder.note_all(scanner.take_repairs())
         if not self._header_started:
-            self._note_repair(start, "a header lacks its start")
+            self._repaired(start, "a header lacks its start")
         self._header_started = False
-        self._failures.settle(start)
+        self._settle(start)
         if not header.recipient:
             self._reasoning_start = max(start, 0)
-            prose.enter(prose.reasoning if header.is_reasoning else prose.content)
+            router.enter(router.reasoning if header.is_reasoning else router.content)
+            yield from scanner.skip_doubled()
+            self._builder.note_all(scanner.take_repairs())
         elif not header.tool:
-            yield from grammar.skip_body(scanner)
+            yield from headers.skip_body(scanner)
             detail = f"the recipient {header.recipient!r} is not a function"
-            self._transcript.set_aside(Note("unknown_tool", start, scanner.offset(), detail))
-            prose.enter(prose.content)
-        elif self._grammar.addressed_call is None:
-            prose.write_from(start)
+            self._builder.set_aside("unknown_tool", start, scanner.offset(), detail)
+            router.enter(router.content)
+        elif self._rules.addressed_call is None:
+            router.write_from(start)
         else:
-            yield from self._read_calls(self._grammar.addressed_call, start, header.tool)
+            yield from self._read_calls(self._rules.addressed_call, start, header.tool)
         return True
 
-    def _read_calls(self, run: RunRule, start: int, addressee: str) -> Reading[bool]:
-        scanner, prose = self._scanner, self._prose
-        reader = RunReader(scanner, self._tools, run, start, self._transcript)
+    def _read_calls(self, section: SectionRule, start: int, addressee: str) -> Reading[bool]:
+        scanner, router = self._scanner, self._router
+        self._section = reader = SectionReader(scanner, self._tools, section, start, self._builder)
         yield from reader.read(addressee)
+        self._section = None
         if reader.claimed > start:
-            self._failures.settle(start)
-            prose.enter(prose.content)
-        if reader.failure and reader.recognised:
-            self._failures.add(reader.claimed, reader.failure, reader.cut, run.close.last or reader.last_rule.tail.last)
+            self._settle(start)
+            router.enter(router.content)
+        if reader.failure and reader.recognised():
+            closer = section.close.last or reader.last_rule.tail.last
+            self._fail(reader.claimed, reader.failure, reader.truncated, closer)
         elif reader.failure:
-            prose.write_from(reader.claimed)
+            router.write_from(reader.claimed)
         return scanner.offset() > start
 
-    def _rehearse(self, run: RunRule, start: int) -> Reading[bool]:
+    def _rehearse(self, section: SectionRule, start: int) -> Reading[bool]:
         """Try a call out. What is not complete is read again as text, so that it cannot hide its enclosure's closer."""
         scanner = self._scanner
         if start < self._tried_to:  # trying again in text that a failed try has covered would be quadratic
             return False
-        reader = RunReader(scanner, self._tools, run, start, None)
+        reader = SectionReader(scanner, self._tools, section, start, None)
         yield from reader.read()
         self._tried_to = scanner.offset()
-        if reader.claimed == start or reader.borrows_ending(self._prose.enclosure_closers()):
+        if reader.claimed == start or reader.borrows_ending(self._router.enclosure_closers()):
             scanner.seek(start)
             return False
         scanner.seek(reader.claimed)
-        self._prose.hold(start)
+        self._router.hold(start)
         return True
 
     def _read_false_start(self, start: int) -> Reading[bool]:
         """A call's first marker, after which no call can be read."""
         scanner = self._scanner
-        cut = scanner.starved and scanner.cut
-        if self._prose.enclosed():
+        truncated = scanner.hit_end and scanner.truncated
+        if self._router.enclosed():
             return False
-        for run in self._grammar.runs:
-            for lead in run.leads:
-                if lead is None or not run.marked or not (lead.is_tag or (cut and not lead.text[0].isalnum())):
+        for section in self._rules.sections:
+            for lead in section.leads if section.marked else []:
+                # A word such as `Action:` may be only that, but signs at the very end are the start of a cut call.
+                if lead is None or not (lead.is_tag or (truncated and not lead.text[0].isalnum())):
                     continue
-                if (yield from scanner.sees(lead)):
+                if (yield from scanner.at_word(lead)):
                     scanner.skip(len(lead.text))
-                    closer = run.close.last or run.calls[0].tail.last
-                    self._failures.add(start, "no call follows the marker", cut, closer)
+                    closer = section.close.last or section.calls[0].tail.last
+                    self._fail(start, "no call follows the marker", truncated, closer)
                     return True
         return False
 
-    def _note_repair(self, start: int, detail: str) -> None:
-        self._transcript.note(Note("repaired", start, self._scanner.offset(), detail))
+    def _repaired(self, start: int, detail: str) -> None:
+        self._builder.note("repaired", start, self._scanner.offset(), detail)
+
+    def _fail(self, start: int, detail: str, truncated: bool, closer: Word | None) -> None:
+        """The call from `start` fails at the cursor: because it was `truncated`, or for the reason in `detail`."""
+        scanner = self._scanner
+        self._settle(start)
+        if truncated:
+            scanner.skip_to_end()
+            self._builder.set_aside("truncated", start, scanner.offset(), "the length limit cut the call")
+            self._router.content.marker()
+            return
+        self._malformed, self._closer = self._builder.note("malformed", start, scanner.offset(), detail), closer
+        self._router.write_from(start)
+
+    def _settle(self, end: int) -> None:
+        """Reading stops at a call's first fault, but its problem should quote all of it: to its closer, or `end`."""
+        note, closer = self._malformed, self._closer
+        self._malformed = None
+        if note is None or end <= note.end or self._router.content.stopped:
+            return
+        found = -1 if closer is None else self._scanner.slice(note.end, end).find(closer.text)
+        note.end = end if closer is None or found < 0 else note.end + found + len(closer.text)

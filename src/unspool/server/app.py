@@ -19,13 +19,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from unspool.errors import InputError, UnspoolError
 from unspool.model import Model
 from unspool.openai import BackendError, Postprocessor
-from unspool.openai.errors import error_body
 from unspool.server.engines import Engine
+from unspool.server.errors import HttpError, error_body, explain
 from unspool.server.exchange import Exchange
 from unspool.server.limits import Limits
 from unspool.server.metrics import CONTENT_TYPE, Metrics
-from unspool.server.prompts import Prompts
-from unspool.server.refusals import Refusal, explain
 from unspool.server.service import Service
 
 Handler = Callable[[bytes, Exchange], Coroutine[Any, Any, dict[str, Any] | None]]
@@ -50,8 +48,8 @@ def create_app(
         raise InputError("The API key is empty. Give a key, or leave it out to let everyone in.")
     limits = limits or Limits()
     metrics = Metrics()
-    postprocessor = Postprocessor(model, reasoning_field=reasoning_field, hold=hold)
-    service = Service(name, Prompts(model), engine, postprocessor, limits, metrics)
+    postprocessor = Postprocessor(model, reasoning_field=reasoning_field, hold=hold, max_choices=limits.choices)
+    service = Service(name, model, engine, postprocessor, limits, metrics)
     gate = _Gate(limits, metrics, keep_alive)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "unspool"}
 
@@ -122,7 +120,7 @@ class _Gate:
         try:
             if self._active > self._limits.concurrent_requests:
                 message = f"The server is at its limit of {self._limits.concurrent_requests} requests. Try again soon."
-                raise Refusal(message, status=429, code="rate_limit_exceeded")
+                raise HttpError(message, status=429, code="rate_limit_exceeded")
             if (body := await exchange.read(self._limits)) is not None:
                 await exchange.run(handler(body, exchange), self._keep_alive)
         except asyncio.CancelledError:

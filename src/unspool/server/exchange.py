@@ -9,9 +9,9 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from unspool.openai.chunks import DONE
+from unspool.server.errors import HttpError, explain
 from unspool.server.limits import Limits
-from unspool.server.refusals import Refusal, explain
+from unspool.serving.choices import Choices
 
 # nginx's name for a request whose client left. It is never sent, only counted.
 CLIENT_LEFT = 499
@@ -35,7 +35,7 @@ class Exchange:
         self._scope = scope
         self._receive = receive
         self._send = send
-        self._streams = False
+        self._choices: Choices | None = None  # set if the reply is a stream
         self._started = False
         self._latest = b""  # written since the last keep-alive was due
 
@@ -53,8 +53,8 @@ class Exchange:
                     if not message.get("more_body") and len(body) <= limits.body_bytes:
                         return bytes(body)
         except TimeoutError:
-            raise Refusal(f"The body did not arrive within {limits.body_seconds:g} seconds.", status=408) from None
-        raise Refusal(f"The body is over this server's limit of {limits.body_bytes} bytes.", status=413)
+            raise HttpError(f"The body did not arrive within {limits.body_seconds:g} seconds.", status=408) from None
+        raise HttpError(f"The body is over this server's limit of {limits.body_bytes} bytes.", status=413)
 
     async def run(self, work: Coroutine[Any, Any, dict[str, Any] | None], keep_alive: float) -> None:
         """Runs `work`, which either returns the reply or calls `stream`. It is cancelled if the client leaves."""
@@ -63,7 +63,7 @@ class Exchange:
         leaving = asyncio.ensure_future(self._receive())
         try:
             while not (await asyncio.wait([working, leaving], timeout=keep_alive, return_when="FIRST_COMPLETED"))[0]:
-                if self._streams and not self._latest:
+                if self._choices and not self._latest:
                     await self._start()
                     await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
                 self._latest = b""
@@ -73,7 +73,7 @@ class Exchange:
                 await asyncio.wait([working])
         if working.cancelled():
             # Clients may hang up as soon as they have the last frame.
-            self.status = 200 if self._latest.endswith(DONE) else CLIENT_LEFT
+            self.status = 200 if self._choices and not self._choices.left else CLIENT_LEFT
             return
         if (reply := working.result()) is not None:
             await self._reply(200, reply)
@@ -81,9 +81,9 @@ class Exchange:
             self.status = 200
             await self._send({"type": "http.response.body"})
 
-    async def stream(self, chunks: AsyncIterable[bytes]) -> None:
+    async def stream(self, chunks: AsyncIterable[bytes], choices: Choices) -> None:
         """Each write waits until the client has room for it, and nothing is read from the engine meanwhile."""
-        self._streams = True
+        self._choices = choices
         send = self._send
         async for chunk in chunks:
             self._latest = chunk
@@ -92,10 +92,10 @@ class Exchange:
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
 
     async def fail(self, error: BaseException) -> None:
-        """A stream that has begun ends with an error frame, and without `[DONE]`."""
+        """A stream that has begun ends with its protocol's error frame."""
         self.status, body = explain(error)
-        if self._started:
-            await self._send({"type": "http.response.body", "body": b"data: %b\n\n" % msgspec.json.encode(body)})
+        if self._started and self._choices:
+            await self._send({"type": "http.response.body", "body": self._choices.error(body)})
         else:
             await self._reply(self.status, body)
 

@@ -171,25 +171,6 @@ class ChatRequest(GenerationRequest):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     modalities: list[Literal["text"]] = Field(default_factory=list, fail_fast=True)
 
-    @property
-    def forces_call(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
-
-    @property
-    def forced_name(self) -> str | None:
-        """The tool that must be called, if there is no other to choose."""
-        names = [tool["function"]["name"] for tool in self.tools]
-        if self.tool_choice == "required" and names:
-            return names[0] if len(names) == 1 else None
-        for name in names:
-            if self.tool_choice == {"type": "function", "function": {"name": name}}:
-                return str(name)
-        raise RequestError(
-            'tool_choice must be "auto" or "none" or, with tools, "required" or '
-            '{"type": "function", "function": {"name": NAME}} for one of them.',
-            "tool_choice",
-        )
-
 
 class CompletionRequest(GenerationRequest):
     prompt: Batch

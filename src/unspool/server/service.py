@@ -8,35 +8,34 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from unspool.errors import RequestError
+from unspool.model import Model
 from unspool.openai import EmbeddingOutput, Postprocessor
-from unspool.server.choices import Choices
+from unspool.prompts.renderer import Renderer
 from unspool.server.engines import Engine, Sampling
+from unspool.server.errors import HttpError
 from unspool.server.exchange import Exchange
+from unspool.server.fanout import Fanout
 from unspool.server.limits import Limits
 from unspool.server.metrics import Metrics
-from unspool.server.prompts import Prompts
-from unspool.server.refusals import Refusal
 from unspool.server.requests import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest, Request
+from unspool.serving.choices import Choices
+from unspool.serving.results import Results, respond
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Request)
 
 # A body up to this size is prepared in a millisecond or two. A larger one would hold up the other streams.
 _INLINE_BYTES = 4096
+_PASSED_ON = ("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed", "grammar")
 
 
 class Service:
     def __init__(
-        self,
-        name: str,
-        prompts: Prompts,
-        engine: Engine,
-        postprocessor: Postprocessor,
-        limits: Limits,
-        metrics: Metrics,
+        self, name: str, model: Model, engine: Engine, postprocessor: Postprocessor, limits: Limits, metrics: Metrics
     ) -> None:
         self._name = name
-        self._prompts = prompts
+        self._renderer = Renderer(model.vocabulary, model.format)
+        self._size = len(model.vocabulary)
         self._engine = engine
         self._postprocessor = postprocessor
         self._limits = limits
@@ -48,7 +47,7 @@ class Service:
         request, fields = await self._read(ChatRequest, body)
         limit = request.max_completion_tokens or request.max_tokens
         sampling = self._sampling(request, 1, limit, request.top_logprobs if request.logprobs else None)
-        if request.forces_call:
+        if request.tool_choice not in ("auto", "none"):
             sampling = replace(sampling, json_schema=None)
         elif request.tools and request.tool_choice == "auto" and sampling.json_schema is not None:
             message = (
@@ -56,14 +55,16 @@ class Service:
             )
             raise RequestError(message, "response_format")
         context = await self._engine.context_length()
-        prompt = await self._prepare(body, lambda: self._prompts.chat(request, context))
-        choices = self._choices([prompt], sampling, request.n, context, exchange)
-        if not request.stream:
-            return await self._postprocessor.chat(choices.outputs(), fields, prompt, on_end=choices.end)
-        chunks = self._postprocessor.stream_chat(choices.outputs(), fields, prompt, on_end=choices.end)
-        async with aclosing(chunks):
-            await exchange.stream(chunks)
-        return None
+        effort = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
+        variables, answer = effort | request.chat_template_kwargs, request.json_schema is not None
+
+        def render() -> list[int]:
+            messages: list[Any] = [message.model_dump(exclude_unset=True) for message in request.messages]
+            return self._renderer.render(messages, request.tools, request.tool_choice, variables, answer, context)
+
+        prompt = await self._prepare(body, render)
+        choices = self._postprocessor.open_chat(fields, prompt)
+        return await self._answer(request, choices, [prompt], sampling, context, exchange)
 
     async def completions(self, body: bytes, exchange: Exchange) -> dict[str, Any] | None:
         request, fields = await self._read(CompletionRequest, body)
@@ -73,27 +74,26 @@ class Service:
             raise RequestError("The engine does not score prompts, so echo and logprobs cannot go together.", "echo")
         sampling = self._sampling(request, len(request.prompt), request.max_tokens, request.logprobs)
         context = await self._engine.context_length()
-        prompts = await self._prepare(body, lambda: self._prompts.completions(request.prompt, context))
-        choices = self._choices(prompts, sampling, request.n, context, exchange)
-        if not request.stream:
-            return await self._postprocessor.completion(choices.outputs(), fields, prompts, on_end=choices.end)
-        chunks = self._postprocessor.stream_completion(choices.outputs(), fields, prompts, on_end=choices.end)
-        async with aclosing(chunks):
-            await exchange.stream(chunks)
-        return None
+        encode = self._renderer.encode  # unguarded: whoever writes a raw prompt writes its special tokens too
+        prompts = await self._prepare(body, lambda: [encode(each, "prompt", context) for each in request.prompt])
+        choices = self._postprocessor.open_completion(fields, prompts)
+        return await self._answer(request, choices, prompts, sampling, context, exchange)
 
     async def embeddings(self, body: bytes, exchange: Exchange) -> dict[str, Any]:
         request, fields = await self._read(EmbeddingRequest, body)
         if len(request.input) > self._limits.embedding_inputs:
             raise RequestError(f"This server takes at most {self._limits.embedding_inputs} inputs at once.", "input")
-        context = await self._engine.context_length()
-        inputs = await self._prepare(body, lambda: self._prompts.embeddings(request.input, context))
+        if "" in request.input:
+            raise RequestError("An input cannot be empty.", "input")
+        context, encode = await self._engine.context_length(), self._renderer.encode
+        guarded = (self._renderer.guard(each) if isinstance(each, str) else each for each in request.input)
+        inputs = await self._prepare(body, lambda: [encode(each, "input", context, room=0) for each in guarded])
         return await self._postprocessor.embeddings(self._embed(inputs), fields, inputs)
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self._name):
             message = f"There is no model {name!r:.200} here. This server has {self._name!r}."
-            raise Refusal(message, "model", status=404, code="model_not_found")
+            raise HttpError(message, "model", status=404, code="model_not_found")
 
     async def _read(self, kind: type[R], body: bytes) -> tuple[R, dict[str, Any]]:
         request, fields = await self._prepare(body, lambda: kind.read(body))
@@ -120,33 +120,42 @@ class Service:
             raise RequestError(message, "stop")
         if request.grammar is not None and request.json_schema is not None:
             raise RequestError("Give either grammar or response_format, not both.", "grammar")
+        if not all(key.isdecimal() and len(key) < 10 and int(key) < self._size for key in request.logit_bias):
+            raise RequestError(f"The keys of logit_bias must be token ids from 0 to {self._size - 1}.", "logit_bias")
         return Sampling(
             max_tokens=max_tokens,
             # A top_p of 0 keeps only the likeliest token, and not every engine takes it.
             temperature=request.temperature if request.top_p else 0.0,
             top_p=request.top_p or 1.0,
             top_k=max(request.top_k, 0),
-            min_p=request.min_p,
-            presence_penalty=request.presence_penalty,
-            frequency_penalty=request.frequency_penalty,
-            repetition_penalty=request.repetition_penalty,
-            logit_bias=self._prompts.biases(request.logit_bias),
-            seed=request.seed,
+            logit_bias={int(key): bias for key, bias in request.logit_bias.items()},
             logprobs=logprobs,
             json_schema=request.json_schema,
-            grammar=request.grammar,
+            **{name: getattr(request, name) for name in _PASSED_ON},
         )
 
-    def _choices(
-        self, prompts: list[list[int]], sampling: Sampling, n: int, context: int | None, exchange: Exchange
-    ) -> Choices:
+    async def _answer(
+        self,
+        request: GenerationRequest,
+        choices: Choices,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        context: int | None,
+        exchange: Exchange,
+    ) -> dict[str, Any] | None:
         def fitted(prompt: list[int]) -> Sampling:
             """Engines differ on a max_tokens that does not fit. Here it means "as many as do"."""
             overflows = context and sampling.max_tokens and len(prompt) + sampling.max_tokens >= context
             return replace(sampling, max_tokens=None) if overflows else sampling
 
-        requests = [(prompt, fitted(prompt)) for prompt in prompts]
-        return Choices(self._engine, requests, n, self._metrics, exchange.arrived)
+        fanout = Fanout(
+            self._engine, [(each, fitted(each)) for each in prompts], request.n, self._metrics, exchange.arrived
+        )
+        if not request.stream:
+            return await respond(fanout.outputs(), choices, fanout.end)
+        async with aclosing(Results[bytes](fanout.outputs(), choices, fanout.end)) as chunks:
+            await exchange.stream(chunks, choices)
+        return None
 
     async def _embed(self, inputs: list[list[int]]) -> AsyncGenerator[EmbeddingOutput, None]:
         vectors = await self._engine.embed(inputs)

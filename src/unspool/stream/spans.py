@@ -10,7 +10,7 @@ from typing import Final
 from mypy_extensions import i64
 
 from unspool.message import Span
-from unspool.parsing.fields import Segment
+from unspool.parsing.text import Segment
 
 _NO_FIELD: Final = Segment("marker", 0, 0)
 

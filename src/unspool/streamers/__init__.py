@@ -1,6 +1,7 @@
 """Streamers and parsers for local generation, with the names and arguments of OpenVINO GenAI's."""
 
-from unspool.streamers.base import StreamerBase
+from unspool.streamers.adapters import for_openvino, for_transformers
+from unspool.streamers.base import StreamerBase, StreamingStatus
 from unspool.streamers.events import EventStreamer, generate_in_thread
 from unspool.streamers.incremental import (
     DeepSeekR1ReasoningIncrementalParser,
@@ -10,7 +11,6 @@ from unspool.streamers.incremental import (
     ToolCallIncrementalParser,
 )
 from unspool.streamers.messages import TextParserStreamer
-from unspool.streamers.openvino import for_openvino
 from unspool.streamers.parsers import (
     DeepSeekR1ReasoningParser,
     Llama3JsonToolParser,
@@ -20,9 +20,7 @@ from unspool.streamers.parsers import (
     ReasoningParser,
     parse_texts,
 )
-from unspool.streamers.status import StreamingStatus
 from unspool.streamers.text import TextStreamer
-from unspool.streamers.transformers import for_transformers
 
 __all__ = [
     "DeepSeekR1ReasoningIncrementalParser",

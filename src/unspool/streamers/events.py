@@ -12,8 +12,8 @@ from unspool.errors import InputError
 from unspool.events import Event
 from unspool.message import Message
 from unspool.model import Model, load
-from unspool.streamers.base import StreamerBase
-from unspool.streamers.status import StreamingStatus
+from unspool.signatures import Stop, ToolDefinitions
+from unspool.streamers.base import StreamerBase, StreamingStatus
 
 Result = TypeVar("Result")
 
@@ -27,7 +27,7 @@ class EventStreamer(StreamerBase):
     """
 
     def __init__(
-        self, model: object, tools: object = None, *, stop: str | Sequence[str] = (), hold: int | None = 512
+        self, model: object, tools: ToolDefinitions = None, *, stop: Stop = (), hold: int | None = 512
     ) -> None:
         self._model = model if isinstance(model, Model) else load(model)
         self._options: dict[str, Any] = {"tools": tools, "stop": stop, "hold": hold}
@@ -37,7 +37,7 @@ class EventStreamer(StreamerBase):
         self._queue: SimpleQueue[Event | BaseException | None] = SimpleQueue()
         self._wake: Callable[[], object] | None = None
         self._status = StreamingStatus.RUNNING
-        self._watched = False  # by `generate_in_thread`
+        self.watched = False  # by `generate_in_thread`
         self._ended = False  # no more tokens come
         self._closed = False  # the queue has its last item
         self._drained = False  # and the consumer has taken it
@@ -66,13 +66,17 @@ class EventStreamer(StreamerBase):
         self._ended = True
         self._put(self._stream.finish(self._ending))
         # An engine may end its streamer and then raise. Only its caller can tell that from the length limit.
-        if not (self._watched and self._ending == "length"):
+        if not (self.watched and self._ending == "length"):
             self._close(None)
 
     def fail(self, error: BaseException) -> None:
         """The generation broke off: the consumer gets the events so far, and then `error`."""
         self._ended = True
         self._close(error)
+
+    def returned(self) -> None:
+        """The call that generates has returned."""
+        self._close(None if self._ended else InputError(_LEFT_OUT))
 
     def __iter__(self) -> Iterator[Event]:
         try:
@@ -139,9 +143,9 @@ def generate_in_thread(generate: Callable[[], Result], *streamers: EventStreamer
         else:
             future.set_result(result)
             for streamer in streamers:
-                streamer._close(None if streamer._ended else InputError(_LEFT_OUT))
+                streamer.returned()
 
     for streamer in streamers:
-        streamer._watched = True
+        streamer.watched = True
     threading.Thread(target=run, name="unspool-generate").start()
     return future

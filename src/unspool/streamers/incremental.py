@@ -1,15 +1,18 @@
 """Parsers for text that is still arriving. The built-in ones are shells over `MessageParser`."""
 
-from collections.abc import Sequence
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from typing import Any
 
-from unspool.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning
-from unspool.formats.format import Format
+from unspool.errors import FormatError, InputError
+from unspool.events import CallArguments, CallStart, Content, Event, Reasoning
+from unspool.formats import Format, ReasoningSyntax
 from unspool.formats.lookup import get_format
 from unspool.parsing import MessageParser
-from unspool.streamers.base import Ending
-from unspool.streamers.status import StreamingStatus, as_status
-from unspool.streamers.values import load_arguments, reasoning_format
+from unspool.signatures import ToolDefinitions
+from unspool.streamers.base import Ending, StreamingStatus, as_status
 
 
 class IncrementalParser:
@@ -40,7 +43,7 @@ class IncrementalParser:
 class FormatParser(IncrementalParser):
     """Moves a format's reasoning to "reasoning_content" and its calls to "tool_calls", and passes the content on."""
 
-    def __init__(self, format: Format, tools: object = None) -> None:
+    def __init__(self, format: Format, tools: ToolDefinitions = None) -> None:
         self.format = format
         self._tools = tools
         self._parser = MessageParser(format, tools, "", None)
@@ -68,8 +71,6 @@ class FormatParser(IncrementalParser):
 
     def _sort(self, events: list[Event], delta_message: dict[str, Any]) -> str:
         content, reasoning = [], []
-        # Every call is held until it is complete, so all its events are in one list.
-        call: dict[str, Any] = {}
         for event in events:
             match event:
                 case Content(text):
@@ -77,11 +78,9 @@ class FormatParser(IncrementalParser):
                 case Reasoning(text):
                     reasoning.append(text)
                 case CallStart(_, id, name):
-                    call = {"id": id, "name": name, "arguments": ""}
-                case CallArguments(_, text):
-                    call["arguments"] += text
-                case CallEnd():
-                    self._add_call(call | {"arguments": load_arguments(call["arguments"])}, delta_message)
+                    call = {"id": id, "name": name}
+                case CallArguments(_, text):  # every call is held, and so comes in one piece
+                    self._add_call(call | {"arguments": load_arguments(text)}, delta_message)
         if reasoning:
             delta_message["reasoning_content"] = delta_message.get("reasoning_content", "") + "".join(reasoning)
         return "".join(content)
@@ -133,7 +132,7 @@ class ToolCallIncrementalParser(FormatParser):
     definitions. With `stop_on_call`, the first call ends the generation with TOOL_CALL_STOP.
     """
 
-    def __init__(self, format: str | Format, tools: object = None, *, stop_on_call: bool = False) -> None:
+    def __init__(self, format: str | Format, tools: ToolDefinitions = None, *, stop_on_call: bool = False) -> None:
         self._stop_on_call = stop_on_call
         super().__init__(get_format(format), tools)
 
@@ -141,3 +140,58 @@ class ToolCallIncrementalParser(FormatParser):
         super()._add_call(call, delta_message)
         if self._stop_on_call:
             self.set_status(StreamingStatus.TOOL_CALL_STOP)
+
+
+_CLASSES = {
+    name: cls
+    for cls in (ReasoningIncrementalParser, DeepSeekR1ReasoningIncrementalParser, Phi4ReasoningIncrementalParser)
+    for name in (cls.__name__, cls.__name__.replace("Incremental", ""))
+}
+
+
+def resolve_parsers(parsers: Iterable[IncrementalParser | str]) -> list[IncrementalParser]:
+    """A reasoning format's name and then a call format's make one parser, which can tell a rehearsal from a call."""
+    left = [parsers] if isinstance(parsers, str | IncrementalParser) else list(parsers)
+    resolved: list[IncrementalParser] = []
+    while left:
+        parser = left.pop(0)
+        if isinstance(parser, IncrementalParser):
+            resolved.append(parser)
+        elif not isinstance(parser, str):
+            raise InputError(
+                f"A parser is an instance of unspool.streamers.IncrementalParser or a name, not {parser!r}."
+            )
+        elif parser in _CLASSES:
+            resolved.append(_CLASSES[parser]())
+        elif left and isinstance(left[0], str) and (both := _find(calls=left[0], reasoning=parser)):
+            left.pop(0)
+            resolved.append(FormatParser(both))
+        elif format := _find(calls=parser) or _find(reasoning=parser):
+            resolved.append(FormatParser(format))
+        else:
+            raise FormatError(
+                f"There is no parser called {parser!r}. Name a format, such as 'think' or 'hermes' "
+                "(`unspool formats` lists them), or a class, such as 'Phi4ReasoningIncrementalParser'."
+            )
+    return resolved
+
+
+def _find(calls: str | None = None, reasoning: str | None = None) -> Format | None:
+    try:
+        return get_format(calls, reasoning)
+    except FormatError:
+        return None
+
+
+def reasoning_format(expect_open_tag: bool, open_tag: str, close_tag: str) -> Format:
+    return Format(reasoning=ReasoningSyntax(open_tag, close_tag, starts_open=not expect_open_tag))
+
+
+def load_arguments(text: str) -> Any:
+    return json.loads(text, parse_int=_integer)
+
+
+def _integer(digits: str) -> int | Decimal:
+    """Python refuses to read a very long integer, but no model output may raise."""
+    limit = sys.get_int_max_str_digits()
+    return Decimal(digits) if 0 < limit < len(digits) else int(digits)

@@ -3,16 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from unspool.decoding import Vocabulary, load_vocabulary
+from unspool.decoding import load_vocabulary
 from unspool.decoding.ids import as_ids
 from unspool.errors import InputError
-from unspool.stream.plan import Plan
-from unspool.streamers.base import StreamerBase
-from unspool.streamers.chunks import Chunker
-from unspool.streamers.deltas import MessageSum
-from unspool.streamers.incremental import FormatParser, IncrementalParser
-from unspool.streamers.names import resolve_parsers
-from unspool.streamers.status import StreamingStatus, as_status
+from unspool.stream.roles import TokenRoles
+from unspool.streamers.base import StreamerBase, StreamingStatus, as_status
+from unspool.streamers.incremental import FormatParser, IncrementalParser, resolve_parsers
+from unspool.streamers.text import Chunker
 
 
 class TextParserStreamer(StreamerBase):
@@ -27,7 +24,9 @@ class TextParserStreamer(StreamerBase):
     def __init__(self, tokenizer: object, parsers: Iterable[IncrementalParser | str] = ()) -> None:
         self._parsers = resolve_parsers(parsers)
         self._vocabulary = load_vocabulary(tokenizer)
-        self._marker_ids = _marker_ids(self._vocabulary, self._parsers)
+        formats = [parser.format for parser in self._parsers if isinstance(parser, FormatParser)]
+        # The tokens that the parsers have to see, special or not.
+        self._marker_ids = frozenset(id for each in formats for id in TokenRoles(self._vocabulary, each).kept)
         self.end_ids = self._vocabulary.end_ids
         self._start(())
 
@@ -106,7 +105,40 @@ def _passed_on(parser: IncrementalParser, text: object) -> str:
     return text
 
 
-def _marker_ids(vocabulary: Vocabulary, parsers: list[IncrementalParser]) -> frozenset[int]:
-    """The tokens that the parsers have to see, special or not."""
-    formats = [parser.format for parser in parsers if isinstance(parser, FormatParser)]
-    return frozenset(id for format in formats for id in Plan(vocabulary, format).kept)
+class _Pieces(list[str]):
+    """A string that is still growing. It is joined when it is asked for, so that adding to it stays cheap."""
+
+
+class MessageSum:
+    """Strings and lists are appended to, dicts are merged, and any other value replaces the one before."""
+
+    def __init__(self) -> None:
+        self._fields: dict[str, Any] = {}
+
+    def add(self, delta: dict[str, Any]) -> None:
+        for key, value in delta.items():
+            field = self._fields.get(key)
+            if isinstance(value, str):
+                if type(field) is not _Pieces:
+                    field = _Pieces()
+                field.append(value)
+            elif isinstance(value, list):
+                field = field if type(field) is list else []
+                field.extend(value)
+            elif isinstance(value, dict):
+                field = field if type(field) is MessageSum else MessageSum()
+                field.add(value)
+            else:
+                field = value
+            self._fields[key] = field
+
+    def total(self) -> dict[str, Any]:
+        return {key: _total(field) for key, field in self._fields.items()}
+
+
+def _total(field: object) -> object:
+    if isinstance(field, _Pieces):
+        return "".join(field)
+    if isinstance(field, MessageSum):
+        return field.total()
+    return list(field) if isinstance(field, list) else field

@@ -1,12 +1,13 @@
 """Parsers for finished texts. Each reads the "content" of a message, which is a dict, and changes it in place."""
 
 from collections.abc import Iterable
+from itertools import groupby, product
 from typing import Any
 
 from unspool.errors import InputError
 from unspool.formats.lookup import get_format
 from unspool.parsing import parse
-from unspool.streamers.values import load_arguments, reasoning_format
+from unspool.streamers.incremental import IncrementalParser, load_arguments, reasoning_format, resolve_parsers
 
 
 class Parser:
@@ -60,16 +61,25 @@ class Llama3PythonicToolParser(Parser):
         _set_calls(message, "pythonic", "arguments")
 
 
-def parse_texts(texts: str | Iterable[str], parsers: Iterable[Parser]) -> list[dict[str, Any]]:
-    """A message for each text: {"content": text}, after each parser in turn has seen it."""
-    parsers = list(parsers)
-    for parser in parsers:
-        if not isinstance(parser, Parser):
-            raise InputError(f"parse_texts takes instances of unspool.streamers.Parser, not {parser!r}.")
+def parse_texts(
+    texts: str | Iterable[str], parsers: Iterable[Parser | IncrementalParser | str]
+) -> list[dict[str, Any]]:
+    """A message for each text: {"content": text}, after each parser in turn has seen it.
+
+    Names and incremental parsers work as in a `TextParserStreamer`.
+    """
+    chain: list[Parser | IncrementalParser] = []
+    given: Iterable[Any] = [parsers] if isinstance(parsers, str) else parsers
+    for is_whole, some in groupby(given, lambda each: isinstance(each, Parser)):
+        group = list(some)
+        chain += group if is_whole else resolve_parsers(group)
     messages = [{"content": text} for text in ([texts] if isinstance(texts, str) else texts)]
-    for message in messages:
-        for parser in parsers:
+    for message, parser in product(messages, chain):
+        if isinstance(parser, Parser):
             parser.parse(message)
+        else:
+            parser.reset()
+            message["content"] = parser.parse(message, _content(message)) + parser.flush(message)
     return messages
 
 

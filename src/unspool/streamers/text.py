@@ -4,12 +4,43 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from unspool.decoding import load_vocabulary
+from unspool.decoding import Decoder, load_vocabulary
 from unspool.decoding.ids import as_ids
 from unspool.errors import InputError
-from unspool.streamers.base import StreamerBase
-from unspool.streamers.chunks import Chunker
-from unspool.streamers.status import StreamingStatus, as_status
+from unspool.streamers.base import StreamerBase, StreamingStatus, as_status
+
+Chunk = tuple[str, list[int]]
+
+
+class Chunker:
+    """Cuts a stream wherever the decoder holds nothing back, so that no id has text on both sides of a cut."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._texts: list[str] = []
+        self._ids: list[int] = []
+
+    def feed(self, ids: list[int]) -> list[Chunk]:
+        chunks = []
+        for token_id in ids:
+            text = self._decoder.advance(token_id)
+            if self._ids or self._decoder.holding:
+                self._texts.append(text)
+                self._ids.append(token_id)
+                if not self._decoder.holding:
+                    chunks.append(self._take())
+            else:
+                chunks.append((text, [token_id]))
+        return chunks
+
+    def finish(self) -> Chunk:
+        self._texts.append(self._decoder.finish())
+        return self._take()
+
+    def _take(self) -> Chunk:
+        chunk = "".join(self._texts), self._ids
+        self._texts, self._ids = [], []
+        return chunk
 
 
 class TextStreamer(StreamerBase):

@@ -3,14 +3,12 @@
 from typing import final
 
 from unspool.formats.arguments import NestedXml
-from unspool.parsing.arguments.reader import Reader
-from unspool.parsing.arguments.surroundings import Surroundings
+from unspool.parsing.arguments.reader import CallMarkers, Reader
 from unspool.parsing.arguments.untyped import typed_by
-from unspool.parsing.characters import END, quote
-from unspool.parsing.draft import Draft
-from unspool.parsing.limits import MAX_DEPTH
-from unspool.parsing.markers import Lookout, Marker
-from unspool.parsing.scanner import Broken, Reading, Scanner
+from unspool.parsing.builder import PartialCall
+from unspool.parsing.characters import quote
+from unspool.parsing.markers import Marker, MarkerStarts
+from unspool.parsing.scanner import MAX_DEPTH, MalformedCall, Reading, Scanner
 from unspool.parsing.schema import ARRAY, OBJECT, STRING, Schema
 
 
@@ -25,18 +23,18 @@ class _Container:
 
 @final
 class NestedXmlReader(Reader):
-    def __init__(self, syntax: NestedXml, around: Surroundings, tokens: tuple[str, ...]) -> None:
+    def __init__(self, syntax: NestedXml, markers: CallMarkers, tokens: tuple[str, ...]) -> None:
         opener = Marker(syntax.open, tokens)
-        super().__init__(around.openers(opener), quotes_strings=False)
+        super().__init__(markers.openers(opener), quotes_strings=False)
         self._open = opener
-        self._around = around
+        self._markers = markers
         self._close = Marker(syntax.close, tokens)
         self._item = syntax.item
-        self._lookout = Lookout([self._close.lead])
+        self._starts = MarkerStarts([self._close.lead])
 
-    def read(self, scanner: Scanner, draft: Draft) -> Reading[None]:
-        out = draft.arguments
-        path = [_Container("", draft.schema(), is_array=False)]
+    def read(self, scanner: Scanner, call: PartialCall) -> Reading[None]:
+        out = call.arguments
+        path = [_Container("", call.schema(), is_array=False)]
         while True:
             parent = path[-1]
             if len(path) > 1 and (yield from self._closes(scanner, parent.tag)):
@@ -55,7 +53,7 @@ class NestedXmlReader(Reader):
             scanner.restore(mark)
             if child:
                 if len(path) == MAX_DEPTH:
-                    raise Broken(f"values nest more than {MAX_DEPTH} deep")
+                    raise MalformedCall(f"values nest more than {MAX_DEPTH} deep")
                 is_array = not types & OBJECT or (child == self._item and bool(types & ARRAY))
                 path.append(_Container(tag, schema, is_array))
             elif types & (ARRAY | OBJECT) and not types & STRING and (yield from self._closes(scanner, tag)):
@@ -63,13 +61,13 @@ class NestedXmlReader(Reader):
             else:
                 yield from self._read_leaf(scanner, tag, schema, out)
         if len(path) > 1:
-            raise Broken(f"the element {path[-1].tag!r} is not closed")
-        yield from self._around.close_object(scanner, draft)
+            raise MalformedCall(f"the element {path[-1].tag!r} is not closed")
+        yield from self._markers.close_object(scanner, call)
 
     def _opens(self, scanner: Scanner) -> Reading[str]:
         """Take an opening tag and give its key, or "" if none is next."""
         # The opener's pattern also fits a closer, with the slash in its key.
-        if (yield from scanner.follows(self._close)) or (yield from self._around.closer_follows(scanner)):
+        if (yield from scanner.at_marker(self._close)) or (yield from self._markers.closer_follows(scanner)):
             return ""
         return scanner.key if (yield from scanner.match(self._open)) else ""
 
@@ -83,14 +81,8 @@ class NestedXmlReader(Reader):
     def _read_leaf(self, scanner: Scanner, tag: str, schema: Schema, out: list[str]) -> Reading[None]:
         value = typed_by(schema, out)
         while True:
-            text = scanner.take_until(self._lookout)
-            if text:
-                value.add(text)
-            if scanner.waiting() or scanner.undecided(self._lookout):
+            while value.take(scanner, self._starts):
                 yield
-                continue
-            if scanner.peek() == END:
-                raise Broken("a value is not closed")
             mark = scanner.mark()
             if (yield from self._closes(scanner, tag)) and (yield from self._structure_follows(scanner)):
                 value.close()
@@ -100,7 +92,7 @@ class NestedXmlReader(Reader):
 
     def _structure_follows(self, scanner: Scanner) -> Reading[bool]:
         # The patterns for an element's tags fit the call's closers too, which are held to more.
-        if not (yield from self._around.closer_follows(scanner)):  # noqa: SIM102
-            if (yield from scanner.follows(self._open)) or (yield from scanner.follows(self._close)):
+        if not (yield from self._markers.closer_follows(scanner)):  # noqa: SIM102
+            if (yield from scanner.at_marker(self._open)) or (yield from scanner.at_marker(self._close)):
                 return True
-        return (yield from self._around.arguments_end(scanner, False))
+        return (yield from self._markers.arguments_end(scanner, False))

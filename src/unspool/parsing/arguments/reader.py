@@ -1,8 +1,11 @@
-"""What the argument readers have in common."""
+"""What the argument readers share: their base, and the markers that show where unquoted arguments end."""
 
-from unspool.parsing.draft import Draft
-from unspool.parsing.markers import Word
-from unspool.parsing.scanner import Reading, Scanner
+from typing import final
+
+from unspool.parsing.builder import PartialCall
+from unspool.parsing.characters import END, NEWLINE
+from unspool.parsing.markers import Marker, Word
+from unspool.parsing.scanner import MalformedCall, Reading, Scanner
 
 
 class Reader:
@@ -12,7 +15,82 @@ class Reader:
         self.openers = openers  # one of these must follow the call's head; empty if anything may
         self.quotes_strings = quotes_strings
 
-    def read(self, scanner: Scanner, draft: Draft) -> Reading[None]:
-        """Append a JSON object to `draft.arguments`, piece by piece, or raise Broken."""
-        draft.arguments.append("{}")
+    def read(self, scanner: Scanner, call: PartialCall) -> Reading[None]:
+        """Append a JSON object to `draft.arguments`, piece by piece, or raise MalformedCall."""
+        call.arguments.append("{}")
         yield from ()
+
+
+@final
+class CallMarkers:
+    """A call's `head` and `tail`, and the `open` and `close` of the section that it stands in.
+
+    Code that handles these markers quotes them in mid-line, so there it takes more to end a value than on a line
+    of their own. The tests for that take nothing from the scanner.
+    """
+
+    def __init__(self, open: Marker, head: Marker, tail: Marker, close: Marker) -> None:
+        self.ender = close if tail.empty else tail
+        self._after_ender = Marker("") if tail.empty else close
+        self._open = open
+        self._head = head
+
+    def openers(self, argument: Marker) -> list[Word]:
+        """The words that can follow the head: an argument's, the tail's or the next call's."""
+        if argument.lead is None:
+            return []
+        return [marker.lead for marker in (argument, self.ender, self._head) if marker.lead is not None]
+
+    def closer_follows(self, scanner: Scanner) -> Reading[bool]:
+        return (yield from scanner.at_marker(self.ender)) or (yield from scanner.at_marker(self._after_ender))
+
+    def arguments_end(self, scanner: Scanner, own_line: bool) -> Reading[bool]:
+        """After a value's closer: whether the call's tail is next, or what comes after it if it was left out."""
+        mark, close = scanner.mark(), self._after_ender
+        if (yield from scanner.match(self.ender)):
+            found = own_line or close.empty or (yield from _line_ends(scanner))
+            found = found or (yield from scanner.at_marker(close)) or (yield from self._call_or_end_follows(scanner))
+        elif not close.empty and (yield from scanner.match(close)):
+            found = own_line or (yield from _line_ends(scanner))
+        else:
+            found = yield from scanner.turn_ends(self.ender)
+        scanner.restore(mark)
+        return found
+
+    def call_ends(self, scanner: Scanner, own_line: bool, argument: Marker) -> Reading[bool]:
+        """In a value that has had no closer: whether the tail is next, with proof that it is meant."""
+        mark, close = scanner.mark(), self._after_ender
+        found = False
+        if (yield from scanner.match(self.ender)):
+            closed = not close.empty and (yield from scanner.match(close))
+            found = (closed and own_line) or (yield from scanner.turn_ends(self.ender if close.empty else close))
+            if not found:
+                yield from scanner.match(self._open)
+                if (yield from scanner.match(self._head)):
+                    found = (yield from scanner.at_marker(argument)) or (yield from scanner.at_marker(self.ender))
+        scanner.restore(mark)
+        return found
+
+    def close_object(self, scanner: Scanner, call: PartialCall) -> Reading[None]:
+        """End the arguments, where no further one opens."""
+        if not (yield from scanner.at_marker(self.ender)):
+            # With no argument and no tail there is only a name, and the model may have broken off there.
+            whole = bool(call.arguments) or (call.tools.offers(call.name) and not call.schema().has_properties())
+            closes = whole and (yield from scanner.at_marker(self._after_ender))
+            if not (closes or (whole and (yield from self._call_or_end_follows(scanner)))):
+                raise MalformedCall("an argument or the end of the call was expected")
+        call.arguments.append("}" if call.arguments else "{}")
+
+    def _call_or_end_follows(self, scanner: Scanner) -> Reading[bool]:
+        if (yield from scanner.at_marker(self._head)) or (yield from scanner.at_marker(self._open)):
+            return True
+        mark = scanner.mark()
+        found = (yield from scanner.turn_ends(self.ender)) or (yield from scanner.turn_ends(self._after_ender))
+        scanner.restore(mark)
+        return found
+
+
+def _line_ends(scanner: Scanner) -> Reading[bool]:
+    while scanner.waiting():
+        yield
+    return scanner.peek() == NEWLINE or scanner.peek() == END

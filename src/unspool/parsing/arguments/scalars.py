@@ -4,7 +4,7 @@ import re
 from typing import Final
 
 from unspool.parsing.characters import is_hex_digit, is_letter
-from unspool.parsing.scanner import Broken, Reading, Scanner
+from unspool.parsing.scanner import MalformedCall, Reading, Scanner
 
 _KEYWORDS: Final = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _LONGEST_KEYWORD: Final = 5
@@ -30,7 +30,7 @@ def read_scalar(scanner: Scanner, python: bool) -> Reading[str]:
         scanner.skip()
     value = scalar_as_json(scanner.slice(start, scanner.offset()), python)
     if not value:
-        raise Broken("a value was expected")
+        raise MalformedCall("a value was expected")
     return value
 
 

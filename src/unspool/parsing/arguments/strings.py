@@ -7,12 +7,12 @@ from typing import Final
 from mypy_extensions import i64
 
 from unspool.parsing.characters import BACKSLASH, END, QUOTE, escape, is_hex_digit
-from unspool.parsing.markers import Lookout, Word
-from unspool.parsing.scanner import Broken, Reading, Scanner
+from unspool.parsing.markers import MarkerStarts, Word
+from unspool.parsing.scanner import MalformedCall, Reading, Scanner
 
 _UNCLOSED: Final = "a string is not closed"
 
-_PYTHON_QUOTES: Final = [Lookout([Word(quote), Word("\\")]) for quote in ('"""', "'''", '"', "'")]
+_PYTHON_QUOTES: Final = [MarkerStarts([Word(quote), Word("\\")]) for quote in ('"""', "'''", '"', "'")]
 _SIMPLE_ESCAPES: Final = dict(zip("\n\\'\"abfnrtv", ["", *"\\'\"\a\b\f\n\r\t\v"], strict=True))
 _CODE_ESCAPE: Final = re.compile(r"[0-7]{1,3}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|N\{[\w -]{1,90}\}")
 _CODE_ESCAPE_START: Final = re.compile(
@@ -28,6 +28,17 @@ class RawText:
 
     def add(self, text: str) -> None:
         self.out.append(escape(text))
+
+    def take(self, scanner: Scanner, starts: MarkerStarts) -> bool:
+        """Add the text in view up to one of these words, and say whether to wait and call again."""
+        text = scanner.take_until(starts)
+        if text:
+            self.add(text)
+        if scanner.waiting() or scanner.undecided(starts):
+            return True
+        if scanner.peek() == END:
+            raise MalformedCall("a value is not closed")
+        return False
 
     def close(self) -> None:
         self.out.append('"')
@@ -48,12 +59,12 @@ def read_json_string(scanner: Scanner, out: list[str]) -> Reading[None]:
             out.append(scanner.take(1))
             return
         if char != BACKSLASH:
-            raise Broken(_UNCLOSED if char == END else "a JSON string holds a raw control character")
+            raise MalformedCall(_UNCLOSED if char == END else "a JSON string holds a raw control character")
         if _json_escape_length(scanner.text, scanner.position, scanner.end) < 0:
-            raise Broken("a JSON string holds an invalid escape")
+            raise MalformedCall("a JSON string holds an invalid escape")
         if scanner.closed:
-            scanner.starved = True
-            raise Broken(_UNCLOSED)
+            scanner.hit_end = True
+            raise MalformedCall(_UNCLOSED)
         yield
 
 
@@ -86,29 +97,29 @@ def _json_escape_length(text: str, start: i64, end: i64) -> i64:
 
 def read_python_string(scanner: Scanner, out: list[str], raw: bool) -> Reading[None]:
     """Turn a Python string into a JSON one. A line break may stand in it, since some templates escape nothing."""
-    lookout = _PYTHON_QUOTES[0]
-    for lookout in _PYTHON_QUOTES:
-        if (yield from scanner.sees(lookout.words[0])):
+    starts = _PYTHON_QUOTES[0]
+    for starts in _PYTHON_QUOTES:
+        if (yield from scanner.at_word(starts.words[0])):
             break
     else:
-        raise Broken("a value was expected")
-    closer = lookout.words[0]
+        raise MalformedCall("a value was expected")
+    closer = starts.words[0]
     scanner.skip(len(closer.text))
     out.append('"')
     while True:
-        text = scanner.take_until(lookout)
+        text = scanner.take_until(starts)
         if text:
             out.append(escape(text))
         if scanner.waiting():
             yield
         elif scanner.peek() == END:
-            raise Broken(_UNCLOSED)
+            raise MalformedCall(_UNCLOSED)
         elif scanner.peek() == BACKSLASH:
             scanner.skip()
             text = yield from _read_python_escape(scanner, raw)
             if text:
                 out.append(text)
-        elif (yield from scanner.sees(closer)):
+        elif (yield from scanner.at_word(closer)):
             scanner.skip(len(closer.text))
             out.append('"')
             return
@@ -121,7 +132,7 @@ def _read_python_escape(scanner: Scanner, raw: bool) -> Reading[str]:
     while scanner.waiting():
         yield
     if scanner.peek() == END:
-        raise Broken(_UNCLOSED)
+        raise MalformedCall(_UNCLOSED)
     if raw:
         return escape("\\" + scanner.take(1))
     simple = _SIMPLE_ESCAPES.get(chr(scanner.peek()))

@@ -6,7 +6,7 @@ from typing import Final, final
 from unspool.parsing.arguments.strings import RawText
 from unspool.parsing.arguments.values import JSON, PYTHON, as_json, read_only_value
 from unspool.parsing.characters import END, escape
-from unspool.parsing.scanner import Broken, Reading, Scanner, resume
+from unspool.parsing.scanner import MalformedCall, Reading, Scanner, resume
 from unspool.parsing.schema import ANY, ARRAY, BOOLEAN, FRACTION, INTEGER, NULL, OBJECT, STRING, Schema
 
 _NUMBER: Final = INTEGER | FRACTION
@@ -50,7 +50,7 @@ class UntypedValue(RawText):
 
     def close(self) -> None:
         if self._scanner is not None:
-            self._scanner.finish(cut=False)
+            self._scanner.finish(truncated=False)
             self._advance()
         scanner = self._scanner
         if scanner is None:
@@ -66,7 +66,7 @@ class UntypedValue(RawText):
             return
         try:
             resume(reading)
-        except Broken:
+        except MalformedCall:
             self.out.append('"' + escape("".join(scanner.pieces)))
             self._scanner = self._reading = None
 
@@ -76,10 +76,10 @@ class UntypedValue(RawText):
         first = scanner.peek()
         kind = 0 if first == END else _TYPE_BY_FIRST_CHARACTER.get(chr(first), 0)
         if not kind & self._literals:
-            raise Broken("no allowed literal starts like this")
+            raise MalformedCall("no allowed literal starts like this")
         yield from read_only_value(scanner, self._literal, PYTHON if self._python else JSON)
         if kind == _NUMBER and not self._literals & FRACTION and not _WHOLE_NUMBER.fullmatch(self._literal[0]):
-            raise Broken("the number is not whole")
+            raise MalformedCall("the number is not whole")
 
 
 def typed_by(schema: Schema, out: list[str]) -> UntypedValue:

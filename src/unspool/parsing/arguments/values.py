@@ -9,14 +9,12 @@ from typing import Final, final
 from unspool.parsing.arguments.scalars import read_scalar, scalar_as_json
 from unspool.parsing.arguments.strings import RawText, read_json_string, read_python_string
 from unspool.parsing.characters import END, QUOTE, is_letter, quote
-from unspool.parsing.limits import MAX_DEPTH, MAX_NAME_LENGTH
-from unspool.parsing.markers import Lookout, Word
-from unspool.parsing.scanner import Broken, Reading, Scanner, resume
+from unspool.parsing.markers import MarkerStarts, Word
+from unspool.parsing.scanner import MAX_DEPTH, MAX_NAME_LENGTH, MalformedCall, Reading, Scanner, resume
 
 OPEN_BRACE: Final = 123
 CLOSE_BRACE: Final = 125
 OPEN_BRACKET: Final = 91
-CLOSE_BRACKET: Final = 93
 OPEN_PAREN: Final = 40
 CLOSE_PAREN: Final = 41
 COMMA: Final = 44
@@ -31,7 +29,7 @@ class Dialect:
     def __init__(self, lenient: bool, delimiter: Word | None = None) -> None:
         self.lenient = lenient
         self.delimiter = delimiter
-        self.string_end = Lookout([delimiter])
+        self.string_end = MarkerStarts([delimiter])
 
 
 JSON: Final = Dialect(lenient=False)
@@ -48,7 +46,7 @@ def read_value(scanner: Scanner, out: list[str], dialect: Dialect, depth: int = 
         char = scanner.peek()
         if char == OPEN_BRACE or char == OPEN_BRACKET or (char == OPEN_PAREN and dialect.lenient):
             if depth + len(closers) == MAX_DEPTH:
-                raise Broken(f"values nest more than {MAX_DEPTH} deep")
+                raise MalformedCall(f"values nest more than {MAX_DEPTH} deep")
             scanner.skip()
             closers.append(CLOSE_PAREN if char == OPEN_PAREN else char + 2)
             out.append("{" if char == OPEN_BRACE else "[")
@@ -83,7 +81,7 @@ def next_member(scanner: Scanner, out: list[str], dialect: Dialect, closer: int,
         scanner.skip()
         return False
     if not first and not comma:
-        raise Broken(f"a comma or {chr(closer)!r} was expected")
+        raise MalformedCall(f"a comma or {chr(closer)!r} was expected")
     if comma and dialect.lenient:
         out.append(", ")
     return True
@@ -94,7 +92,7 @@ def read_key(scanner: Scanner, dialect: Dialect) -> Reading[str]:
     key: list[str] = []
     if not dialect.lenient:
         if scanner.peek() != QUOTE:
-            raise Broken("a quoted key was expected")
+            raise MalformedCall("a quoted key was expected")
         yield from read_json_string(scanner, key)
     elif not (yield from _read_string(scanner, key, dialect)):
         if dialect.delimiter is None:
@@ -103,22 +101,20 @@ def read_key(scanner: Scanner, dialect: Dialect) -> Reading[str]:
             key.append(quote((yield from _read_bare(scanner, ":,{}[]<\n"))))
     while _space(scanner, key, dialect):
         yield
-    if scanner.peek() != COLON:
-        raise Broken("a colon was expected")
-    scanner.skip()
+    scanner.expect(COLON)
     key.append(": " if dialect.lenient else ":")
     return "".join(key)
 
 
 def _read_string(scanner: Scanner, out: list[str], dialect: Dialect) -> Reading[bool]:
     """Read a string of a lenient dialect, if one is next."""
-    if (yield from scanner.sees(dialect.delimiter)):
+    if (yield from scanner.at_word(dialect.delimiter)):
         out.append('"')
         yield from read_delimited(scanner, RawText(out), dialect)
         return True
     raw = False
     if is_letter(scanner.peek()):
-        raw = (yield from scanner.sees(_RAW_PREFIXES[0])) or (yield from scanner.sees(_RAW_PREFIXES[1]))
+        raw = (yield from scanner.at_word(_RAW_PREFIXES[0])) or (yield from scanner.at_word(_RAW_PREFIXES[1]))
     if raw:
         scanner.skip()
     elif scanner.peek() != QUOTE and scanner.peek() != APOSTROPHE:
@@ -132,14 +128,9 @@ def read_delimited(scanner: Scanner, value: RawText, dialect: Dialect) -> Readin
     delimiter = dialect.string_end.words[0]
     scanner.skip(len(delimiter.text))
     while True:
-        text = scanner.take_until(dialect.string_end)
-        if text:
-            value.add(text)
-        if scanner.waiting():
+        if value.take(scanner, dialect.string_end):
             yield
-        elif scanner.peek() == END:
-            raise Broken("a string is not closed")
-        elif (yield from scanner.sees(delimiter)):
+        elif (yield from scanner.at_word(delimiter)):
             break
         else:
             value.add(scanner.take(1))
@@ -163,10 +154,10 @@ def _read_bare(scanner: Scanner, enders: str) -> Reading[str]:
             break
         scanner.skip()
         if scanner.offset() - start > MAX_NAME_LENGTH:
-            raise Broken(f"a bare word is longer than {MAX_NAME_LENGTH} characters")
+            raise MalformedCall(f"a bare word is longer than {MAX_NAME_LENGTH} characters")
     word = scanner.slice(start, scanner.offset()).rstrip()
     if not word:
-        raise Broken("a key or a value was expected")
+        raise MalformedCall("a key or a value was expected")
     return word
 
 
@@ -183,11 +174,11 @@ def _space(scanner: Scanner, out: list[str], dialect: Dialect) -> bool:
 def as_json(text: str, dialect: Dialect) -> str:
     """The whole text as one JSON value, or "" if it is not one value of the dialect."""
     scanner = Scanner(text)
-    scanner.finish(cut=False)
+    scanner.finish(truncated=False)
     out: list[str] = []
     try:
         resume(read_only_value(scanner, out, dialect))
-    except Broken:
+    except MalformedCall:
         return ""
     return "".join(out)
 
@@ -200,4 +191,4 @@ def read_only_value(scanner: Scanner, out: list[str], dialect: Dialect) -> Readi
     while scanner.skip_space():
         yield
     if scanner.peek() != END:
-        raise Broken("text follows the value")
+        raise MalformedCall("text follows the value")

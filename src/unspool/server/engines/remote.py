@@ -135,7 +135,7 @@ class RemoteEngine(ABC):
             async with response:
                 with closing(_Watch(response.content, self._timeout)) as watch:
                     if response.status != 200 and not (optional and response.status in (404, 405, 501)):
-                        raise refusal(response.status, _error_in(await response.read())[1])
+                        raise engine_error(response.status, _error_in(await response.read())[1])
                     yield response, watch
         except UnspoolError:
             raise
@@ -176,7 +176,7 @@ class _Watch:
                 self._content.set_exception(TimeoutError())
 
 
-def refusal(status: object, message: str) -> UnspoolError:
+def engine_error(status: object, message: str) -> UnspoolError:
     """Our error for one of the engine's. Only a fault of the request is passed on as the client's."""
     if status in (400, 413, 422, 501):
         return RequestError(f"The engine refused the request: {message}")
@@ -193,7 +193,7 @@ def _frames(lines: list[bytes], decoder: msgspec.json.Decoder[T]) -> tuple[list[
             try:
                 frames.append(decoder.decode(line[5:]))
             except msgspec.DecodeError:
-                return frames, _ended_early() if line[5:].strip() == b"[DONE]" else refusal(*_error_in(line[5:]))
+                return frames, _ended_early() if line[5:].strip() == b"[DONE]" else engine_error(*_error_in(line[5:]))
     return frames, None
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct, json
 from unspool.errors import RequestError
 from unspool.openai import BackendOutput, TokenLogprobs
 from unspool.server.engines.protocol import Sampling
-from unspool.server.engines.remote import Reader, RemoteEngine, refusal
+from unspool.server.engines.remote import Reader, RemoteEngine, engine_error
 
 # A logprob, its token's id and its text. Minus infinity is not JSON, and arrives as null.
 _Entry = tuple[float | None, int, str | None]
@@ -89,12 +89,12 @@ class SglangEngine(RemoteEngine):
                 if finish := meta.finish_reason:
                     reason = finish.type
                     if reason == "abort":
-                        raise refusal(finish.status_code, finish.message or "It aborted the request.")
+                        raise engine_error(finish.status_code, finish.message or "It aborted the request.")
                 # A frame has all the ids so far, or with --incremental-streaming-output the new ones: either way,
                 # the new ones come last.
                 count = meta.completion_tokens - seen
                 if count > len(frame.output_ids):
-                    raise refusal(None, "It counts tokens whose ids it did not send.")
+                    raise engine_error(None, "It counts tokens whose ids it did not send.")
                 if count > 0:
                     seen += count
                     ids += frame.output_ids[-count:]

@@ -7,7 +7,7 @@ from msgspec import Struct, json
 from unspool.errors import RequestError
 from unspool.openai import BackendOutput, TokenLogprobs
 from unspool.server.engines.protocol import Sampling
-from unspool.server.engines.remote import Reader, RemoteEngine, refusal
+from unspool.server.engines.remote import Reader, RemoteEngine, engine_error
 
 
 class _Logprobs(Struct):
@@ -85,7 +85,7 @@ class VllmEngine(RemoteEngine):
                     if choice.token_ids is not None:
                         ids += choice.token_ids
                     elif not choice.finish_reason:
-                        raise refusal(None, "It sent no ids. It needs a vLLM that has return_token_ids.")
+                        raise engine_error(None, "It sent no ids. It needs a vLLM that has return_token_ids.")
                     if choice.finish_reason:
                         # Its repetition detector cuts an output short, as the length limit does.
                         reason = "length" if choice.finish_reason == "repetition" else choice.finish_reason

@@ -1,0 +1,73 @@
+"""Which file of a model's folder is its tokenizer, and of what kind by its content."""
+
+import re
+from pathlib import Path
+
+from unspool.decoding.loaders.gguf import read_gguf
+from unspool.decoding.loaders.ranks import read_ranks, read_tekken
+from unspool.decoding.loaders.reading import Unreadable, as_json, as_text, decode_file, refuse_lfs_pointer
+from unspool.decoding.loaders.sentencepiece import read_sentencepiece
+from unspool.decoding.loaders.settings import Settings
+from unspool.decoding.loaders.tokenizer_json import read_tokenizer_json
+from unspool.decoding.rules import Rules
+from unspool.errors import LoadError
+
+# In order of preference. A name only picks the file; its content says how to read it.
+TOKENIZER_NAMES = (
+    "tokenizer.json",
+    "tekken.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "sentencepiece.model",
+    "spm.model",
+    "tiktoken.model",
+    "tokenizer.model.v*",
+    "*.tiktoken",
+)
+# A vision projector, or a later part of a split model: neither has a vocabulary.
+_AUXILIARY_GGUF = re.compile(r"mmproj|-(?!00001)\d{5}-of-\d{5}")
+
+
+def find_tokenizer(folder: Path) -> Path | None:
+    for pattern in TOKENIZER_NAMES:
+        if paths := sorted(path for path in folder.glob(pattern) if path.is_file()):
+            return paths[0]
+    models = sorted(path for path in folder.glob("*.gguf") if not _AUXILIARY_GGUF.search(path.name))
+    if len(models) > 1:
+        raise LoadError(f"{folder} has {len(models)} GGUF models. Pass one of them, such as {models[0]}.")
+    return models[0] if models else None
+
+
+_KINDS = "a tokenizer.json, a tekken.json, a SentencePiece model, a tiktoken rank file or a GGUF file"
+_RANK_LINE = re.compile(r"[A-Za-z0-9+/]+=*[ \t]+[0-9]+[ \t]*(\r|\n|$)")
+
+
+def read_tokenizer(path: Path, settings: Settings) -> Rules:
+    with path.open("rb") as file:
+        head = file.read(1024)
+    if not head:
+        raise Unreadable("it is empty. Download or copy it again")
+    if head.startswith(b"GGUF"):
+        return read_gguf(path, settings)
+    start = decode_file(head, "ignore").lstrip()
+    refuse_lfs_pointer(start)
+    if start.startswith("{"):
+        return _read_json(path, settings)
+    if _RANK_LINE.match(start):
+        return read_ranks(as_text(path.read_bytes()), settings)
+    # Field 1 of the model, a length, and field 1 of its first piece.
+    if head[0:3:2] == b"\n\n":
+        return read_sentencepiece(path.read_bytes(), settings)
+    if start.lower().startswith(("<!doctype html", "<html")):
+        raise Unreadable("it is a web page. Download the file itself, not the page that shows it")
+    raise Unreadable(f"it is not {_KINDS}")
+
+
+def _read_json(path: Path, settings: Settings) -> Rules:
+    document = as_json(as_text(path.read_bytes()))
+    if isinstance(document.get("model"), dict):
+        return read_tokenizer_json(document, settings)
+    if isinstance(document.get("config"), dict) and "vocab" in document:
+        return read_tekken(document, settings)
+    raise Unreadable(f"it is JSON, but not a tokenizer. Pass the model's folder, or {_KINDS}")

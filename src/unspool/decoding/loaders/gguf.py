@@ -1,0 +1,177 @@
+"""The vocabulary, end tokens and chat templates in a GGUF file."""
+
+import re
+import struct
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from unspool.decoding.loaders.decoder_chain import chain_rules
+from unspool.decoding.loaders.reading import Unreadable, cut_short, expect, optional
+from unspool.decoding.loaders.sentencepiece import Kind, without_first_mark
+from unspool.decoding.loaders.settings import AddedToken, Settings
+from unspool.decoding.loaders.spelling import BYTE_TOKENS, SPACE_MARK, from_alphabet
+from unspool.decoding.rules import Rules
+
+_TEMPLATE = "tokenizer.chat_template"
+_ROLES = {
+    "bos_token": "bos_token_id",
+    "eos_token": "eos_token_id",
+    "unk_token": "unknown_token_id",
+    "sep_token": "seperator_token_id",  # the format's own spelling
+    "pad_token": "padding_token_id",
+    "cls_token": "cls_token_id",
+    "mask_token": "mask_token_id",
+}
+_ENDS = ("eos_token_id", "eot_token_id", "eom_token_id")
+_ADDED = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+
+
+def read_gguf(path: Path, settings: Settings) -> Rules:
+    metadata = read_metadata(path)
+    tokenizer = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    tokens = optional(tokenizer, "tokens", list[Any]())
+    if not tokens:
+        raise Unreadable("it has no vocabulary. Pass the language model's GGUF file, or the first of its parts")
+    kinds = optional(tokenizer, "token_type", [int(Kind.NORMAL)] * len(tokens))
+    if type(tokens[0]) is not bytes or len(kinds) != len(tokens):
+        raise Unreadable("its tokens should be strings, with a type for each")
+    texts = [token.decode(errors="replace") for token in tokens]
+    _note_tokens(tokenizer, texts, kinds, settings)
+    settings.chat_templates = settings.chat_templates or _chat_templates(metadata)
+    settings.model_type = settings.model_type or optional(metadata, "general.architecture", "")
+    return _rules(tokenizer, texts, kinds)
+
+
+def _note_tokens(tokenizer: dict[str, Any], texts: list[str], kinds: list[int], settings: Settings) -> None:
+    settings.added_tokens = {
+        id: AddedToken(texts[id], special=kind != Kind.USER_DEFINED) for id, kind in enumerate(kinds) if kind in _ADDED
+    }
+    ids = {key: id for key in (*_ROLES.values(), *_ENDS) if 0 <= (id := optional(tokenizer, key, -1)) < len(texts)}
+    settings.suggested_tokens = {role: texts[ids[key]] for role, key in _ROLES.items() if key in ids}
+    settings.end_ids |= {ids[key] for key in _ENDS if key in ids}
+
+
+def _chat_templates(metadata: dict[str, Any]) -> dict[str, str]:
+    return {
+        key[len(_TEMPLATE) + 1 :] or "default": expect(source, str, "a chat template")
+        for key, source in metadata.items()
+        if key == _TEMPLATE or key.startswith(_TEMPLATE + ".")
+    }
+
+
+def _rules(tokenizer: dict[str, Any], texts: list[str], kinds: list[int]) -> Rules:
+    unused_ids = frozenset(id for id, kind in enumerate(kinds) if kind == Kind.UNUSED)
+    model = optional(tokenizer, "model", "")
+    if model == "bert":
+        words = [_word_piece(text) if kind == Kind.NORMAL else text for text, kind in zip(texts, kinds, strict=True)]
+        return replace(chain_rules(words, {"type": "WordPiece"}), unused_ids=unused_ids)
+    spell = _spelling(model, texts)
+    pieces = [_piece(text, kind, spell) for text, kind in zip(texts, kinds, strict=True)]
+    adds_space = optional(tokenizer, "add_space_prefix", model == "llama") and spell is _from_marked
+    return Rules(
+        pieces,
+        first_pieces=without_first_mark(pieces, texts) if adds_space else None,
+        first_until_text=optional(tokenizer, "remove_extra_whitespaces", False),
+        unused_ids=unused_ids,
+        replace_each_byte=Kind.BYTE in kinds,
+    )
+
+
+def _piece(text: str, kind: int, spell: Callable[[str], bytes]) -> bytes:
+    if kind == Kind.NORMAL:
+        return spell(text)
+    if kind == Kind.BYTE and text in BYTE_TOKENS:
+        return BYTE_TOKENS[text]
+    return b"" if kind == Kind.UNUSED else text.encode()
+
+
+def _spelling(model: str, texts: list[str]) -> Callable[[str], bytes]:
+    """How this kind of vocabulary writes its ordinary tokens."""
+    match model:
+        case "gpt2":
+            # The name stands for any BPE, and some write spaces as SentencePiece does.
+            initials = [text[:1] for text in texts]
+            return _from_marked if initials.count(SPACE_MARK) > initials.count("Ġ") else from_alphabet
+        case "llama" | "t5" | "gemma4":
+            return _from_marked
+        case "rwkv":
+            return _from_escaped
+        case "plamo2" | "plamo3":
+            return str.encode
+    raise Unreadable(f"its tokenizer model {model!r} is not one that unspool knows. Load its tokenizer.json instead")
+
+
+def _from_marked(text: str) -> bytes:
+    return text.replace(SPACE_MARK, " ").encode()
+
+
+_ESCAPE = re.compile(rb"\\(?:x([0-9a-f]{2})|(.))", re.DOTALL)
+_ESCAPED = {b"t": b"\t", b"n": b"\n", b"r": b"\r"}
+
+
+def _from_escaped(text: str) -> bytes:
+    return _ESCAPE.sub(lambda m: bytes([int(m[1], 16)]) if m[1] else _ESCAPED.get(m[2], m[2]), text.encode())
+
+
+def _word_piece(text: str) -> str:
+    """Undoes the converter's change from marking where a word goes on to marking where one starts."""
+    if text.startswith("[") and text.endswith("]"):
+        return text
+    return text[1:] if text.startswith(SPACE_MARK) else "##" + text
+
+
+_STRING, _ARRAY = 8, 9
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    """Strings in arrays stay bytes, since a token need not be valid UTF-8."""
+    with path.open("rb") as file:
+        return _Reader(file, path.stat().st_size).metadata()
+
+
+class _Reader:
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self._file = file
+        self._left = size
+        self._byte_order = "<"
+
+    def metadata(self) -> dict[str, Any]:
+        version = self._take(8)[4:]
+        if version[:3] == bytes(3):
+            self._byte_order = ">"
+        (number,) = struct.unpack(self._byte_order + "I", version)
+        if number not in (2, 3):
+            raise Unreadable(f"it is GGUF version {number}, and unspool reads versions 2 and 3")
+        _tensors, pairs = self._numbers("Q", 2)
+        metadata = {}
+        for _ in range(pairs):
+            key = self._strings(1)[0].decode(errors="replace")
+            (value,) = self._values(self._numbers("I", 1)[0], 1)
+            metadata[key] = value.decode(errors="replace") if isinstance(value, bytes) else value
+        return metadata
+
+    def _values(self, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return self._strings(count)
+        if kind == _ARRAY:
+            return [self._values(*self._numbers("I", 1), *self._numbers("Q", 1)) for _ in range(count)]
+        if kind not in _NUMBERS:
+            raise Unreadable(f"it is damaged: {kind} is not a type of value. Download or copy it again")
+        return self._numbers(_NUMBERS[kind], count)
+
+    def _numbers(self, code: str, count: int) -> list[Any]:
+        data = self._take(count * struct.calcsize(self._byte_order + code))
+        return list(struct.unpack(f"{self._byte_order}{count}{code}", data))
+
+    def _strings(self, count: int) -> list[bytes]:
+        length = struct.Struct(self._byte_order + "Q")
+        return [self._take(*length.unpack(self._take(8))) for _ in range(count)]
+
+    def _take(self, size: int) -> bytes:
+        if size > self._left:
+            raise cut_short()
+        self._left -= size
+        return self._file.read(size)

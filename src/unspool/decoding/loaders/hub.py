@@ -1,0 +1,68 @@
+"""A model's small files, from the Hugging Face Hub or its local cache."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import tqdm
+
+from unspool.decoding.loaders.configs import CONFIG_READERS, TEMPLATE_FILE, TEMPLATE_FOLDER
+from unspool.decoding.loaders.detect import TOKENIZER_NAMES, find_tokenizer
+from unspool.errors import LoadError
+
+_CONFIGS = (*CONFIG_READERS, TEMPLATE_FILE, f"{TEMPLATE_FOLDER}/*.jinja")
+
+
+class _NoProgressBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+def fetch_tokenizer(repo_id: str) -> Path:
+    """The tokenizer file of a repo, with its config files beside it."""
+    # Nearly every repo has the first of these, and many have others too that we would not read.
+    for names in (TOKENIZER_NAMES[:1], TOKENIZER_NAMES[1:]):
+        if path := find_tokenizer(_fetch(repo_id, [*names, *_CONFIGS])):
+            return path
+    raise LoadError(
+        f"The Hub repo {repo_id!r} has no tokenizer file. If it holds GGUF files, download one and pass its path; "
+        "otherwise pass the repo that it was made from, or a transformers tokenizer."
+    )
+
+
+def _fetch(repo_id: str, patterns: Sequence[str]) -> Path:
+    try:
+        return Path(snapshot_download(repo_id, allow_patterns=list(patterns), tqdm_class=_NoProgressBar))
+    except errors.HFValidationError:
+        raise LoadError(f"{repo_id!r} is neither a file, a folder nor a Hub id such as 'org/name'.") from None
+    except errors.GatedRepoError as error:
+        raise LoadError(
+            f"The Hub repo {repo_id!r} is gated. Ask for access on its page, then run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise LoadError(
+            f"{repo_id!r} is neither a file or folder here nor a repo on the Hub. Check the spelling; "
+            "for a private repo, run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except Exception as error:  # the HTTP client's errors differ between versions of huggingface_hub
+        if folder := _cached_folder(repo_id):
+            return folder
+        raise LoadError(f"{repo_id!r} is neither a file or folder here nor in the cache, and {_why(error)}") from error
+
+
+def _cached_folder(repo_id: str) -> Path | None:
+    """Another library may have cached the tokenizer without all that we ask for."""
+    for name in TOKENIZER_NAMES:
+        if isinstance(path := try_to_load_from_cache(repo_id, name), str):
+            return Path(path).parent
+    return None
+
+
+def _why(error: BaseException) -> str:
+    if constants.HF_HUB_OFFLINE:
+        return "offline mode is on. Unset HF_HUB_OFFLINE to download it."
+    cause = error.__cause__ or error
+    if isinstance(cause, errors.HfHubHTTPError):
+        return f"the Hub answered with status {cause.response.status_code}. Check the name and your access to it."
+    return f"it cannot be downloaded ({cause}). Check the connection to the Hub, or pass a local folder."

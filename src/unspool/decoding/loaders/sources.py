@@ -1,0 +1,71 @@
+"""From whatever names a tokenizer to its `Vocabulary`."""
+
+import gc
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from unspool.decoding.loaders.configs import read_configs
+from unspool.decoding.loaders.detect import find_tokenizer, read_tokenizer
+from unspool.decoding.loaders.live import open_converted, read_live, read_openvino
+from unspool.decoding.loaders.reading import reading
+from unspool.decoding.loaders.settings import Settings
+from unspool.decoding.vocabulary import Vocabulary
+from unspool.errors import LoadError
+
+_ONLY_A_PATH = re.compile(r"^[./~]|[\\:]|/.*/|/$|\.(json|model|gguf|tiktoken)$")
+
+
+def load_vocabulary(source: object) -> Vocabulary:
+    """Loads a tokenizer's tokens and decoding rules, and what the files beside it say about the model.
+
+    `source` is a Hugging Face Hub id, a model's folder, a tokenizer file (tokenizer.json, tekken.json, SentencePiece,
+    tiktoken or GGUF), or a tokenizer of transformers, tokenizers, sentencepiece, tiktoken or OpenVINO GenAI.
+    A `Vocabulary`, or a `Model`'s, is returned as it is. Weights are never downloaded or read.
+    """
+    if isinstance(loaded := getattr(source, "vocabulary", source), Vocabulary):
+        return loaded
+    if not isinstance(source, str | os.PathLike):
+        with reading(f"this {type(source).__name__}"), _collector_paused():
+            return (settings := Settings()).vocabulary(read_live(source, settings), None)
+    path = _locate(source)
+    settings = read_configs(path if path.is_dir() else path.parent)
+    with reading(path), _collector_paused():
+        if path.is_dir():
+            return settings.vocabulary(read_openvino(open_converted(path), settings), None)
+        return settings.vocabulary(read_tokenizer(path, settings), path.absolute())
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A tokenizer.json is some 300,000 short-lived lists. Collecting among them takes longer than parsing them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _locate(source: str | os.PathLike[str]) -> Path:
+    """The tokenizer file, or a folder that has its tokenizer only as OpenVINO converted it."""
+    name = os.path.expanduser(os.fsdecode(source))
+    if os.path.isfile(name):
+        return Path(name)
+    if os.path.isdir(name):
+        if path := find_tokenizer(Path(name)):
+            return path
+        if Path(name, "openvino_detokenizer.xml").is_file():
+            return Path(name)
+        raise LoadError(
+            f"The folder {name} has no tokenizer.json, tekken.json, SentencePiece, tiktoken or GGUF file. "
+            "Add the model's tokenizer.json, or pass a loaded tokenizer."
+        )
+    if not isinstance(source, str) or not name or _ONLY_A_PATH.search(name):
+        raise LoadError(f"There is no file or folder {name!r}. Pass an existing one, or a Hub id such as 'org/name'.")
+    from unspool.decoding.loaders.hub import fetch_tokenizer  # the hub's client is slow to import
+
+    return fetch_tokenizer(name)

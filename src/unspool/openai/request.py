@@ -1,0 +1,49 @@
+"""Reading the fields of a request that bear on the output."""
+
+from collections.abc import Mapping
+from typing import Any, Final
+
+from unspool.errors import InputError, RequestError
+from unspool.parsing.options import as_stop_strings
+from unspool.parsing.tools import Tools
+
+MAX_CHOICES: Final = 128
+
+_KINDS: Final[dict[type, str]] = {bool: "true or false", int: "a whole number", str: "a string", dict: "an object"}
+
+
+def field(request: Any, name: str, kind: type, default: Any, parent: str = "") -> Any:
+    if not isinstance(request, dict) and not isinstance(request, Mapping):
+        raise RequestError(f"The request must be a dict, not {type(request).__name__}.")
+    value = request.get(name)
+    if value is None:
+        return default
+    if type(value) is not kind:
+        raise RequestError(f"{parent}{name} must be {_KINDS[kind]}, not {value!r}.", parent + name)
+    if type(value) is int and value < 0:
+        raise RequestError(f"{name} cannot be negative.", name)
+    return value
+
+
+def choice_count(request: Any, most: int) -> int:
+    count: int = field(request, "n", int, 1)
+    if not 1 <= count <= most:
+        raise RequestError(f"n must be from 1 to {most}, not {count}.", "n")
+    return count
+
+
+def stop_strings(request: Any) -> list[str]:
+    try:
+        return as_stop_strings(request.get("stop"))
+    except InputError as error:
+        raise RequestError(str(error), "stop") from None
+
+
+def offered_tools(request: Any) -> Tools:
+    choice, definitions = request.get("tool_choice"), request.get("tools")
+    if not isinstance(choice, dict) and choice not in (None, "none", "auto", "required"):
+        raise RequestError(f"tool_choice must be none, auto, required or an object, not {choice!r}.", "tool_choice")
+    try:
+        return Tools([] if definitions is None or choice == "none" else definitions)
+    except InputError as error:
+        raise RequestError(str(error), "tools") from None

@@ -1,0 +1,78 @@
+"""Arguments with bare keys: `(city="Oban", days=3)` and `{city:<|"|>Oban<|"|>,days:3}`. Nothing is evaluated."""
+
+import json
+from typing import Final, final
+
+from unspool.formats.arguments import Brace
+from unspool.parsing.arguments.reader import Reader
+from unspool.parsing.arguments.untyped import typed_by
+from unspool.parsing.arguments.values import (
+    CLOSE_BRACE,
+    CLOSE_PAREN,
+    COMMA,
+    OPEN_BRACE,
+    OPEN_PAREN,
+    PYTHON,
+    Dialect,
+    next_member,
+    read_delimited,
+    read_key,
+    read_value,
+)
+from unspool.parsing.builder import PartialCall
+from unspool.parsing.characters import quote
+from unspool.parsing.markers import Marker, Word
+from unspool.parsing.scanner import MalformedCall, Reading, Scanner
+
+_KEYWORD: Final = Marker("{key}=")
+
+
+@final
+class PythonicReader(Reader):
+    def __init__(self) -> None:
+        super().__init__([Word("(")])
+
+    def read(self, scanner: Scanner, call: PartialCall) -> Reading[None]:
+        scanner.expect(OPEN_PAREN)
+        out = call.arguments
+        while True:
+            while scanner.skip_space():
+                yield
+            if scanner.peek() == CLOSE_PAREN:
+                break
+            if not (yield from scanner.match(_KEYWORD)):
+                raise MalformedCall("a keyword argument was expected")
+            out.append(f"{', ' if out else '{'}{quote(scanner.key)}: ")
+            yield from read_value(scanner, out, PYTHON, 1)
+            while scanner.skip_space():
+                yield
+            if scanner.peek() == COMMA:
+                scanner.skip()
+            elif scanner.peek() != CLOSE_PAREN:
+                scanner.repaired(call.start, "a comma is missing")
+        scanner.skip()
+        out.append("}" if out else "{}")
+
+
+@final
+class BraceReader(Reader):
+    def __init__(self, syntax: Brace, tokens: tuple[str, ...]) -> None:
+        super().__init__([Word("{")])
+        self._dialect = Dialect(lenient=True, delimiter=Marker(syntax.quote, tokens).lead)
+        self._quotes_all = syntax.quotes_all
+
+    def read(self, scanner: Scanner, call: PartialCall) -> Reading[None]:
+        out, dialect = call.arguments, self._dialect
+        scanner.expect(OPEN_BRACE)
+        out.append("{")
+        while (yield from next_member(scanner, out, dialect, CLOSE_BRACE, len(out) == 1)):
+            key = yield from read_key(scanner, dialect)
+            out.append(key)
+            while scanner.skip_space():
+                yield
+            if self._quotes_all and (yield from scanner.at_word(dialect.delimiter)):
+                value = typed_by(call.schema().member(json.loads(key.removesuffix(": "))), out)
+                yield from read_delimited(scanner, value, dialect)
+            else:
+                yield from read_value(scanner, out, dialect, 1)
+        out.append("}")

@@ -1,0 +1,147 @@
+"""The message as it takes shape, and the decision of when each part of it goes to the sink."""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from unspool.formats.call_ids import CallIds
+from unspool.message import FinishReason, Message, Problem, ProblemKind, Span, SpanField, ToolCall
+from unspool.parsing.options import Options
+from unspool.parsing.scanner import MAX_CALL_LENGTH, MAX_NAME_LENGTH, MalformedCall, ProblemSpan
+from unspool.parsing.schema import Schema
+from unspool.parsing.sink import Sink
+from unspool.parsing.stops import StopStrings
+from unspool.parsing.text import Segment, TextField
+from unspool.parsing.tools import Tools
+
+
+@final
+class PartialCall:
+    def __init__(self, start: i64, tools: Tools, marked: bool) -> None:
+        self.start: i64 = start
+        self.end = start
+        self.tools = tools
+        self.marked = marked  # if not, only its name and shape tell it from text
+        self.name = ""
+        self.written_id = ""
+        self.arguments: list[str] = []  # pieces of JSON text
+        # Set once the call has been announced.
+        self.index: i64 = -1
+        self.id = ""
+        self.sent: i64 = 0
+
+    def set_name(self, name: str) -> None:
+        if not name or len(name) > MAX_NAME_LENGTH:
+            raise MalformedCall(f"the name is empty, or longer than {MAX_NAME_LENGTH} characters")
+        if not self.marked and not self.tools.allows(name):
+            raise MalformedCall("no such tool was offered")
+        self.name = name
+
+    def recognised(self) -> bool:
+        """Whether this is by now more likely a call than text."""
+        return self.marked or bool(self.name and (self.arguments or self.tools.known))
+
+    def schema(self) -> Schema:
+        return self.tools.schema(self.name)
+
+
+@final
+class MessageBuilder:
+    def __init__(self, sink: Sink, ids: CallIds, options: Options) -> None:
+        self._stops = StopStrings(options.stops) if options.stops else None
+        self._order: Final[list[tuple[SpanField, int]]] = []
+        self.reasoning: Final = TextField("reasoning", sink, self._order, None)
+        self.content: Final = TextField("content", sink, self._order, self._stops)
+        self.call: PartialCall | None = None  # the call being read, if it may stream
+        self.broke_off = False  # a call went out that is not in the message
+        self._sink: Final = sink
+        self._ids = ids
+        self._hold: i64 = -1 if options.hold is None else min(options.hold, MAX_CALL_LENGTH)
+        self._max_calls = options.max_calls
+        self.calls: list[PartialCall] = []
+        self._announced = 0
+        self._notes: list[ProblemSpan] = []
+
+    def stream(self, offset: i64) -> None:
+        """Send what there is of the current call, if it has run past the hold."""
+        call = self.call
+        if call is None:
+            return
+        if call.index < 0:
+            named = bool(call.name) and (call.marked or bool(call.arguments))
+            if not (named and 0 <= self._hold < offset - call.start and offset >= 0 and self._has_room()):
+                return
+            self._announce(call)
+        self._send_arguments(call)
+
+    def add_call(self, call: PartialCall) -> None:
+        self.call = None
+        self.content.call()
+        if not self._has_room():
+            self.set_aside("stray", call.start, call.end, "the request allows only one call")
+            return
+        if call.index < 0:
+            self._announce(call)
+        self._send_arguments(call)
+        self._sink.call_end(call.index, True)
+        call.arguments = ["".join(call.arguments)]
+        self._order.append(("tool_call", len(self.calls)))
+        self.calls.append(call)
+        if not call.tools.allows(call.name):
+            self.note("unknown_tool", call.start, call.end, f"no tool called {call.name!r} was offered")
+        if fault := call.tools.fault(call.name, call.arguments[0]):
+            self.note("invalid", call.start, call.end, fault)
+
+    def drop_call(self) -> None:
+        call, self.call = self.call, None
+        if call is not None and call.index >= 0:
+            self.broke_off = True
+            self._sink.call_end(call.index, False)
+
+    def note(self, kind: ProblemKind, start: i64, end: i64, detail: str) -> ProblemSpan:
+        note = ProblemSpan(kind, max(start, 0), end, detail)
+        if (end > 0 or start == 0) and not self.content.stopped:  # what stands in the prompt is not the model's
+            self._notes.append(note)
+        return note
+
+    def note_all(self, notes: list[ProblemSpan]) -> None:
+        for each in notes:
+            self.note(each.kind, each.start, each.end, each.detail)
+
+    def set_aside(self, kind: ProblemKind, start: i64, end: i64, detail: str) -> None:
+        """Note a problem whose text goes to no field."""
+        self.note(kind, start, end, detail).set_aside = True
+
+    def segments(self) -> list[Segment]:
+        """Where each part of the message stood in the output, in order."""
+        calls = [Segment("tool_call", call.start, call.end, index) for index, call in enumerate(self.calls)]
+        problems = [Segment("problem", note.start, note.end) for note in self._notes if note.set_aside]
+        segments = self.reasoning.segments() + self.content.segments() + calls + problems
+        return sorted(segments, key=lambda segment: segment.start)
+
+    def problems(self, text: str) -> list[Problem]:
+        return [Problem(note.kind, text[note.start : note.end], note.detail, note.start) for note in self._notes]
+
+    def message(self, text: str, reason: FinishReason | None, problems: list[Problem], spans: list[Span]) -> Message:
+        if len(problems) > 1:
+            problems.sort(key=lambda problem: problem.offset)
+        calls = [ToolCall(call.id, call.name, call.arguments[0]) for call in self.calls]
+        content, reasoning, stop = self.content.text(text), self.reasoning.text(text), self._stops and self._stops.match
+        return Message(content, reasoning, calls, reason, problems, stop, spans, list(self._order))
+
+    def _has_room(self) -> bool:
+        return not self.content.stopped and (self._max_calls is None or len(self.calls) < self._max_calls)
+
+    def _announce(self, call: PartialCall) -> None:
+        call.index = self._announced
+        call.id = self._ids.next(call.name, call.written_id)
+        self._announced += 1
+        self._sink.call_start(call.index, call.id, call.name)
+
+    def _send_arguments(self, call: PartialCall) -> None:
+        sent: i64 = call.sent
+        count: i64 = len(call.arguments)
+        if count > sent:
+            text = call.arguments[sent] if count == sent + 1 else "".join(call.arguments[sent:])
+            call.sent = count
+            self._sink.call_arguments(call.index, text)

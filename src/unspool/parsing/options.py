@@ -1,0 +1,79 @@
+"""What a caller says about one generation, checked."""
+
+import operator
+from typing import Any, Final, final
+
+from unspool.decoding.ids import as_ids
+from unspool.errors import InputError
+from unspool.formats.format import Format
+from unspool.parsing.tools import Tools
+
+
+@final
+class Options:
+    """The arguments of `Model.stream`; and how many calls a request allows, and the next one's index in its history."""
+
+    def __init__(
+        self,
+        tools: Any,
+        prompt: Any,
+        stop: Any,
+        hold: Any,
+        validate: Any = False,
+        seed: Any = None,
+        max_calls: int | None = None,
+        call_index: int = 0,
+    ) -> None:
+        self.tools: Final = tools if isinstance(tools, Tools) else Tools(tools, bool(validate))
+        # Only the end of a prompt is read, so one that can be sliced is not gone through.
+        sliced = isinstance(prompt, (str, list, tuple)) or getattr(prompt, "ndim", 0) == 1
+        self.prompt: Final[Any] = prompt if sliced else () if prompt is None else as_ids(prompt)
+        self.stops: Final = as_stop_strings(stop)
+        self.hold: Final = None if hold is None else as_count(hold, "hold", "characters, or None to hold every call")
+        self.seed: Final = None if seed is None else str(seed)
+        self.max_calls: Final = max_calls
+        self.call_index: Final = call_index
+
+
+def as_format(format: object) -> Format:
+    if not isinstance(format, Format):
+        raise InputError(f"format must be a Format, such as get_format(calls='hermes'), not {format!r}")
+    return format
+
+
+def as_stop_strings(stop: object) -> list[str]:
+    stops: list[Any] = [] if stop is None else list(stop) if isinstance(stop, (list, tuple, set)) else [stop]
+    for text in stops:
+        if not isinstance(text, str) or not text:
+            raise InputError(f"stop must be a non-empty string or a list of them, but has {text!r}")
+    return stops
+
+
+def as_count(value: Any, name: str, unit: str) -> int:
+    count = operator.index(value) if hasattr(value, "__index__") and not isinstance(value, bool) else -1
+    if count < 0:
+        raise InputError(f"{name} must be a number of {unit}; got {value!r}")
+    return count
+
+
+def as_text(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be a str, not {type(value).__name__}. For token ids, use unspool.load(...).")
+    return value
+
+
+def is_truncated(finish_reason: object) -> bool | None:
+    """Whether the length limit ended the output; None if the output itself has to show that."""
+    if finish_reason is None:
+        return None
+    if not isinstance(finish_reason, str) or (finish_reason != "stop" and finish_reason != "length"):
+        raise InputError(f"the finish reason must be 'stop' or 'length', or None to infer it, not {finish_reason!r}")
+    return finish_reason == "length"
+
+
+def already_finished() -> InputError:
+    return InputError("this stream is finished and takes no more output; open a new one for each generation")
+
+
+def not_copyable() -> InputError:
+    return InputError("a stream cannot be copied or pickled, as it is a running reader; feed a new one the same output")

@@ -1,0 +1,119 @@
+"""The shape in which one template wants its messages, and how to put an OpenAI history in it."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from unspool.errors import RequestError
+from unspool.prompts.source import Template
+from unspool.signatures import Json
+
+ToolsPlace = Literal["tools", "bare tools", "functions", "system message"]
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
+REASONING_PLACES = (*REASONING_FIELDS, "thinking part", "think part", "thoughts block")
+SHORT_ID_LENGTH = 9
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """`reasoning` is one of `REASONING_PLACES`, or "" if the template renders none."""
+
+    tools: ToolsPlace = "tools"
+    arguments: Literal["object", "text"] = "object"
+    reasoning: str = ""
+    content: Literal["text", "parts"] = "text"
+    content_beside_calls: Literal[""] | None = ""
+    ids: Literal["any", "short", "named"] = "any"
+    developer_role: str = "developer"
+
+    def render(
+        self, template: Template, messages: Sequence[Json], tools: Sequence[Json] | None, prompt: bool, variables: Json
+    ) -> str:
+        names: dict[str, str] = {}
+        history = [self._message(message, names) for message in messages]
+        functions = [tool.get("function", tool) for tool in tools or ()]
+        if self.tools == "functions":
+            listed = json.dumps(functions, indent=4, ensure_ascii=False) if tools else ""
+            variables = {"functions": listed, "datetime": datetime.now().strftime("%b %d %Y %H:%M:%S"), **variables}
+        elif self.tools == "bare tools" and tools:
+            tools = functions
+        elif self.tools == "system message" and tools:
+            if not history or history[0].get("role") != "system":
+                history.insert(0, self._message({"role": "system", "content": ""}, names))
+            history[0]["tools"] = json.dumps(functions, ensure_ascii=False)
+        return template.render(history, tools or None, prompt, **variables)
+
+    def _message(self, given: Json, names: dict[str, str]) -> dict[str, Any]:
+        """`names` gathers the tool of each call, since a result names only the call."""
+        dropped = ("reasoning_content", "reasoning", "tool_calls")
+        message = {key: value for key, value in given.items() if value is not None and key not in dropped}
+        message["content"] = self._content(given.get("content"))
+        if message.get("role") == "developer":
+            message["role"] = self.developer_role
+        if calls := given.get("tool_calls"):
+            message["tool_calls"] = [self._call(call, names) for call in calls]
+            if not message["content"]:
+                message["content"] = self.content_beside_calls
+        if isinstance(answered := message.get("tool_call_id"), str):
+            if answered in names:
+                message.setdefault("name", names[answered])
+            message["tool_call_id"] = self._id(answered)
+        if self.reasoning and (reasoning := reasoning_of(given)):
+            self._place_reasoning(message, reasoning)
+        return message
+
+    def _content(self, content: Any) -> Any:
+        if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
+            content = "\n".join(str(part["text"]) for part in content)
+        if self.content == "parts" and isinstance(content, str) and content:
+            return [{"type": "text", "text": content}]
+        return content or ""
+
+    def _call(self, call: Any, names: dict[str, str]) -> dict[str, Any]:
+        function = call.get("function") if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise RequestError("each of a message's `tool_calls` needs a `function` with a `name`", "messages")
+        adapted = {"type": "function", **call, "function": {**function, "arguments": self._arguments(function)}}
+        if isinstance(call.get("id"), str):
+            names[call["id"]] = function["name"]
+            adapted["id"] = self._id(call["id"])
+        return adapted
+
+    def _arguments(self, function: Json) -> Any:
+        arguments = function.get("arguments") or {}
+        if self.arguments == "text":
+            return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        try:
+            parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+        except (ValueError, RecursionError):
+            parsed = None
+        if not isinstance(parsed, Mapping):
+            reason = f"the arguments of the call to {function['name']!r} must be a JSON object"
+            raise RequestError(f"{reason}, but are {str(arguments)[:80]!r}", "messages")
+        return parsed
+
+    def _id(self, id: str) -> str:
+        """A history that began with another model has ids that this template would refuse."""
+        if self.ids != "short" or (len(id) == SHORT_ID_LENGTH and id.isalnum()):
+            return id
+        return hashlib.sha256(id.encode(errors="replace")).hexdigest()[:SHORT_ID_LENGTH]
+
+    def _place_reasoning(self, message: dict[str, Any], reasoning: str) -> None:
+        content = message["content"]
+        if self.reasoning in REASONING_FIELDS:
+            message[self.reasoning] = reasoning
+        elif self.reasoning == "thoughts block":
+            answer = [{"type": "response", "text": content}] if content else []
+            message["content"] = {"blocks": [{"type": "thoughts", "text": reasoning}, *answer]}
+        else:
+            kind = self.reasoning.removesuffix(" part")
+            parts = [{"type": "text", "text": content}] if content and isinstance(content, str) else content or []
+            message["content"] = [{"type": kind, kind: reasoning}, *parts]
+
+
+def reasoning_of(message: Json) -> str:
+    return message.get("reasoning_content") or message.get("reasoning") or ""

@@ -1,0 +1,37 @@
+"""A template's Jinja source, rendered with the messages just as they are given."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from unspool.errors import InputError
+from unspool.signatures import Json
+
+
+@dataclass(frozen=True)
+class Template:
+    """Jinja source that turns messages into a prompt. `special_tokens` are further variables, such as `pad_token`."""
+
+    source: str = field(repr=False)
+    bos_token: str = ""
+    eos_token: str = ""
+    special_tokens: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        for name in ("source", "bos_token", "eos_token"):
+            if not isinstance(value := getattr(self, name), str):
+                raise InputError(f"a chat template's {name} must be text, not {type(value).__name__}")
+
+    def render(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None = None,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> str:
+        """Render the messages just as they are given. Raises `TemplateError` if the template fails or runs away."""
+        from unspool.prompts import sandbox  # Jinja is slow to import
+
+        tokens = {"bos_token": self.bos_token, "eos_token": self.eos_token, **self.special_tokens}
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        return sandbox.render(self.source, {**tokens, "documents": None, **variables, **given})

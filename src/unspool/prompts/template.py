@@ -1,0 +1,43 @@
+"""A model's chat template."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from unspool.decoding.checkpoint import Checkpoint
+from unspool.prompts.budget import RenderError
+from unspool.prompts.conventions import reasoning_of
+from unspool.prompts.discovery import conventions_of
+from unspool.prompts.source import Template
+from unspool.signatures import Json
+
+
+class ChatTemplate(Template):
+    """A template that also takes an OpenAI history. `special_tokens` are further variables, such as `pad_token`."""
+
+    @staticmethod
+    def of(checkpoint: Checkpoint, tools: bool = False) -> "ChatTemplate | None":
+        """The checkpoint's template for a request with or without tools; None if it has none."""
+        sources = checkpoint.chat_templates
+        names = ("tool_use", "default") if tools else ("default", "tool_use")
+        source = next((sources[name] for name in (*names, *sources) if sources.get(name)), None)
+        if source is None:
+            return None
+        return ChatTemplate(source, checkpoint.bos_token, checkpoint.eos_token, dict(checkpoint.special_tokens))
+
+    def render_request(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None = None,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> str:
+        """Render a history in OpenAI's shape, after putting it in the shape that this template wants."""
+        conventions = conventions_of(self)
+        try:
+            return conventions.render(self, messages, tools, add_generation_prompt, variables)
+        except RenderError:
+            if not (conventions.reasoning and any(map(reasoning_of, messages))):
+                raise
+        # Some templates refuse reasoning in some places, and a history can do without it.
+        return replace(conventions, reasoning="").render(self, messages, tools, add_generation_prompt, variables)

@@ -1,0 +1,56 @@
+"""Log probabilities, as engines give them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, SupportsFloat, TypeAlias
+
+from unspool.decoding.ids import as_id
+from unspool.errors import InputError
+from unspool.signatures import Checked
+
+# What OpenAI sends for an impossible token; JSON has no infinity.
+_LEAST = -9999.0
+
+
+class TokenLogprobs(NamedTuple):
+    """A sampled token's log probability, and the likeliest tokens as (id, log probability), best first."""
+
+    logprob: float
+    top: Sequence[tuple[int, float]] = ()
+
+
+Logprobs: TypeAlias = Checked[SupportsFloat | TokenLogprobs | Iterable[SupportsFloat | TokenLogprobs] | None]
+
+
+def as_logprobs(logprobs: Any, count: int) -> list[TokenLogprobs]:
+    """One float or `TokenLogprobs` for each of `count` tokens, checked."""
+    try:
+        items = logprobs.tolist() if hasattr(logprobs, "tolist") else logprobs
+        if isinstance(items, TokenLogprobs | float | int):
+            items = [items]
+        pairs = [item if isinstance(item, tuple) else (item, ()) for item in items]
+        checked = [TokenLogprobs(_finite(own), [(as_id(i), _finite(p)) for i, p in top]) for own, top in pairs]
+    except (TypeError, ValueError) as error:
+        raise InputError(f"logprobs must have a float or a TokenLogprobs for each token: {error}") from None
+    if len(checked) != count:
+        raise InputError(f"logprobs must have one item for each token, but has {len(checked)} for {count}.")
+    return checked
+
+
+def for_text(logprobs: Any) -> list[TokenLogprobs]:
+    """Text has no token boundaries, so it gets one item, with the sum of what the engine gave for its tokens."""
+    items = as_logprobs(logprobs, len(logprobs) if isinstance(logprobs, list) else 1)
+    return items if len(items) < 2 else [TokenLogprobs(sum(item.logprob for item in items))]
+
+
+def spell(token: bytes) -> str:
+    """A token as text or, if it holds part of a character, in OpenAI's notation: `bytes:\\xf0\\x9f`."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
+
+
+def _finite(logprob: Any) -> float:
+    value = float(logprob)
+    return value if math.isfinite(value) else _LEAST

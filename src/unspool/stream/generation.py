@@ -1,0 +1,201 @@
+"""One generation, from token ids to a sink."""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from unspool.errors import InputError
+from unspool.message import Message, Phase, Problem
+from unspool.parsing.machine import Machine
+from unspool.parsing.options import Options, already_finished, as_count, as_text
+from unspool.parsing.sink import Sink
+from unspool.parsing.text import Segment
+from unspool.stream.prompt import call_heads, last_turn
+from unspool.stream.roles import END, MARKER, ORDINARY, TokenRoles
+from unspool.stream.spans import find_spans, token_offsets, tokens_at
+from unspool.stream.strays import Strays
+
+_MOST_TOKENS_IN_A_TEXT: Final = 1 << 24
+
+
+@final
+class Generation:
+    """Get one from `Model.open`. `tokens` counts those that were read."""
+
+    def __init__(self, roles: TokenRoles, sink: Sink, options: Options) -> None:
+        rules, prompt = roles.rules(options.tools.callable), options.prompt
+        self.tokens: i64 = 0
+        self.done = False
+        self.finished = False  # the caller has said so
+        self._roles: Final = roles
+        if isinstance(prompt, str) or not len(prompt):
+            text: str = prompt if len(prompt) else ""
+            machine = Machine(rules, sink, options, text or None, None, text)
+            prompt = [roles.context_token] if text else ()  # the decoder needs to know only that there was some
+        else:
+            turn, masked = last_turn(roles, prompt)
+            counted = rules.prompt_reader.counted
+            machine = Machine(rules, sink, options, turn, masked, counted and call_heads(roles, prompt, counted))
+        self._machine: Final = machine
+        self._decoder: Final = roles.vocabulary.decoder(prompt, keep=roles.kept)
+        self._has_stops: Final = bool(options.stops)
+        # Text that may end the turn goes in token by token, so that it ends at the same one however they are batched.
+        self._text_may_end = self._has_stops or not roles.ends_are_tokens
+        self._end_token: str | None = None  # its spelling, if it is one of the format's markers
+        # Nearly every piece of text that the machine gets is one token's. For the others: their `lengths`, by index.
+        self._uneven: Final[dict[int, list[int]]] = {}
+        self._has_ids = False
+        self._strays: Strays | None = None
+        self._message: Message | None = None
+
+    def feed(self, ids: list[int]) -> None:
+        """Ids that come once the stream is done are not read: engines pad a batch, and stop a little late."""
+        if self.finished:
+            raise already_finished()
+        self._has_ids = True
+        before = self.tokens
+        if len(ids) > 1 and not (self._text_may_end or self.done):
+            self._read_together(ids)
+        machine = self._machine
+        for index in range(self.tokens - before, len(ids)):
+            if self.done:
+                if not machine.builder.content.stopped:
+                    self._stray().after.extend(ids[index:])
+                return
+            token = ids[index]
+            role = self._roles.role(token)
+            if role == END:
+                self.tokens += 1
+                self._end_token = self._roles.spellings.get(token, "")
+                self._end(truncated=False)
+                continue
+            machine.push(self._decode(token, role, machine.scanner.length))
+            if machine.stopped():
+                self._end(truncated=False)
+        machine.flush()
+
+    def _read_together(self, ids: list[int]) -> None:
+        """As far as an end token."""
+        texts: list[str] = []
+        offset = self._machine.scanner.length
+        for token in ids:
+            role = self._roles.role(token)
+            if role == END:
+                break
+            texts.append(self._decode(token, role, offset))
+            offset += len(texts[-1])
+        self._note_lengths([len(text) for text in texts])
+        self._machine.push("".join(texts))
+
+    def _decode(self, token: int, role: i64, offset: i64) -> str:
+        text = self._decoder.advance(token)
+        if role == MARKER:
+            self._machine.allow_marker(offset + text.rfind(self._roles.spellings[token]))
+        elif role != ORDINARY:
+            self._stray().skipped.append((self.tokens, offset, token))
+        self.tokens += 1
+        return text
+
+    def feed_text(self, text: object, count: object) -> None:
+        if self.finished:
+            raise already_finished()
+        piece = as_text(text, "text")
+        tokens = as_count(count, "tokens", "tokens that the text stands for")
+        if tokens > _MOST_TOKENS_IN_A_TEXT:
+            raise InputError(f"tokens can be at most {_MOST_TOKENS_IN_A_TEXT} in one call; got {tokens}")
+        machine = self._machine
+        if self.done:
+            if not machine.builder.content.stopped:
+                self._stray().after.append(piece)
+            return
+        # The text goes on where the ids left off, and the next id goes on from the text.
+        self._push_extra(self._decoder.finish())
+        self._decoder.reset([self._roles.context_token])
+        self._text_may_end = True
+        self._stray().add_text(machine.scanner.length, machine.scanner.length + len(piece))
+        self._note_lengths([0] * (tokens - 1) + [len(piece)] if tokens else [-len(piece)] if piece else [])
+        machine.push_text(piece)
+        self.tokens += tokens
+        if machine.stopped():
+            self._end(truncated=False)
+        machine.flush()
+
+    def finish(self, truncated: bool | None) -> None:
+        self.finished = True
+        if not self.done:
+            self._end(truncated)
+
+    def phase(self) -> Phase:
+        return self._machine.phase()
+
+    def text(self, start: int) -> str:
+        """The output as written from an offset on, as far as it is sure to come before any stop string."""
+        scanner = self._machine.scanner
+        end = self._machine.settled() if self._has_stops else scanner.length
+        return (scanner.slice(start, end) if end > start else "") + (
+            self._end_token or "" if end == scanner.length else ""
+        )
+
+    def offsets(self) -> list[int]:
+        return token_offsets(self._lengths())
+
+    def segments(self) -> list[Segment]:
+        return self._machine.builder.segments()
+
+    def wire_finish_reason(self) -> str:
+        """SSE cannot take back a call that broke off, so the client must not be told to run the calls."""
+        reason = self._machine.finish_reason
+        return "stop" if reason is None or (reason == "tool_calls" and self._machine.builder.broke_off) else reason
+
+    def message(self, with_spans: bool = True) -> Message:
+        if self._message is not None:
+            return self._message
+        output, builder = self._machine.output(), self._machine.builder
+        spans = find_spans(self._lengths(), builder.segments()) if with_spans else []
+        message = builder.message(output, self._machine.finish_reason, self._problems(output), spans)
+        if self.done and with_spans:
+            self._message = message
+        return message
+
+    def _problems(self, output: str) -> list[Problem]:
+        problems, strays = self._machine.problems(output), self._strays
+        if strays is None and self._machine.turn_end() < len(output):
+            strays = Strays(self._roles)
+        if strays is not None:
+            problems += strays.problems(output, self._machine.turn_end(), self.tokens)
+        if not problems or not self._has_ids:
+            return problems
+        offsets = self.offsets()
+        places = [each.tokens or tokens_at(offsets, each.offset, each.offset + len(each.raw)) for each in problems]
+        return [Problem(each.kind, each.raw, each.detail, each.offset, places[i]) for i, each in enumerate(problems)]
+
+    def _note_lengths(self, lengths: list[int]) -> None:
+        self._uneven[len(self._machine.scanner.pieces)] = lengths
+
+    def _lengths(self) -> list[int]:
+        """As `spans` takes them."""
+        lengths: list[int] = []
+        pieces = self._machine.scanner.pieces
+        for index in range(1, len(pieces)):
+            if self._uneven and index in self._uneven:
+                lengths += self._uneven[index]
+            else:
+                lengths.append(len(pieces[index]))
+        return lengths if self._end_token is None else [*lengths, 0]
+
+    def _stray(self) -> Strays:
+        """Made on first use, since nearly all streams have none."""
+        self._message = None
+        if self._strays is None:
+            self._strays = Strays(self._roles)
+        return self._strays
+
+    def _push_extra(self, text: str) -> None:
+        if text:
+            self._note_lengths([-len(text)])
+            self._machine.push(text)
+
+    def _end(self, truncated: bool | None) -> None:
+        self.done = True
+        self._push_extra(self._decoder.finish())
+        self._machine.finish(truncated)

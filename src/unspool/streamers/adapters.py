@@ -1,0 +1,147 @@
+"""Driving a streamer from transformers' `generate` and from OpenVINO GenAI's pipelines. Neither is a dependency."""
+
+import warnings
+from collections.abc import Iterable
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+from unspool.decoding.ids import as_ids
+from unspool.errors import InputError, UnspoolWarning
+from unspool.streamers.base import StreamerBase, StreamingStatus
+
+
+def check_streamer(streamer: object) -> StreamerBase:
+    if not isinstance(streamer, StreamerBase):
+        raise InputError(
+            f"Expected a streamer of unspool.streamers, not an object of type {type(streamer).__name__}. "
+            "To use a callback, wrap it in a TextStreamer."
+        )
+    return streamer
+
+
+class Run:
+    """Neither engine tells a streamer why it ended, so a run that met no end token and no stop counts as cut."""
+
+    def __init__(self, streamer: StreamerBase, prompt: Any, end_ids: Iterable[int] | None) -> None:
+        self.status = StreamingStatus.RUNNING
+        self.over = False
+        self._streamer = streamer
+        self._end_ids = streamer.end_ids if end_ids is None else frozenset(as_ids(end_ids))
+        streamer.begin(prompt)
+
+    def feed(self, ids: list[int]) -> None:
+        """Ignores what comes after the end, such as the padding of a finished row."""
+        if self.over:
+            return
+        end = next((position + 1 for position, id in enumerate(ids) if id in self._end_ids), None)
+        self.status = self._streamer.feed(ids[:end])
+        if self.status or end:
+            self.over = True
+            self._streamer.finish("stop")
+
+    def end(self) -> None:
+        if not self.over:
+            self.over = True
+            self._streamer.finish("length" if self._end_ids else "stop")
+
+
+def for_transformers(*streamers: StreamerBase, end_ids: Iterable[int] | None = None) -> dict[str, Any]:
+    """The arguments `streamer` and `stopping_criteria` for one call of `generate`, with a streamer for each row.
+
+        model.generate(**inputs, **for_transformers(streamer))
+
+    A row ends at one of `end_ids`, which by default are those of the streamer's tokenizer.
+    """
+    adapter = _Adapter([check_streamer(streamer) for streamer in streamers], end_ids)
+    return {"streamer": adapter, "stopping_criteria": [adapter.rows_that_are_over]}
+
+
+class _Adapter:
+    def __init__(self, streamers: list[StreamerBase], end_ids: Iterable[int] | None) -> None:
+        if len(set(map(id, streamers))) < len(streamers):
+            raise InputError("A streamer serves one row at a time. Make a new one for each row of the batch.")
+        self._streamers = streamers
+        self._end_ids = None if end_ids is None else list(end_ids)
+        self._runs: list[Run] = []
+        self._can_stop = False
+        self._warned = False
+
+    def put(self, value: Any) -> None:
+        """Takes the prompts first, and then one id or several for each row."""
+        if len(value) != len(self._streamers):
+            raise InputError(
+                f"The batch has {len(value)} rows, but for_transformers got {len(self._streamers)} streamers. "
+                "Pass one for each row."
+            )
+        if not self._runs:
+            self._runs = [Run(streamer, value[row], self._end_ids) for row, streamer in enumerate(self._streamers)]
+            return
+        if not (self._can_stop or self._warned) and any(run.status for run in self._runs):
+            self._warned = True
+            message = "A streamer asked to stop, but generate() was not given for_transformers' stopping_criteria."
+            warnings.warn(message, UnspoolWarning, stacklevel=2)
+        for run, ids in zip(self._runs, value.tolist(), strict=True):
+            run.feed(ids if isinstance(ids, list) else [ids])
+
+    def end(self) -> None:
+        runs, self._runs = self._runs, []
+        for run in runs:
+            run.end()
+
+    def rows_that_are_over(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        self._can_stop = True
+        return input_ids.new_tensor([run.over for run in self._runs] or [False] * len(input_ids)).bool()
+
+
+def for_openvino(streamer: StreamerBase, prompt: Any = (), *, end_ids: Iterable[int] | None = None) -> Any:
+    """An `openvino_genai.StreamerBase` that drives `streamer`.
+
+        pipeline.generate(text, streamer=for_openvino(streamer))
+
+    A pipeline does not show its prompt to a streamer, so pass its ids as `prompt` where the output depends on it.
+    The generation ends at one of `end_ids`, which by default are those of the streamer's tokenizer.
+    """
+    prompt = getattr(prompt, "input_ids", prompt)
+    if type(prompt).__module__.startswith("openvino"):
+        prompt = prompt.data
+    return _adapter_class()(check_streamer(streamer), as_ids(prompt), None if end_ids is None else as_ids(end_ids))
+
+
+@cache
+def _adapter_class() -> Any:
+    try:
+        openvino_genai = import_module("openvino_genai")
+    except ImportError as error:
+        raise InputError("for_openvino needs OpenVINO GenAI: pip install openvino-genai") from error
+
+    class Adapter(openvino_genai.StreamerBase):  # type: ignore[misc, name-defined]
+        def __init__(self, streamer: StreamerBase, prompt: list[int], end_ids: list[int] | None) -> None:
+            super().__init__()
+            self._new_run = partial(Run, streamer, prompt, end_ids)
+            self._run = self._new_run()
+            self._ended = False
+            self._error: BaseException | None = None
+
+        def write(self, token: Any) -> Any:
+            try:
+                if self._ended:
+                    self._run, self._ended = self._new_run(), False
+                self._run.feed(as_ids(token))
+            except BaseException as error:
+                # This runs in a thread of the pipeline, where an exception would abort the process.
+                self._error = error
+                return openvino_genai.StreamingStatus.CANCEL
+            status = self._run.status or (StreamingStatus.STOP if self._run.over else StreamingStatus.RUNNING)
+            return openvino_genai.StreamingStatus(status)
+
+        def end(self) -> None:
+            """Called by the thread that called `generate`, and more than once."""
+            ended, self._ended = self._ended, True
+            error, self._error = self._error, None
+            if error is not None:
+                raise error
+            if not ended:
+                self._run.end()
+
+    return Adapter
