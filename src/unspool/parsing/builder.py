@@ -6,6 +6,7 @@ from mypy_extensions import i64
 
 from unspool.formats.call_ids import CallIds
 from unspool.message import FinishReason, Message, Problem, ProblemKind, Span, SpanField, ToolCall
+from unspool.parsing.arguments.wrapper import may_be_wrapped, unwrap, wrapper_key
 from unspool.parsing.options import Options
 from unspool.parsing.scanner import MAX_CALL_LENGTH, MAX_NAME_LENGTH, MalformedCall, ProblemSpan
 from unspool.parsing.schema import Schema
@@ -22,18 +23,24 @@ class PartialCall:
         self.end = start
         self.tools = tools
         self.marked = marked  # if not, only its name and shape tell it from text
+        self.must_be_offered = not marked
         self.name = ""
         self.written_id = ""
         self.arguments: list[str] = []  # pieces of JSON text
+        # Where values are raw text: the keys so far, and whether a value holds a marker that may have been meant.
+        self.keys: set[str] = set()
+        self.in_doubt = False
         # Set once the call has been announced.
         self.index: i64 = -1
         self.id = ""
         self.sent: i64 = 0
+        self.wrapped: bool | None = None  # arguments that may have to be unwrapped are not streamed
+        self._schema: Schema | None = None
 
     def set_name(self, name: str) -> None:
         if not name or len(name) > MAX_NAME_LENGTH:
             raise MalformedCall(f"the name is empty, or longer than {MAX_NAME_LENGTH} characters")
-        if not self.marked and not self.tools.allows(name):
+        if self.must_be_offered and not self.tools.allows(name):
             raise MalformedCall("no such tool was offered")
         self.name = name
 
@@ -41,8 +48,17 @@ class PartialCall:
         """Whether this is by now more likely a call than text."""
         return self.marked or bool(self.name and (self.arguments or self.tools.known))
 
+    def lacks(self, key: str) -> bool:
+        """Whether the tool has this argument, and the call has not given it yet."""
+        return key not in self.keys and self.schema().declares(key)
+
+    def may_lack(self, key: str) -> bool:
+        return self.lacks(key) if self.schema().known() else key not in self.keys and key.isidentifier()
+
     def schema(self) -> Schema:
-        return self.tools.schema(self.name)
+        if self._schema is None:
+            self._schema = self.tools.schema(self.name)
+        return self._schema
 
 
 @final
@@ -72,6 +88,11 @@ class MessageBuilder:
             if not (named and 0 <= self._hold < offset - call.start and offset >= 0 and self._has_room()):
                 return
             self._announce(call)
+        if not call.sent:
+            if call.wrapped is None:
+                call.wrapped = may_be_wrapped(call.arguments, call.schema())
+            if call.wrapped is not False:
+                return
         self._send_arguments(call)
 
     def add_call(self, call: PartialCall) -> None:
@@ -80,11 +101,18 @@ class MessageBuilder:
         if not self._has_room():
             self.set_aside("stray", call.start, call.end, "the request allows only one call")
             return
+        arguments = "".join(call.arguments)
+        if (key := wrapper_key(arguments)) and (inner := unwrap(arguments, key, call.schema())):
+            self.note("repaired", call.start, call.end, f"the arguments are wrapped in {key!r}")
+            arguments = inner
         if call.index < 0:
             self._announce(call)
-        self._send_arguments(call)
+        if call.sent:
+            self._send_arguments(call)
+        else:
+            self._sink.call_arguments(call.index, arguments)
         self._sink.call_end(call.index, True)
-        call.arguments = ["".join(call.arguments)]
+        call.arguments = [arguments]
         self._order.append(("tool_call", len(self.calls)))
         self.calls.append(call)
         if not call.tools.allows(call.name):
@@ -97,6 +125,11 @@ class MessageBuilder:
         if call is not None and call.index >= 0:
             self.broke_off = True
             self._sink.call_end(call.index, False)
+
+    def stop_at(self, stop: str) -> None:
+        """The output has ended at a token that this stop string spells."""
+        if self._stops is not None and not self.content.stopped:
+            self._stops.match, self.content.stopped = stop, True
 
     def note(self, kind: ProblemKind, start: i64, end: i64, detail: str) -> ProblemSpan:
         note = ProblemSpan(kind, max(start, 0), end, detail)

@@ -1,14 +1,27 @@
 """Reading a section of calls: the markers around and between them, and what to do when they are wrong."""
 
-import re
 from typing import Final, final
 
+from unspool.parsing.arguments.values import JSON_CALL, read_value
 from unspool.parsing.builder import MessageBuilder, PartialCall
 from unspool.parsing.characters import END, is_letter
-from unspool.parsing.router import TextRouter
+from unspool.parsing.heads import find_sibling, match_head
+from unspool.parsing.markers import Marker
+from unspool.parsing.near_misses import match_near
 from unspool.parsing.rules import CallRule, SectionRule
-from unspool.parsing.scanner import MAX_CALL_LENGTH, MAX_STRAY_LENGTH, MalformedCall, Reading, Scanner
+from unspool.parsing.scanner import (
+    MAX_CALL_LENGTH,
+    MAX_STRAY_LENGTH,
+    RAW_CONTROL,
+    MalformedCall,
+    Mark,
+    Reading,
+    Scanner,
+)
 from unspool.parsing.tools import Tools
+
+_SURPLUS_BRACE: Final = Marker("}")
+_OBJECT: Final = Marker('{ "')
 
 
 @final
@@ -33,6 +46,7 @@ class SectionReader:
         self._builder = builder
         self._count = 0
         self._opened = True
+        self._is_sibling = False
         self._needed_repair = False
         self._has_unquoted_values = False
         self._call: PartialCall | None = None
@@ -61,7 +75,7 @@ class SectionReader:
         """Whether a rehearsal broke off in a value, and seems complete only by running past one of its enclosure's
         `closers`, into a later call or a mention of its closing marker. Rule 13: it must not hide that closer.
         """
-        if not self._has_unquoted_values:
+        if not self._has_unquoted_values and not self._needed_repair:
             return False
         text = self._scanner.slice(self._start, self.claimed)
         leads = [lead.text for lead in self.section.leads if lead is not None]
@@ -70,7 +84,13 @@ class SectionReader:
 
     def _give_up(self) -> None:
         scanner = self._scanner
-        if scanner.hit_end:
+        breaks = [repair.start for repair in scanner.repairs if repair.detail == RAW_CONTROL]
+        if breaks and not (scanner.hit_end and (scanner.truncated or scanner.limited())):
+            # More likely the string lacks its quote, and what follows the line is no part of it.
+            scanner.strict_until = scanner.offset()
+            scanner.seek(breaks[0])
+            self.failure = RAW_CONTROL
+        elif scanner.hit_end:
             scanner.skip_to_end()
             self.truncated = scanner.truncated and not scanner.limited()
             if scanner.limited():
@@ -82,6 +102,7 @@ class SectionReader:
 
     def _read_section(self) -> Reading[None]:
         scanner, section, close = self._scanner, self.section, self.section.close
+        first = scanner.mark()
         self._opened = opened = yield from scanner.match(section.open)
         while True:
             before = scanner.mark()
@@ -90,25 +111,46 @@ class SectionReader:
             while scanner.skip_space():
                 yield
             start = scanner.offset() if self._count else self._start
-            rule = yield from match_head(scanner, section)
+            rule = yield from match_head(scanner, section, self._tools)
             if rule is not None:
                 if not opened and not self._count:
                     scanner.repaired(start, "the opening marker is missing")
                 if not separated and not close.empty:
                     scanner.repaired(start, "the separator is missing")
-                yield from self._read_call(rule, start, scanner.name, scanner.id, section.marked)
+                while (yield from self._read_call(rule, start, scanner.name, scanner.id, section.marked)):
+                    start, scanner.name, scanner.id = scanner.offset(), "", ""
                 if section.single:
                     return
             elif close.empty and self._count:
                 scanner.restore(before)
                 return
-            elif not close.empty and (self._count or section.marked) and (yield from scanner.match(close)):
+            elif not close.empty and (self._count or section.marked) and (yield from self._closes()):
                 if not self._count:
                     scanner.stray(self._start, "the markers hold no call")
+                return
+            elif not self._count and not self._is_sibling and (yield from self._read_sibling(first)):
                 return
             elif not (opened and (yield from self._skip_stray_text())):
                 yield from self._end_unclosed(before.offset)
                 return
+
+    def _closes(self) -> Reading[bool]:
+        scanner, section = self._scanner, self.section
+        if (yield from scanner.match(section.close)):
+            return True
+        return not (yield from scanner.at_marker(section.open)) and (yield from match_near(scanner, section.close))
+
+    def _read_sibling(self, first: Mark) -> Reading[bool]:
+        scanner = self._scanner
+        mark = scanner.mark()
+        scanner.restore(first)
+        sibling = yield from find_sibling(scanner, self.section, self._tools)
+        if sibling is None:
+            scanner.restore(mark)
+            return False
+        self.section, self._is_sibling = sibling, True
+        yield from self._read_section()
+        return True
 
     def _end_unclosed(self, last_end: int) -> Reading[None]:
         """Neither a call nor the closer is next. Calls that are complete stay so."""
@@ -151,12 +193,16 @@ class SectionReader:
         scanner.hit_end = hit_end
         return False
 
-    def _read_call(self, rule: CallRule, start: int, name: str, written_id: str, marked: bool) -> Reading[None]:
+    def _read_call(self, rule: CallRule, start: int, name: str, written_id: str, marked: bool) -> Reading[bool]:
+        """Read a call from the end of its head, and say whether another shares that head."""
         scanner, section = self._scanner, self.section
         self.last_rule = rule
         self._has_unquoted_values = self._has_unquoted_values or not rule.reader.quotes_strings
         self._call = call = PartialCall(start, self._tools, marked)
         call.written_id = written_id
+        if self._is_sibling:
+            call.must_be_offered = True
+            scanner.repaired(start, "the call is written as another format writes it")
         if name:
             call.set_name(name)
         if self._builder is not None and not self._unconfirmed:
@@ -164,11 +210,12 @@ class SectionReader:
         scanner.limit(scanner.offset() + MAX_CALL_LENGTH)
         if not rule.reader.quotes_strings:
             yield from self._skip_doubled_head(rule, name)
-        yield from rule.reader.read(scanner, call)
-        if not (yield from scanner.match(rule.tail)):
-            if not (yield from self._ends_without_tail(rule, call)):
-                raise MalformedCall("the call's closing marker was expected")
-            scanner.repaired(start, "the call's closing marker is missing")
+        if not rule.reader.quotes_strings and (yield from scanner.at_marker(_OBJECT)):
+            yield from read_value(scanner, call.arguments, JSON_CALL)
+            scanner.repaired(start, "the arguments are written as JSON")
+        else:
+            yield from rule.reader.read(scanner, call)
+        another = not (yield from scanner.match(rule.tail)) and (yield from self._end_without_tail(rule, call))
         if self._is_mention(rule, call):
             raise MalformedCall("the markers enclose words, and no call")
         scanner.limit()
@@ -181,6 +228,31 @@ class SectionReader:
             self._builder.drop_call()
         if marked or section.close.empty:
             self._commit()
+        if rule.tail.empty and rule.reader.quotes_strings and (yield from self._skip_surplus_braces()) and marked:
+            self._commit()
+        return another
+
+    def _skip_surplus_braces(self) -> Reading[bool]:
+        scanner = self._scanner
+        start = scanner.offset()
+        while (yield from scanner.match(_SURPLUS_BRACE)):
+            pass
+        if scanner.offset() > start:
+            scanner.repaired(start, "a brace is surplus")
+        return scanner.offset() > start
+
+    def _end_without_tail(self, rule: CallRule, call: PartialCall) -> Reading[bool]:
+        """The tail is not next. Say whether another call is, as a second object between the same markers."""
+        scanner = self._scanner
+        if rule.reader.quotes_strings and (yield from self._skip_surplus_braces()):  # noqa: SIM102
+            if (yield from scanner.match(rule.tail)):
+                return False
+        another = not rule.named and (yield from scanner.at_marker(_OBJECT))
+        if another or (yield from self._is_finished(rule, call)):
+            scanner.repaired(call.start, "the call's closing marker is missing")
+        elif not (yield from match_near(scanner, rule.tail)):
+            raise MalformedCall("the call's closing marker was expected")
+        return another
 
     def _skip_doubled_head(self, rule: CallRule, name: str) -> Reading[None]:
         scanner = self._scanner
@@ -190,7 +262,7 @@ class SectionReader:
         else:
             scanner.restore(mark)
 
-    def _ends_without_tail(self, rule: CallRule, call: PartialCall) -> Reading[bool]:
+    def _is_finished(self, rule: CallRule, call: PartialCall) -> Reading[bool]:
         """Rule 17: whether what follows shows that the model has finished the call."""
         scanner, section = self._scanner, self.section
         if not self._opened and call.arguments == ["{}"]:
@@ -198,6 +270,8 @@ class SectionReader:
         if (yield from scanner.at_marker(section.close)) or (yield from scanner.at_marker(section.open)):
             return True
         if (yield from scanner.at_marker(rule.head)) or (yield from scanner.turn_ends(rule.tail)):
+            return True
+        if (yield from scanner.at_marker(section.separator)) and not rule.reader.quotes_strings:
             return True
         # Words on a new line go on with the answer. Anything else may be the rest of a broken call.
         mark = scanner.mark()
@@ -223,71 +297,3 @@ class SectionReader:
         self._needed_repair = self._needed_repair or bool(repairs)
         self._unconfirmed.clear()
         self.claimed = scanner.offset()
-
-
-_INSIDE_DATA: Final = re.compile(r"""(?:[\[(=]|":|(?:["'\d\]}]|null|true|false),)\Z""")
-_INSIDE_WORD: Final = re.compile(r"[\w\])]\Z")
-_LOOK_BACK: Final = 32
-
-
-def find_section(
-    scanner: Scanner, sections: list[SectionRule], tools: Tools, router: TextRouter
-) -> Reading[SectionRule | None]:
-    """The section that starts at the cursor, if any. Takes nothing."""
-    for each in sections:
-        # Rule 17: a call with no marker is too like other text to be looked for everywhere.
-        if not each.marked and (
-            router.in_reasoning or not (router.fresh() or (yield from _is_apart(scanner, each, tools)))
-        ):
-            continue
-        if (yield from _head_follows(scanner, each)) if each.open.empty else (yield from scanner.at_marker(each.open)):
-            return each
-    for each in sections:  # the opener may be missing
-        if (
-            not each.open.empty
-            and (yield from scanner.at_any(each.heads))
-            and (yield from _head_follows(scanner, each))
-        ):
-            return each
-    return None
-
-
-def match_head(scanner: Scanner, section: SectionRule) -> Reading[CallRule | None]:
-    """Take the head of one of the section's calls, and stop where its arguments start."""
-    for rule in section.calls:
-        mark = scanner.mark()
-        if (yield from scanner.match(rule.head)):
-            if not rule.must_follow or (yield from _arguments_follow(scanner, rule)):
-                return rule
-            scanner.restore(mark)
-    return None
-
-
-def _arguments_follow(scanner: Scanner, rule: CallRule) -> Reading[bool]:
-    while True:
-        while scanner.skip_space():
-            yield
-        if scanner.peek() == END:
-            return not rule.head.empty
-        for word in rule.must_follow:
-            if (yield from scanner.at_word(word)):
-                return True
-        if not (yield from scanner.skip_doubled()):
-            return False
-
-
-def _head_follows(scanner: Scanner, section: SectionRule) -> Reading[bool]:
-    mark = scanner.mark()
-    found = (yield from match_head(scanner, section)) is not None
-    scanner.restore(mark)
-    return found
-
-
-def _is_apart(scanner: Scanner, section: SectionRule, tools: Tools) -> Reading[bool]:
-    """Whether a bracket that could start a call is next, and is no part of some JSON, code or word before it."""
-    if not (yield from scanner.at_any(section.leads)):
-        return False
-    before = scanner.slice(scanner.offset() - _LOOK_BACK, scanner.offset())
-    if before.endswith("`") or _INSIDE_DATA.search(before.rstrip()[-6:]):
-        return False
-    return tools.known or not _INSIDE_WORD.search(before[-1:])

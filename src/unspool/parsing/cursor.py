@@ -132,6 +132,9 @@ class Cursor:
         if found == MAYBE and self.closed:
             self.hit_end = True
             return NO
+        if self.truncated and self.text.endswith("\ufffd") and self.end - self.position <= len(word.text):
+            # The limit may have cut one of the word's characters in two.
+            self.hit_end = self.hit_end or word.text.startswith(self.text[self.position : -1])
         return found
 
     def _compare_at(self, word: Word, start: i64) -> i64:

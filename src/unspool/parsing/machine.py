@@ -49,6 +49,7 @@ class Machine:
         self.builder: Final = MessageBuilder(sink, CallIds(rules.call_id, index, options.seed), options)
         self.finish_reason: FinishReason | None = None
         self._rules: Final = rules
+        self._tools: Final = options.tools
         self._turn: Final = TurnReader(rules, self.scanner, self.builder, options.tools)
         self._reading: Final = self._turn.read()
         self._allow_markers(markers, -len(markers))
@@ -105,12 +106,17 @@ class Machine:
         return max(self._turn.end, 0) if self._turn.ended else self.scanner.length
 
     def problems(self, output: str) -> list[Problem]:
-        # Looking for these only now spares the answer from being held at every `<`.
-        return self.builder.problems(output) + [
-            Problem("stray", found[0], "a reasoning marker is in the answer", found.start())
-            for segment in self.builder.content.segments()
-            for found in self._find(self._rules.misplaced, output, segment.start, segment.end)
-        ]
+        problems, segments = self.builder.problems(output), self.builder.content.segments()
+        leftovers = self._rules.leftovers
+        for segment in segments:
+            for found in self._find(self._rules.misplaced, output, segment.start, segment.end):
+                problems.append(Problem("stray", found[0], "a reasoning marker is in the answer", found.start()))
+            # A call that failed leaves these too, and has its own problem.
+            for found in leftovers.find(output, segment.start, segment.end, self._tools) if leftovers else []:
+                word = leftovers.words.get(found[0]) if leftovers else None
+                if not problems and (word is None or self.scanner.stood_at(word, found.start(), found[0])):
+                    problems.append(Problem("stray", found[0], "a part of a call is in the answer", found.start()))
+        return problems
 
     def _find(self, markers: list[Marker], output: str, start: int, end: int) -> list[re.Match[str]]:
         spelled = [(marker.lead, found) for marker in markers for found in marker.find_all(output, start, end)]

@@ -8,6 +8,7 @@ from mypy_extensions import i64
 from unspool.formats import patterns
 
 _TAG: Final = r"(?:<[^<>]+>|\[/?[A-Z_]+\])"
+_STEM: Final = re.compile(r"(\{(?:name|id|key|type|_)\}|[^\W_]+)")
 _TAG_AND_TEXT: Final = re.compile(rf"({_TAG})([^<>]+)|([^<>]+)({_TAG})")
 
 
@@ -57,8 +58,15 @@ class Marker:
         self.empty = not self.steps
         self.lead = self.steps[0].word if self.steps else None
         self.last = self.steps[-1].word if self.steps else None
+        # For near misses: its words and holes, and the punctuation before, between and after them.
+        parts = _STEM.split(pattern)
+        self.stems: list[str] = parts[1::2]
+        self.gaps = ["".join(gap.split()) for gap in parts[::2]]
         # `>>>all\n` must not match the start of `>>>allocate`.
         self.ends_word = pattern[-1:].isspace() and pattern.rstrip()[-1:].isalnum()
+
+    def words(self) -> list[Word]:
+        return [step.word for step in self.steps if step.word is not None]
 
     def find_all(self, text: str, start: int, end: int) -> list[re.Match[str]]:
         """Where the marker is spelled in text that has been read."""

@@ -5,6 +5,7 @@ When the enclosure closes, that text is released as it stands; if the turn stops
 time the calls are real.
 """
 
+import re
 from typing import Final, final
 
 from mypy_extensions import i64
@@ -34,6 +35,8 @@ class TextRouter:
         self.held_from: i64 = 0
         self._held_in_fence = False
         self._went_back = False
+        self._span = ""  # the backticks of the code span that is open at `_spans_seen_to`
+        self._spans_seen_to = scanner.offset()
         self._rehearsals_are_real = False
 
     def starts(self) -> MarkerStarts:
@@ -67,6 +70,19 @@ class TextRouter:
         self.in_reasoning = field is self.reasoning
         field.marker()
         self._fences = Fences()
+        self.leave_span()
+
+    def open_span(self) -> str:
+        """The backticks of a code span that is open on this line. Looking back costs nothing until a call comes."""
+        end = self._scanner.offset()
+        _, newline, line = self._scanner.slice(min(self._spans_seen_to, end), end).rpartition("\n")
+        self._span, self._spans_seen_to = "" if newline else self._span, end
+        for run in _BACKTICKS.findall(line) if "`" in line else []:
+            self._span = "" if run == self._span else self._span or run
+        return self._span
+
+    def leave_span(self) -> None:
+        self._span, self._spans_seen_to = "", self._scanner.offset()
 
     def interrupt(self, offset: i64) -> None:
         """Something other than text starts here, which settles a fence that stands right before it."""
@@ -105,6 +121,7 @@ class TextRouter:
         self.enter(self.content)
 
 
+_BACKTICKS: Final = re.compile("`+")
 _BACKTICK: Final = 96
 _TILDE: Final = 126
 _LIST_AND_QUOTE_MARKS: Final = ">-*+.0123456789"

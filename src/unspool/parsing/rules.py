@@ -11,8 +11,10 @@ from unspool.parsing.arguments.nested_xml import NestedXmlReader
 from unspool.parsing.arguments.reader import CallMarkers, Reader
 from unspool.parsing.arguments.tagged import TaggedReader
 from unspool.parsing.headers import HeaderReader
+from unspool.parsing.leftovers import Leftovers
 from unspool.parsing.markers import Marker, MarkerStarts, Word
 from unspool.parsing.prefill import PromptReader
+from unspool.parsing.siblings import siblings
 
 
 @final
@@ -20,7 +22,8 @@ class CallRule:
     def __init__(self, syntax: CallSyntax, tokens: tuple[str, ...]) -> None:
         self.head = Marker(syntax.head, tokens)
         self.tail = Marker(syntax.tail, tokens)
-        markers = CallMarkers(Marker(syntax.open, tokens), self.head, self.tail, Marker(syntax.close, tokens))
+        open, close, separator = _markers([syntax.open, syntax.close, syntax.separator], tokens)
+        markers = CallMarkers(open, self.head, self.tail, close, separator)
         self.reader = _reader(syntax, markers, tokens)
         # What must follow the head for it to count, unless it has a name and an ending that leave no doubt.
         last = self.head.last
@@ -30,6 +33,7 @@ class CallRule:
         )
         self.lead = self.reader.openers[0] if self.head.empty else self.head.lead
         self.marked = is_marker(syntax.head)
+        self.named = "{name}" in syntax.head
 
 
 @final
@@ -49,6 +53,13 @@ class SectionRule:
         self.leads = [rule.lead for rule in self.calls if self.open.empty or rule.marked]
         if not self.open.empty:
             self.leads.append(self.open.lead)
+        self._syntax, self._tokens = first, tokens
+        self._siblings: list[SectionRule] | None = None
+
+    def siblings(self) -> "list[SectionRule]":
+        if self._siblings is None:
+            self._siblings = _sections(tuple(siblings(self._syntax)), self._tokens)
+        return self._siblings
 
 
 @final
@@ -68,7 +79,7 @@ class ParseRules:
         goes_on = [end for end in format.end if any([end in marker for marker in format.markers])]
         self.noise = _markers([*format.noise, *goes_on], tokens)
         self.ends = _markers([end for end in format.end if end not in goes_on], tokens)
-        self.sections = _sections(format, tokens) if calls else []
+        self.sections = _sections(format.calls, tokens) if calls else []
         # An output that ends in one of these was not cut. A channel format's last end is that of a call.
         self.last_words = _markers([*format.end, *(channels.ends[1:] if channels else ())], tokens)
         self.misplaced = [*self.reasoning_open, *self.reasoning_close]
@@ -95,6 +106,10 @@ class ParseRules:
         closers = self.reasoning_close + [section.close for section in self.sections]
         closers += [rule.tail for section in self.sections for rule in section.calls]
         closing_tags = [marker.last for marker in closers if marker.last is not None and marker.last.is_tag]
+        parts = [part for each in self.sections for rule in each.calls for part in (each.close, rule.head, rule.tail)]
+        if channels is not None:
+            parts += _markers([channels.body, channels.channel], tokens)
+        self.leftovers = Leftovers(parts) if parts else None
         marked_calls = [lead for section in self.sections if section.marked for lead in section.leads]
         self.call_tags = [lead for lead in marked_calls if lead is not None and lead.is_tag]
         all_calls = [lead for section in self.sections for lead in section.leads]
@@ -128,9 +143,9 @@ def is_marker(pattern: str) -> bool:
     return bool(lead.strip("[(")) and not lead.lstrip("[").startswith("{")
 
 
-def _sections(format: Format, tokens: tuple[str, ...]) -> list[SectionRule]:
+def _sections(calls: tuple[CallSyntax, ...], tokens: tuple[str, ...]) -> list[SectionRule]:
     groups: dict[tuple[str, str, bool], list[CallSyntax]] = {}
-    for syntax in format.calls:
+    for syntax in calls:
         groups.setdefault((syntax.open, syntax.close, is_marker(syntax.open + syntax.head)), []).append(syntax)
     return [SectionRule(syntaxes, tokens) for syntaxes in groups.values()]
 

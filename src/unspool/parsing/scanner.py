@@ -18,6 +18,8 @@ MAX_CALL_LENGTH: Final = 16 * 1024 * 1024
 MAX_STRAY_LENGTH: Final = 64
 
 
+RAW_CONTROL: Final = "a JSON string holds a raw control character"
+
 T = TypeVar("T")
 
 # A reader: it yields whenever it needs more text, and in the end returns a T.
@@ -72,6 +74,8 @@ class Scanner(Cursor):
         self._last_tag_end: i64 = 0
         # Repairs that count only if what is being read turns out to be a call.
         self.repairs: list[ProblemSpan] = []
+        # Up to here a string with a raw line break has been read before, in a call that failed.
+        self.strict_until: i64 = -len(prefix)
 
     def mark(self) -> Mark:
         return Mark(self.offset(), self.last_tag, self._last_tag_end, len(self.repairs))
@@ -142,7 +146,7 @@ class Scanner(Cursor):
                 if word is None:
                     if (yield from self.skip_doubled()):
                         continue
-                    if (yield from self._fill(step)):
+                    if (yield from self._read_hole(step)):
                         break
                 else:
                     while self.compare(word) == MAYBE:
@@ -196,7 +200,7 @@ class Scanner(Cursor):
         self.hit_end = self.hit_end or hit_end
         return False
 
-    def _fill(self, step: Step) -> Reading[bool]:
+    def _read_hole(self, step: Step) -> Reading[bool]:
         start, until = self.offset(), step.until
         while True:
             while self.waiting() or (until is not None and self.compare(until) == MAYBE):
@@ -207,14 +211,18 @@ class Scanner(Cursor):
             self.skip()
             if self.offset() - start > MAX_NAME_LENGTH:
                 return False
+        return self.fill(step.hole, start)
+
+    def fill(self, hole: str, start: i64) -> bool:
+        """Keep the text from `start` as what a marker has in this hole, and say whether there is any."""
         value = self.slice(start, self.offset()).rstrip()
-        if step.hole == "name":
+        if hole == "name":
             self.name = value
-        elif step.hole == "key":
+        elif hole == "key":
             self.key = value
-        elif step.hole == "type":
+        elif hole == "type":
             self.type = value
-        elif step.hole == "id":
+        elif hole == "id":
             self.id = value
         return bool(value)
 

@@ -35,39 +35,62 @@ _TYPES: Final = {
 
 @final
 class Schema:
-    """The schemas that may apply to one value; none if nothing is known of it."""
+    """The schemas that may apply to one value; none if nothing is known of it. Each answer is worked out once."""
 
-    def __init__(self, nodes: list[Any], root: Any) -> None:
+    def __init__(self, nodes: list[Any], root: Any, known: dict[int, int]) -> None:
         self._nodes = [node for node in nodes if isinstance(node, dict)]
         self._root = root
+        self._known = known  # the types of the root's nodes, by their ids
+        self._allowed = 0
+        self._tables: list[dict[Any, Any]] | None = None
+        self._children: dict[str | int, Schema] = {}
+        self._listed_items = -1
 
     def known(self) -> bool:
         return bool(self._nodes)
 
     def types(self) -> int:
         """The allowed types, as a set of bits."""
-        allowed = 0
-        for node in self._nodes:
-            types = self._types(node, {}, 0)
-            if types != ANY:
-                allowed |= types
-        return allowed or ANY
+        if not self._allowed:
+            for node in self._nodes:
+                types = self._types(node, self._known, 0)
+                if types != ANY:
+                    self._allowed |= types
+            self._allowed = self._allowed or ANY
+        return self._allowed
 
     def has_properties(self) -> bool:
-        return any([bool(branch.get("properties")) for branch in self._branches()])
+        return bool(self._properties())
+
+    def declares(self, key: str) -> bool:
+        return any([key in table for table in self._properties()])
+
+    def declares_more(self, keys: set[str]) -> bool:
+        return any([not table.keys() <= keys for table in self._properties()])
 
     def member(self, key: str) -> "Schema":
-        branches = self._branches()
-        tables = [branch.get("properties") for branch in branches]
-        found = [table[key] for table in tables if isinstance(table, dict) and key in table]
-        return Schema(found or [branch.get("additionalProperties") for branch in branches], self._root)
+        found = [table[key] for table in self._properties() if key in table]
+        place = key if found else -1
+        if place not in self._children:
+            nodes = found or [branch.get("additionalProperties") for branch in self._branches()]
+            self._children[place] = Schema(nodes, self._root, self._known)
+        return self._children[place]
 
     def item(self, index: int) -> "Schema":
-        found: list[Any] = []
-        for branch in self._branches():
-            listed = branch.get("prefixItems", branch.get("items"))
-            found.append(listed[index] if isinstance(listed, list) and index < len(listed) else branch.get("items"))
-        return Schema(found, self._root)
+        if self._listed_items < 0:
+            self._listed_items = max([len(_listed_items(branch)) for branch in self._branches()], default=0)
+        index = min(index, self._listed_items)
+        if index not in self._children:
+            lists = [(_listed_items(branch), branch.get("items")) for branch in self._branches()]
+            nodes = [listed[index] if index < len(listed) else rest for listed, rest in lists]
+            self._children[index] = Schema(nodes, self._root, self._known)
+        return self._children[index]
+
+    def _properties(self) -> list[dict[Any, Any]]:
+        if self._tables is None:
+            tables = [branch.get("properties") for branch in self._branches()]
+            self._tables = [table for table in tables if isinstance(table, dict) and table]
+        return self._tables
 
     def _branches(self) -> list[dict[Any, Any]]:
         branches: list[dict[Any, Any]] = []
@@ -107,17 +130,22 @@ class Schema:
             return None
         target = self._root
         for part in reference.split("/")[1:]:
-            if isinstance(target, list):
-                target = {str(index): item for index, item in enumerate(target)}
-            if not isinstance(target, dict):
+            if isinstance(target, list) and part.isdecimal() and len(part) < 10 and int(part) < len(target):
+                target = target[int(part)]
+            elif isinstance(target, dict):
+                target = target.get(part.replace("~1", "/").replace("~0", "~"))
+            else:
                 return None
-            target = target.get(part.replace("~1", "/").replace("~0", "~"))
         return target
 
 
 def _listed(node: dict[Any, Any], keyword: str) -> list[Any]:
     value = node.get(keyword)
     return value if isinstance(value, list) else []
+
+
+def _listed_items(node: dict[Any, Any]) -> list[Any]:
+    return _listed(node, "prefixItems") or _listed(node, "items")
 
 
 def _own_types(node: dict[Any, Any]) -> int:

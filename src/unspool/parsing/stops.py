@@ -37,35 +37,34 @@ class StopStrings:
     def __init__(self, stops: list[str]) -> None:
         # Of two that end together the longer wins, so that no part of either is sent.
         self._stops: Final = [_Stop(text) for text in sorted(stops, key=len, reverse=True)]
-        self._held = ""
+        # The held text is the start of a stop string, and so is never copied.
+        self._held_from = ""
+        self._held: i64 = 0
         self.match: str | None = None
 
     def filter(self, text: str) -> str:
         """The text that is now sure to come before any stop string."""
         if not text or not (self._held or self._may_start_in(text)):
             return text
-        open_length: i64 = 0
+        longest = self._stops[0]
         length: i64 = len(text)
         for index in range(length):
             char: i64 = ord(text[index])
-            open_length = 0
             for stop in self._stops:
                 stop.seen = _advance(stop.text, stop.fallback, stop.seen, char)
-                open_length = max(open_length, stop.seen)
                 if stop.seen == len(stop.text):
                     self.match = stop.text
                     return (self.release() + text[: index + 1])[: -len(stop.text)]
-        if self._held:
-            text = self._held + text
-            self._held = ""
-        if not open_length:
-            return text
-        self._held = text[-open_length:]
-        return text[:-open_length]
+        for stop in self._stops:
+            longest = stop if stop.seen > longest.seen else longest
+        free = self._held + length - longest.seen
+        text = self._held_from[: min(free, self._held)] + text[: max(free - self._held, 0)]
+        self._held_from, self._held = longest.text, longest.seen
+        return text
 
     def release(self) -> str:
         """Give up the held text: no match will run across this point."""
-        held, self._held = self._held, ""
+        held, self._held = self._held_from[: self._held], 0
         for stop in self._stops:
             stop.seen = 0
         return held

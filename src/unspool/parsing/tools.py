@@ -31,12 +31,15 @@ class Tools:
     def offers(self, name: str) -> bool:
         return name in self._by_name()
 
+    def named_in(self, text: str) -> bool:
+        return any([name in text for name in self._by_name()])
+
     def allows(self, name: str) -> bool:
         return not self.known or self.offers(name)
 
     def schema(self, name: str) -> Schema:
         parameters = self._by_name().get(name)
-        return Schema([parameters], parameters)
+        return Schema([parameters], parameters, {})
 
     def fault(self, name: str, arguments: str) -> str:
         """What is wrong with a complete call's arguments, or ""."""

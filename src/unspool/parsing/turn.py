@@ -12,7 +12,8 @@ A marker counts only in some places, and is text in the others. They are tried f
     noise               -                      dropped              dropped                dropped
     end of the turn     ends it, if last       ends it              ends it                ends it
 
-In a code fence, too, a call is only a rehearsal (rule 13); `router` has how those are settled.
+In a code fence, too, a call is only a rehearsal (rule 13); `router` has how those are settled. In a code
+span it is text.
 """
 
 from typing import Final, final
@@ -21,14 +22,18 @@ from mypy_extensions import i64
 
 from unspool.message import Phase
 from unspool.parsing.builder import MessageBuilder
-from unspool.parsing.calls import SectionReader, find_section
-from unspool.parsing.characters import END
+from unspool.parsing.calls import SectionReader
+from unspool.parsing.characters import END, NEWLINE
 from unspool.parsing.headers import Header, HeaderReader
-from unspool.parsing.markers import Word
+from unspool.parsing.heads import find_section
+from unspool.parsing.markers import MarkerStarts, Word
 from unspool.parsing.router import TextRouter
 from unspool.parsing.rules import ParseRules, SectionRule
 from unspool.parsing.scanner import MalformedCall, ProblemSpan, Reading, Scanner
 from unspool.parsing.tools import Tools
+
+_BACKTICK: Final = Word("`")
+_SPAN_ENDS: Final = MarkerStarts([_BACKTICK, Word("\n")])
 
 
 @final
@@ -123,6 +128,8 @@ class TurnReader:
         section = yield from find_section(scanner, self._rules.sections, self._tools, router)
         if section is not None:
             router.interrupt(start)
+            if not router.enclosed() and (yield from self._read_code_span(section, start)):
+                return True
             if router.enclosed():
                 return (yield from self._rehearse(section, start))
             return (yield from self._read_calls(section, start, ""))
@@ -273,6 +280,35 @@ class TurnReader:
         self._router.hold(start)
         return True
 
+    def _read_code_span(self, section: SectionRule | None, start: int) -> Reading[bool]:
+        """Take as text the rest of a code span, if one is open and closes on this line."""
+        scanner, router = self._scanner, self._router
+        opener = "" if router.fresh() or router.holding else router.open_span()
+        if not opener:
+            return False
+        mark = scanner.mark()
+        if section is not None and start >= self._tried_to:
+            # The backticks in a call's own arguments close nothing.
+            reader = SectionReader(scanner, self._tools, section, start, None)
+            yield from reader.read()
+            self._tried_to = scanner.offset()
+            scanner.seek(start if "\n" in scanner.slice(start, reader.claimed) else reader.claimed)
+        run = ""
+        while run != opener:
+            run = ""
+            while scanner.take_until(_SPAN_ENDS) or scanner.waiting():
+                if scanner.waiting():
+                    yield
+            if scanner.peek() == END or scanner.peek() == NEWLINE:
+                scanner.restore(mark)
+                router.leave_span()
+                return False
+            while (yield from scanner.at_word(_BACKTICK)):
+                run += scanner.take(1)
+        router.write_from(start)
+        router.leave_span()
+        return True
+
     def _read_false_start(self, start: int) -> Reading[bool]:
         """A call's first marker, after which no call can be read."""
         scanner = self._scanner
@@ -285,6 +321,8 @@ class TurnReader:
                 if lead is None or not (lead.is_tag or (truncated and not lead.text[0].isalnum())):
                     continue
                 if (yield from scanner.at_word(lead)):
+                    if (yield from self._read_code_span(None, start)):
+                        return True
                     scanner.skip(len(lead.text))
                     closer = section.close.last or section.calls[0].tail.last
                     self._fail(start, "no call follows the marker", truncated, closer)

@@ -6,7 +6,7 @@ from typing import Final, final
 from unspool.formats.arguments import JsonObject
 from unspool.parsing.arguments.reader import CallMarkers, Reader
 from unspool.parsing.arguments.strings import read_json_string
-from unspool.parsing.arguments.values import CLOSE_BRACE, COLON, COMMA, JSON, OPEN_BRACE, as_json, read_value
+from unspool.parsing.arguments.values import CLOSE_BRACE, COLON, JSON_CALL, OPEN_BRACE, as_json, next_member, read_value
 from unspool.parsing.builder import PartialCall
 from unspool.parsing.characters import QUOTE
 from unspool.parsing.markers import Marker, Word
@@ -24,7 +24,7 @@ class HeaderJsonReader(Reader):
             if scanner.waiting():
                 yield
         if scanner.peek() == OPEN_BRACE:
-            yield from read_value(scanner, call.arguments, JSON)
+            yield from read_value(scanner, call.arguments, JSON_CALL)
         else:
             yield from self._markers.close_object(scanner, call)
             scanner.repaired(call.start, "the arguments are missing")
@@ -58,7 +58,7 @@ class JsonObjectReader(Reader):
                 if call.arguments:
                     raise MalformedCall("the arguments are given twice")
                 if scanner.peek() == OPEN_BRACE:
-                    yield from read_value(scanner, call.arguments, JSON)
+                    yield from read_value(scanner, call.arguments, JSON_CALL)
                 else:
                     yield from _read_odd_arguments(scanner, call)
             elif key == self._name_key:
@@ -70,16 +70,12 @@ class JsonObjectReader(Reader):
                 call.written_id = "" if call.arguments else written
             else:
                 value: list[str] = []
-                yield from read_value(scanner, value, JSON, 1)
+                yield from read_value(scanner, value, JSON_CALL, 1)
                 if key != "type" or "".join(value) != '"function"':
                     has_other_keys = True
                     scanner.stray(start, "the call has a key of no meaning")
-            while scanner.skip_space():
-                yield
-            if scanner.peek() == CLOSE_BRACE:
+            if not (yield from next_member(scanner, [], JSON_CALL, CLOSE_BRACE, False)):
                 break
-            yield from _expect(scanner, COMMA)
-        scanner.skip()
         if not call.name:
             raise MalformedCall(f"the object has no {self._name_key!r}")
         if not call.arguments:
@@ -106,7 +102,7 @@ def _read_text(scanner: Scanner) -> Reading[str]:
     if scanner.peek() != QUOTE:
         raise MalformedCall("a JSON string was expected")
     pieces: list[str] = []
-    yield from read_json_string(scanner, pieces)
+    yield from read_json_string(scanner, pieces, True)
     text = "".join(pieces)
     return str(json.loads(text)) if "\\" in text else text[1:-1]
 
@@ -115,7 +111,7 @@ def _read_odd_arguments(scanner: Scanner, call: PartialCall) -> Reading[None]:
     """In a marked call, the object may be encoded as a string, and null or "" means that there are no arguments."""
     start, arguments = scanner.offset(), ""
     if call.marked and scanner.peek() == QUOTE:
-        arguments = as_json((yield from _read_text(scanner)) or "{}", JSON)
+        arguments = as_json((yield from _read_text(scanner)) or "{}", JSON_CALL)
     elif call.marked and (yield from scanner.match(_NULL)):
         arguments = "{}"
     if not arguments.startswith("{"):

@@ -1,6 +1,5 @@
 """Arguments with bare keys: `(city="Oban", days=3)` and `{city:<|"|>Oban<|"|>,days:3}`. Nothing is evaluated."""
 
-import json
 from typing import Final, final
 
 from unspool.formats.arguments import Brace
@@ -12,8 +11,9 @@ from unspool.parsing.arguments.values import (
     COMMA,
     OPEN_BRACE,
     OPEN_PAREN,
-    PYTHON,
+    PYTHON_CALL,
     Dialect,
+    key_text,
     next_member,
     read_delimited,
     read_key,
@@ -43,7 +43,7 @@ class PythonicReader(Reader):
             if not (yield from scanner.match(_KEYWORD)):
                 raise MalformedCall("a keyword argument was expected")
             out.append(f"{', ' if out else '{'}{quote(scanner.key)}: ")
-            yield from read_value(scanner, out, PYTHON, 1)
+            yield from read_value(scanner, out, PYTHON_CALL, 1, call.schema().member(scanner.key))
             while scanner.skip_space():
                 yield
             if scanner.peek() == COMMA:
@@ -58,7 +58,7 @@ class PythonicReader(Reader):
 class BraceReader(Reader):
     def __init__(self, syntax: Brace, tokens: tuple[str, ...]) -> None:
         super().__init__([Word("{")])
-        self._dialect = Dialect(lenient=True, delimiter=Marker(syntax.quote, tokens).lead)
+        self._dialect = Dialect(lenient=True, repairs=True, delimiter=Marker(syntax.quote, tokens).lead)
         self._quotes_all = syntax.quotes_all
 
     def read(self, scanner: Scanner, call: PartialCall) -> Reading[None]:
@@ -70,9 +70,9 @@ class BraceReader(Reader):
             out.append(key)
             while scanner.skip_space():
                 yield
-            if self._quotes_all and (yield from scanner.at_word(dialect.delimiter)):
-                value = typed_by(call.schema().member(json.loads(key.removesuffix(": "))), out)
-                yield from read_delimited(scanner, value, dialect)
+            quoted = yield from scanner.at_word(dialect.delimiter)
+            if quoted and self._quotes_all:
+                yield from read_delimited(scanner, typed_by(call.schema().member(key_text(key)), out), dialect)
             else:
-                yield from read_value(scanner, out, dialect, 1)
+                yield from read_value(scanner, out, dialect, 1, None if quoted else call.schema().member(key_text(key)))
         out.append("}")

@@ -4,18 +4,21 @@ import re
 from typing import Final
 
 from unspool.parsing.characters import is_hex_digit, is_letter
-from unspool.parsing.scanner import MalformedCall, Reading, Scanner
+from unspool.parsing.scanner import Reading, Scanner
+from unspool.parsing.schema import BOOLEAN, FRACTION, INTEGER, NULL
 
 _KEYWORDS: Final = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _LONGEST_KEYWORD: Final = 5
 
 _JSON_NUMBER: Final = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_WHOLE_NUMBER: Final = re.compile(r"-?[0-9]+(?:\.0+)?(?:[eE]\+?[0-9]+)?")
 _DIGITS: Final = r"[0-9]+(?:_[0-9]+)*"
 _PYTHON_NUMBER: Final = re.compile(rf"(?:\+|(-))?({_DIGITS})?(\.(?:{_DIGITS})?)?([eE][+-]?{_DIGITS})?")
 _PYTHON_RADIX: Final = re.compile(r"[+-]?0(?:[xX][0-9a-fA-F]{1,64}|[oO][0-7]{1,64}|[bB][01]{1,64})")
 
 
-def read_scalar(scanner: Scanner, python: bool) -> Reading[str]:
+def read_scalar(scanner: Scanner) -> Reading[str]:
+    """The word at the cursor, as far as it could be a number or a keyword."""
     start = scanner.offset()
     keyword = is_letter(scanner.peek())
     while True:
@@ -28,10 +31,14 @@ def read_scalar(scanner: Scanner, python: bool) -> Reading[str]:
         elif not is_hex_digit(char) and (char < 0 or chr(char) not in "+-._xXoO"):
             break
         scanner.skip()
-    value = scalar_as_json(scanner.slice(start, scanner.offset()), python)
-    if not value:
-        raise MalformedCall("a value was expected")
-    return value
+    return scanner.slice(start, scanner.offset())
+
+
+def type_of(literal: str) -> int:
+    """The schema's type for a scalar in JSON."""
+    if literal[0] in "tfn":
+        return NULL if literal[0] == "n" else BOOLEAN
+    return INTEGER | FRACTION if _WHOLE_NUMBER.fullmatch(literal) else FRACTION
 
 
 def scalar_as_json(word: str, python: bool) -> str:

@@ -8,7 +8,7 @@ from mypy_extensions import i64
 
 from unspool.parsing.characters import BACKSLASH, END, QUOTE, escape, is_hex_digit
 from unspool.parsing.markers import MarkerStarts, Word
-from unspool.parsing.scanner import MalformedCall, Reading, Scanner
+from unspool.parsing.scanner import RAW_CONTROL, MalformedCall, Reading, Scanner
 
 _UNCLOSED: Final = "a string is not closed"
 
@@ -44,9 +44,10 @@ class RawText:
         self.out.append('"')
 
 
-def read_json_string(scanner: Scanner, out: list[str]) -> Reading[None]:
-    """Check a JSON string and copy it as written."""
+def read_json_string(scanner: Scanner, out: list[str], repairs: bool) -> Reading[None]:
+    """Check a JSON string and copy it as written. With `repairs`, a raw control character is escaped."""
     out.append(scanner.take(1))
+    noted = False
     while True:
         count = _valid_json_ahead(scanner)
         if count:
@@ -59,7 +60,13 @@ def read_json_string(scanner: Scanner, out: list[str]) -> Reading[None]:
             out.append(scanner.take(1))
             return
         if char != BACKSLASH:
-            raise MalformedCall(_UNCLOSED if char == END else "a JSON string holds a raw control character")
+            if char == END or not repairs or scanner.offset() < scanner.strict_until:
+                raise MalformedCall(_UNCLOSED if char == END else RAW_CONTROL)
+            out.append(escape(scanner.take(1)))
+            if not noted:
+                scanner.repaired(scanner.offset() - 1, RAW_CONTROL)
+                noted = True
+            continue
         if _json_escape_length(scanner.text, scanner.position, scanner.end) < 0:
             raise MalformedCall("a JSON string holds an invalid escape")
         if scanner.closed:

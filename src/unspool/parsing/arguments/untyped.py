@@ -1,8 +1,8 @@
 """A value written as raw text, whose type only the schema can tell."""
 
-import re
 from typing import Final, final
 
+from unspool.parsing.arguments.scalars import type_of
 from unspool.parsing.arguments.strings import RawText
 from unspool.parsing.arguments.values import JSON, PYTHON, as_json, read_only_value
 from unspool.parsing.characters import END, escape
@@ -18,7 +18,6 @@ _TYPE_BY_FIRST_CHARACTER: Final = {
     **dict.fromkeys("0123456789+-.", _NUMBER),
     '"': STRING,
 }
-_WHOLE_NUMBER: Final = re.compile(r"-?[0-9]+(?:\.0+)?(?:[eE]\+?[0-9]+)?")
 
 
 @final
@@ -78,7 +77,7 @@ class UntypedValue(RawText):
         if not kind & self._literals:
             raise MalformedCall("no allowed literal starts like this")
         yield from read_only_value(scanner, self._literal, PYTHON if self._python else JSON)
-        if kind == _NUMBER and not self._literals & FRACTION and not _WHOLE_NUMBER.fullmatch(self._literal[0]):
+        if kind == _NUMBER and not type_of(self._literal[0]) & self._literals:
             raise MalformedCall("the number is not whole")
 
 

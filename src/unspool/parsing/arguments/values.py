@@ -2,15 +2,19 @@
 
 JSON is checked and copied as written. Python adds its own quotes, keywords and numbers, tuples and trailing
 commas. The brace dialect adds to that bare keys and words, and strings between a marker that escape nothing.
+
+Slips are repaired only in a call's own syntax. In raw text they show that the value is a string.
 """
 
+import json
 from typing import Final, final
 
-from unspool.parsing.arguments.scalars import read_scalar, scalar_as_json
+from unspool.parsing.arguments.scalars import read_scalar, scalar_as_json, type_of
 from unspool.parsing.arguments.strings import RawText, read_json_string, read_python_string
 from unspool.parsing.characters import END, QUOTE, is_letter, quote
 from unspool.parsing.markers import MarkerStarts, Word
 from unspool.parsing.scanner import MAX_DEPTH, MAX_NAME_LENGTH, MalformedCall, Reading, Scanner, resume
+from unspool.parsing.schema import ANY, INTEGER, STRING, Schema
 
 OPEN_BRACE: Final = 123
 CLOSE_BRACE: Final = 125
@@ -26,7 +30,8 @@ _RAW_PREFIXES: Final = [Word('r"'), Word("r'")]
 
 @final
 class Dialect:
-    def __init__(self, lenient: bool, delimiter: Word | None = None) -> None:
+    def __init__(self, lenient: bool, repairs: bool = False, delimiter: Word | None = None) -> None:
+        self.repairs = repairs
         self.lenient = lenient
         self.delimiter = delimiter
         self.string_end = MarkerStarts([delimiter])
@@ -34,76 +39,129 @@ class Dialect:
 
 JSON: Final = Dialect(lenient=False)
 PYTHON: Final = Dialect(lenient=True)
+JSON_CALL: Final = Dialect(lenient=False, repairs=True)
+PYTHON_CALL: Final = Dialect(lenient=True, repairs=True)
 
 
-def read_value(scanner: Scanner, out: list[str], dialect: Dialect, depth: int = 0) -> Reading[None]:
-    """Read the value at the cursor, which stands inside `depth` others."""
+@final
+class _Container:
+    def __init__(self, closer: int, keyed: bool, schema: Schema | None) -> None:
+        self.closer = closer
+        self.keyed = keyed
+        self.schema = schema
+        self.count = 0
+
+
+def read_value(
+    scanner: Scanner, out: list[str], dialect: Dialect, depth: int = 0, schema: Schema | None = None
+) -> Reading[None]:
+    """Read the value at the cursor, which stands inside `depth` others. The `schema` types its bare words."""
     # A stack and not recursion, so that resuming in a long string costs the same at any depth.
-    closers: list[int] = []
+    containers: list[_Container] = []
     while True:
         while _space(scanner, out, dialect):
             yield
         char = scanner.peek()
         if char == OPEN_BRACE or char == OPEN_BRACKET or (char == OPEN_PAREN and dialect.lenient):
-            if depth + len(closers) == MAX_DEPTH:
+            if depth + len(containers) == MAX_DEPTH:
                 raise MalformedCall(f"values nest more than {MAX_DEPTH} deep")
             scanner.skip()
-            closers.append(CLOSE_PAREN if char == OPEN_PAREN else char + 2)
-            out.append("{" if char == OPEN_BRACE else "[")
-            first = True
+            keyed = char == OPEN_BRACE and not (dialect is PYTHON_CALL and (yield from _is_set(scanner)))
+            containers.append(_Container(CLOSE_PAREN if char == OPEN_PAREN else char + 2, keyed, schema))
+            out.append("{" if keyed else "[")
+        elif char == QUOTE and not dialect.lenient:
+            yield from read_json_string(scanner, out, dialect.repairs)
+        elif not (dialect.lenient and (yield from _read_string(scanner, out, dialect))):
+            out.append((yield from _read_word(scanner, dialect, schema)))
+        while containers:
+            inner = containers[-1]
+            if (yield from next_member(scanner, out, dialect, inner.closer, not inner.count)):
+                break
+            out.append("}" if containers.pop().keyed else "]")
         else:
-            if char == QUOTE and not dialect.lenient:
-                yield from read_json_string(scanner, out)
-            elif not (dialect.lenient and (yield from _read_string(scanner, out, dialect))):
-                out.append((yield from _read_word(scanner, dialect)))
-            first = False
-        while closers and not (yield from next_member(scanner, out, dialect, closers[-1], first)):
-            out.append("}" if closers.pop() == CLOSE_BRACE else "]")
-            first = False
-        if not closers:
             return
-        if closers[-1] == CLOSE_BRACE:
+        if inner.keyed:
             out.append((yield from read_key(scanner, dialect)))
+        if inner.schema is not None:
+            schema = inner.schema.member(key_text(out[-1])) if inner.keyed else inner.schema.item(inner.count)
+        inner.count += 1
+
+
+def _is_set(scanner: Scanner) -> Reading[bool]:
+    """After a brace: whether the first member has no colon."""
+    mark, ignored = scanner.mark(), [""]
+    while scanner.skip_space():
+        yield
+    if scanner.peek() != CLOSE_BRACE and not (yield from _read_string(scanner, ignored, PYTHON)):
+        yield from read_scalar(scanner)
+    while scanner.skip_space():
+        yield
+    found = scanner.peek() != COLON and bool(scanner.slice(mark.offset, scanner.offset()).strip())
+    scanner.restore(mark)
+    if found:
+        scanner.repaired(mark.offset - 1, "a set stands for a list")
+    return found
 
 
 def next_member(scanner: Scanner, out: list[str], dialect: Dialect, closer: int, first: bool) -> Reading[bool]:
     """Move on to a container's next member, or else past its closer."""
     while _space(scanner, out, dialect):
         yield
-    comma = not first and scanner.peek() == COMMA
+    comma, start = not first and scanner.peek() == COMMA, scanner.offset()
     if comma:
         scanner.skip()
-        if not dialect.lenient:
-            out.append(",")
-        while _space(scanner, out, dialect):
+        while scanner.skip_space():
             yield
-    if scanner.peek() == closer and (dialect.lenient or not comma):
+    after = scanner.offset()
+    # In a list, two commas may stand around a member that was left out.
+    while comma and dialect.repairs and closer == CLOSE_BRACE and scanner.peek() == COMMA:
+        scanner.skip()
+        while scanner.skip_space():
+            yield
+    closes = scanner.peek() == closer and (dialect.lenient or dialect.repairs or not comma)
+    if scanner.offset() > after or (closes and comma and not dialect.lenient):
+        scanner.repaired(start, "a comma is surplus")
+    if closes:
         scanner.skip()
         return False
     if not first and not comma:
-        raise MalformedCall(f"a comma or {chr(closer)!r} was expected")
-    if comma and dialect.lenient:
-        out.append(", ")
+        if dialect.delimiter is None or closer != CLOSE_BRACE or not is_letter(scanner.peek()):
+            raise MalformedCall(f"a comma or {chr(closer)!r} was expected")
+        scanner.repaired(start, "a comma is missing")
+    if not first:
+        out.append(", " if dialect.lenient else "," if after == start + 1 else scanner.slice(start, after))
     return True
 
 
 def read_key(scanner: Scanner, dialect: Dialect) -> Reading[str]:
     """Read a key and its colon."""
     key: list[str] = []
+    start = scanner.offset()
     if not dialect.lenient:
         if scanner.peek() != QUOTE:
             raise MalformedCall("a quoted key was expected")
-        yield from read_json_string(scanner, key)
+        yield from read_json_string(scanner, key, dialect.repairs)
     elif not (yield from _read_string(scanner, key, dialect)):
         if dialect.delimiter is None:
-            key.append(quote((yield from read_scalar(scanner, True))))
+            key.append(quote((yield from _read_word(scanner, PYTHON, None))))
         else:
-            key.append(quote((yield from _read_bare(scanner, ":,{}[]<\n"))))
+            word = yield from _read_bare(scanner, ":,{}[]<\n")
+            name, equals, rest = word.partition("=")
+            if name and equals and (scanner.peek() != COLON or rest.lstrip().startswith(("'", '"'))):
+                scanner.seek(start + len(name) + 1)
+                scanner.repaired(start, "an equals sign stands for a colon")
+                return quote(name.rstrip()) + ": "
+            key.append(quote(word))
     while _space(scanner, key, dialect):
         yield
     scanner.expect(COLON)
     key.append(": " if dialect.lenient else ":")
     return "".join(key)
+
+
+def key_text(key: str) -> str:
+    """The key itself, of what `read_key` gives in a lenient dialect."""
+    return str(json.loads(key[:-2])) if "\\" in key else key[1:-3]
 
 
 def _read_string(scanner: Scanner, out: list[str], dialect: Dialect) -> Reading[bool]:
@@ -138,11 +196,19 @@ def read_delimited(scanner: Scanner, value: RawText, dialect: Dialect) -> Readin
     value.close()
 
 
-def _read_word(scanner: Scanner, dialect: Dialect) -> Reading[str]:
-    if dialect.delimiter is None:
-        return (yield from read_scalar(scanner, dialect.lenient))
-    word = yield from _read_bare(scanner, ",{}[])<\n")
-    return scalar_as_json(word, True) or quote(word)
+def _read_word(scanner: Scanner, dialect: Dialect, schema: Schema | None) -> Reading[str]:
+    start, bare = scanner.offset(), dialect.delimiter is not None
+    word = (yield from _read_bare(scanner, ",{}[])<\n")) if bare else (yield from read_scalar(scanner))
+    literal = scalar_as_json(word, dialect.lenient)
+    if literal and not bare:
+        return literal
+    types = ANY if schema is None else schema.types()
+    if word.isascii() and word.isdigit() and not literal and types & INTEGER and not types & STRING:
+        scanner.repaired(start, "a number has leading zeros")
+        return word.lstrip("0") or "0"
+    if not bare:
+        raise MalformedCall("a value was expected")
+    return literal if literal and (type_of(literal) & types or not types & STRING) else quote(word)
 
 
 def _read_bare(scanner: Scanner, enders: str) -> Reading[str]:

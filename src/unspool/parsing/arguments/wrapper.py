@@ -1,0 +1,37 @@
+"""Arguments that a model has wrapped in one more object: `{"arguments": {"city": "Oban"}}`."""
+
+import json
+import re
+from typing import Final
+
+from unspool.parsing.arguments.values import JSON, as_json
+from unspool.parsing.schema import Schema
+
+_KEYS: Final = ["arguments", "parameters"]
+_START: Final = re.compile(r'\{\s*"(arguments|parameters)"\s*:')
+
+
+def may_be_wrapped(pieces: list[str], schema: Schema) -> bool | None:
+    """Whether arguments that start with these pieces have a wrapper's key; None if it is too early to say."""
+    text = "".join("".join(pieces).split())
+    for key in _KEYS:
+        opener = f'{{"{key}"'
+        if opener.startswith(text[: len(opener)]) and schema.has_properties() and not schema.declares(key):
+            return True if len(text) >= len(opener) or len(pieces) > 2 * len(opener) else None
+    return False
+
+
+def wrapper_key(arguments: str) -> str:
+    found = _START.match(arguments)
+    return "" if found is None else found[1]
+
+
+def unwrap(arguments: str, key: str, schema: Schema) -> str:
+    """The object inside, if the tool has no argument of the wrapper's name and has all those inside; or else ""."""
+    if not schema.has_properties() or schema.declares(key):
+        return ""
+    inner = as_json(arguments.partition(":")[2][:-1], JSON)
+    if inner.startswith('"'):
+        inner = as_json(json.loads(inner), JSON)
+    known = inner.startswith("{") and all([schema.declares(each) for each in json.loads(inner, parse_int=str)])
+    return inner if known else ""

@@ -1,0 +1,40 @@
+"""Rule 21: signs in the content that the output broke its format, though no reader failed.
+
+They are looked for in the finished text, which spares the answer from being held at every `<`.
+"""
+
+import re
+from typing import Final, final
+
+from unspool.parsing.markers import Marker
+from unspool.parsing.tools import Tools
+
+_QUOTED: Final = r"(```|~~~)(?s:.*?)(?:\1|\Z)|`[^`\n]*`"
+# The start of a call's arguments, in JSON or in Python. Its name stands before that.
+_ARGUMENTS: Final = r"""\{\s*["}]|\(\s*(?:\)|\w+\s*=)"""
+_NAME_BEFORE: Final = re.compile(r"""([\w.-]+)(?:"\s*,\s*"\w+"\s*:\s*|"\s*:\s*|\n?)\Z""")
+_LOOK_BACK: Final = 96
+
+
+@final
+class Leftovers:
+    """What remains of a call that lost its first marker: one of its other `markers`, or its name and arguments."""
+
+    def __init__(self, markers: list[Marker]) -> None:
+        self.words: Final = {word.text: word for marker in markers for word in marker.words() if word.is_tag}
+        self._signs: Final = {"{", "(", *[text[0] for text in self.words]}
+        self._pattern = "|".join([_QUOTED, _ARGUMENTS, *[re.escape(text) for text in self.words]])
+
+    def find(self, output: str, start: int, end: int, tools: Tools) -> list[re.Match[str]]:
+        found: list[re.Match[str]] = []
+        if any([output.find(sign, start, end) >= 0 for sign in self._signs]):
+            for each in re.compile(self._pattern).finditer(output, start, end):
+                if each[0] in self.words or (each[0][0] in "{(" and _follows_name(output, each, tools)):
+                    found.append(each)
+        return found
+
+
+def _follows_name(output: str, arguments: re.Match[str], tools: Tools) -> bool:
+    before = output[max(arguments.start() - _LOOK_BACK, 0) : arguments.start()]
+    name = _NAME_BEFORE.search(before) if tools.named_in(before) else None
+    return name is not None and tools.offers(name[1])
