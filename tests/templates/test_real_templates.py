@@ -40,7 +40,7 @@ CALL_ID = re.compile(r"(?<=\[CALL_ID\])\w{9}|call_[A-Za-z0-9]{24}|functions\.tid
 SHARES = 4  # so that several processes can each take one
 
 # For each share of a package: its distinct templates, and the turns that they render.
-EXPECTED = {"trl": [(27, 112), (27, 101), (27, 116), (27, 112)], "llama.cpp": [(18, 73), (18, 80), (17, 75), (17, 66)]}
+EXPECTED = {"trl": [(27, 112), (27, 101), (27, 116), (27, 112)], "llama.cpp": [(18, 77), (18, 80), (17, 75), (17, 69)]}
 LEFT_OUT = {
     "-tts|translategemma|-ASR": "no chat template",
     "command-r-plus": "it puts a system message after the turn",

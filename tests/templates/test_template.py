@@ -5,6 +5,9 @@ import json
 import pickle
 import subprocess
 import sys
+import time
+from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +15,7 @@ from tests.support.needs import need
 from tests.support.templates import CONTENT, HERMES, JSON, calls, chat, reasoning
 from unspool.decoding.checkpoint import Checkpoint
 from unspool.errors import InputError, RequestError, TemplateError
+from unspool.prompts import budget
 from unspool.templates import ChatTemplate
 
 ASK = {"role": "user", "content": "Grüß <dich>"}
@@ -115,10 +119,80 @@ def test_a_template_that_loops_or_explodes_is_stopped(source):
         ChatTemplate(source).render([ASK])
 
 
-@pytest.mark.parametrize("source", ["{{ messages.append(1) }}", "{{ messages.__class__.__name__ }}"])
+@pytest.mark.parametrize(
+    "source", ["{{ dict.update(messages[0], a=1) }}", "{{ [1].sort(key=range) }}", "{{ messages.__class__.__name__ }}"]
+)
 def test_a_template_reaches_nothing_but_its_data(source):
     with pytest.raises(TemplateError, match="unsafe"):
         ChatTemplate(source).render([ASK])
+
+
+def test_a_template_may_change_lists_and_dicts():
+    source = """{% set l, d = [3], {} %}{% set _ = l.append(d) %}{% do l.extend([1, 2]) %}{% do d.update(a=l.pop()) %}
+        {%- do d.update([('b', '[true]' | from_json)]) %}{% do l.insert(0, d.setdefault('c', 0)) %}{{ l | tojson }}"""
+    assert json.loads(ChatTemplate(source).render([ASK])) == [0, 3, {"a": 2, "b": [True], "c": 0}, 1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "messages.pop()",
+        "messages[0].update(content='')",
+        "messages[1].tool_calls[0].function.clear()",
+        "tools[0].function.parameters.properties.update(a=1)",
+        "tools.append(1)",
+        "tools | indent",  # this filter starts with `+=`
+        "extra.parts.append(1)",
+    ],
+)
+@pytest.mark.parametrize("method", ["render", "render_request"])
+def test_a_template_changes_only_its_own_copy(change, method):
+    history, tools, extra = copy.deepcopy(HISTORY), copy.deepcopy(TOOLS), SimpleNamespace(parts=[])
+    with suppress(TemplateError):
+        getattr(ChatTemplate(f"{{{{ {change} }}}}"), method)(history, tools, extra=extra)
+    assert (history, tools, extra.parts) == (HISTORY, TOOLS, [])
+
+
+# Each list is small when it is stored, and `top` is 2 ** 60 of them when it is read.
+GROWN = """{% set top, twin = [], [] %}{% for root in (top, twin) %}{% set n = namespace(x=root) %}
+    {% for _ in range(60) %}{% set inner = [] %}{% do n.x.extend([inner, inner]) %}{% set n.x = inner %}{% endfor %}
+    {% endfor %}"""
+READS = ["top", "top ~ ''", "top | string", "top | tojson", "top == twin", "top is eq(twin)", "twin[0] in top"]
+READS += ["top.index(twin[0])", "'%s' % top", "'{}'.format(top)", "raise_exception(top)", "{}[top].x", "top | sort"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(f"{GROWN}{{{{ {read} }}}}" for read in READS),
+        "{% set l = [1] %}{% for _ in range(99) %}{% do l.extend(l) %}{% endfor %}",
+        "{% set l = [1] %}{% for x in l %}{% do l.append(x) %}{% endfor %}",
+        "{% set l = [] %}{% do l.append(l) %}{{ l }}",
+        "{{ ([[1]] * 300000) | sum(start=[]) }}",
+        "{{ ([[1]] * 90000) | sum(start=[1] * 900000) }}",
+        "{{ range(0, (2 ** 61 - 1) * 90000, 2 ** 61 - 1) | unique | list }}",
+        "{{ dict.fromkeys(range(0, (2 ** 61 - 1) * 90000, 2 ** 61 - 1)) }}",
+        "{{ ('x' * 7000000) | sort }}",
+        "{{ ('x' * 7000000) | reject | list }}",
+        "{{ ('x' * 9999) | sort(attribute='0.' * 99999 + '0') }}",
+        "{{ ('x' * 999999) | wordwrap(1) }}",
+        "{{ (')' * 99999 + 'x)') | urlize }}",
+        "{{ ('<>' * 999999) | striptags }}",
+        "{{ ('x' * 3000000).strip('y' * 3000000 + 'x') }}",
+        "{{ ('x' * 3000000).rfind('xy' + 'x' * 999999) }}",
+        "{{ ('é' * 99999).encode('punycode') }}",
+        "{{ ('f' * 3000000) | int(base=16) // 7 }}",
+        "{{ '{:{}}'.format('x', '9999999999') }}",
+        "{{ '%9999999999d' is odd }}",
+    ],
+    ids=lambda source: source[-50:],
+)
+def test_no_single_operation_outruns_the_limits(source, monkeypatch):
+    monkeypatch.setattr(budget, "BASE_SECONDS", 0)
+    start = time.thread_time()
+    with pytest.raises(TemplateError, match="was stopped"):
+        ChatTemplate(source).render([ASK])
+    assert time.thread_time() - start < 3
 
 
 def test_long_prompts_fit_the_limits():

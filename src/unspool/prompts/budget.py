@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, MappingView, Sized
 from typing import Any
 
 from unspool.errors import TemplateError
@@ -12,12 +12,17 @@ BASE_SIZE = 8_000_000
 BASE_SECONDS = 5.0
 STEPS_A_SECOND = 200_000
 MAX_INTEGER_BITS = 4096
+CONTAINERS = (list, dict, tuple, set, Mapping, MappingView)
 
 _WIDTH = re.compile(r"[%:][^%{}\d]{0,3}(\d*)\.?(\d*)")
 
 
 class RenderError(TemplateError):
     """The template failed on, or refused, these messages, within its limits. It may well render others."""
+
+
+class RefusalError(RenderError):
+    """The template called `raise_exception`: it works, and does not take these messages."""
 
 
 class Budget:
@@ -27,12 +32,15 @@ class Budget:
         given = sum(_sizes(variables))
         # Templates look ahead or back from each message, which takes quadratic time.
         self._steps = BASE_STEPS + 8 * (given + len(variables["messages"]) ** 2)
-        self._deadline = time.thread_time() + BASE_SECONDS + self._steps / STEPS_A_SECOND
+        seconds = BASE_SECONDS + self._steps / STEPS_A_SECOND
+        self._deadline = time.thread_time() + seconds
+        self._earliest = time.monotonic() + seconds  # this clock is cheap enough to read at every step
         self._size = BASE_SIZE + 16 * given
+        self._stored = 0
 
-    def step(self) -> None:
-        self._steps -= 1
-        if self._steps < 0 or (self._steps % 64 == 0 and time.thread_time() > self._deadline):
+    def step(self, count: int = 1) -> None:
+        self._steps -= count
+        if self._steps < 0 or (time.monotonic() > self._earliest and time.thread_time() > self._deadline):
             raise TemplateError("the chat template was stopped because it runs too long; look for a runaway loop in it")
 
     def allow(self, size: int) -> None:
@@ -45,6 +53,7 @@ class Budget:
 
     def weigh(self, value: object) -> int:
         """About how long `value` is when written out, which for shared parts is far more than it takes to hold."""
+        self.step(0)
         if isinstance(value, str):
             self.allow(len(value))
             return len(value)
@@ -55,6 +64,11 @@ class Budget:
             if count % 16 == 15:
                 self.step()
         return total
+
+    def store(self, values: object) -> None:
+        """Count what is put into lists and dicts as one sum, since weighing them at each change would be quadratic."""
+        self._stored += self.weigh(values)
+        self.allow(self._stored)
 
     def before_operator(self, operator: str, left: Any, right: Any) -> None:
         if operator == "%" and isinstance(left, str):
@@ -70,7 +84,9 @@ class Budget:
                 self.allow(self.weigh(repeated) * times)
 
     def before_call(self, name: str, subject: Any, arguments: tuple[Any, ...]) -> None:
-        """Refuse a filter or method whose result would be too large to check afterwards."""
+        """Refuse a filter or method that would take too long, or build too much, to be checked afterwards."""
+        if name in SLOW:
+            self._before_slow(name, subject, arguments)
         if name not in GROWING:
             return
         number = max((abs(argument) for argument in arguments if isinstance(argument, int)), default=0)
@@ -82,7 +98,10 @@ class Budget:
             self.allow(len(items) * self.weigh(separator) if isinstance(items, Sized) else 0)
         elif name in ("format", "format_map") and isinstance(subject, str):
             widths = [int(digits[:18]) for pair in _WIDTH.findall(subject) for digits in pair if digits]
-            starred = number if "*" in subject or ":{" in subject else 0
+            self.step(subject.count("{") // 16)
+            # A width may also come from anywhere in the arguments, as a number or as text.
+            is_starred = re.search(r"%[^%a-zA-Z]{0,20}\*|\{[^{}]*:[^{}]*\{", subject)
+            starred = max(map(int, re.findall(r"\d{1,18}", str(arguments))), default=0) if is_starred else 0
             self.allow(sum(widths) + (subject.count("%") + subject.count("{")) * (longest + starred))
         elif name in ("indent", "expandtabs"):
             self.allow((str(subject).count("\n" if name == "indent" else "\t") + 1) * max(number, longest))
@@ -93,10 +112,30 @@ class Budget:
         else:
             self.allow(number)
 
+    def _before_slow(self, name: str, subject: Any, arguments: tuple[Any, ...]) -> None:
+        """Nothing interrupts one call, so its worst case is judged first: `passes` over the whole subject."""
+        size, passes = self.weigh(subject), self.weigh(arguments)
+        if name in ("sort", "groupby"):  # each item's key is looked up along a path
+            self.step(len(subject) * passes // 16 if isinstance(subject, Sized) else 0)
+            return
+        if name in ("encode", "decode"):
+            passes = 8 * size if re.search("punycode|idna", str(arguments), re.IGNORECASE) else 1
+        elif name == "striptags":
+            passes = str(subject).count("<") // 16
+        elif name in ("pprint", "title", "urlize", "wordwrap"):  # written in Python, and all but one slow on long words
+            self.step(size // 16)
+            passes = 0 if name == "title" else 8 * (passes + max(map(len, str(subject).split()), default=0))
+        if size * passes > 16 * self._size:
+            raise TemplateError(f"the chat template was stopped because `{name}` would run too long on so much text")
+
 
 GROWING = frozenset(
     {"batch", "center", "expandtabs", "format", "format_map", "indent", "join", "ljust", "replace", "rjust", "round"}
     | {"slice", "to_bytes", "tojson", "translate", "wordwrap", "zfill"}
+)
+SLOW = frozenset(
+    {"decode", "encode", "groupby", "lstrip", "pprint", "rfind", "rindex", "rpartition", "rsplit", "rstrip", "sort"}
+    | {"strip", "striptags", "title", "trim", "urlize", "wordwrap"}
 )
 
 
@@ -105,12 +144,15 @@ def _is_method_join(subject: object, arguments: tuple[Any, ...]) -> bool:
 
 
 def _sizes(value: object) -> Iterator[int]:
-    pending = [value]
+    """A container counts its items up front, so one that holds itself is too large before `pending` is."""
+    pending: list[Any] = [value]
     while pending:
         part = pending.pop()
-        if isinstance(part, Mapping):
-            pending += part.keys()
-            pending += part.values()
-        elif isinstance(part, list | tuple):
-            pending += part
-        yield 1 + len(part) if isinstance(part, str | bytes) else 1
+        if isinstance(part, str | bytes):
+            yield len(part)
+        elif isinstance(part, CONTAINERS):
+            waiting = len(pending)
+            pending += (*part.keys(), *part.values()) if isinstance(part, Mapping) else part  # type: ignore[arg-type]
+            yield len(pending) - waiting
+        else:
+            yield part.bit_length() // 4 if isinstance(part, int) else 0

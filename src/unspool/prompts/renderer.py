@@ -13,6 +13,7 @@ from unspool.formats.patterns import fill
 from unspool.formats.writing import call_opener, write_turn
 from unspool.parsing import MessageParser
 from unspool.prompts.encoder import Encoder, Guard
+from unspool.prompts.hooks import json_guard
 from unspool.prompts.template import ChatTemplate
 from unspool.signatures import Json
 
@@ -64,11 +65,14 @@ class Renderer:
         if tools and tool_choice != "none" and not self._format.reads_calls:
             remedy = "Leave tools out, or start the server with --tool-call-parser."
             raise RequestError(f"This model's format has no tool calls. {remedy}", "tools")
+        outer = json_guard.set(self._guard_outside)
         try:
             history = [self._guarded(message) for message in messages]
             text = template.render_request(history, self.guard(list(tools)) or None, **self.guard(dict(variables)))
         except TemplateError as error:
             raise RequestError(str(error), "messages") from error
+        finally:
+            json_guard.reset(outer)
         if tool_choice not in ("auto", "none"):
             name, index = (
                 self._guard_outside(_forced_name(tools, tool_choice)),

@@ -1,7 +1,12 @@
-"""Jinja set up as transformers sets it up for chat templates, and held to a `Budget`."""
+"""Jinja set up as transformers sets it up for chat templates, and held to a `Budget`.
 
+As in llama.cpp and OpenVINO, a template may also change lists and dicts. So it gets a copy of its variables, and a
+value is weighed where it is read in depth, since it may have grown after it was built.
+"""
+
+import copy
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cache, lru_cache, wraps
@@ -9,16 +14,28 @@ from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, do, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from unspool.errors import TemplateError
-from unspool.prompts.budget import GROWING, Budget, RenderError
+from unspool.prompts.budget import CONTAINERS, Budget, RefusalError, RenderError
+from unspool.prompts.hooks import json_guard
 
 _budget: ContextVar[Budget] = ContextVar("budget")
+
+_STORING = frozenset({"append", "extend", "insert", "setdefault", "update"})
+_SEARCHING = frozenset({"count", "index", "isdisjoint", "remove", "sort"})
+_CHANGING = _STORING | {"clear", "pop", "popitem", "remove", "reverse", "sort"}
+# Filters that hand items on and do not look inside them, and those that work on one item at a time.
+_SELECTING = frozenset({"map", "reject", "rejectattr", "select", "selectattr"})
+_SHALLOW = _SELECTING | {"attr", "count", "d", "default", "first", "items", "last", "length", "list", "reverse"}
+_ITERATING = _SELECTING | {"batch", "groupby", "join", "max", "min", "sort", "sum", "unique"}
+_REMAINDERS = frozenset({"divisibleby", "even", "odd"})
 
 
 class Compiled(NamedTuple):
@@ -33,7 +50,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     template = compiled(source).template
     token = _budget.set(Budget(variables))
     try:
-        return _concat(template.generate(variables))
+        return _concat(template.generate(_copied(variables)))
     except TemplateError:
         raise
     except RecursionError:
@@ -42,6 +59,18 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
         raise RenderError(f"the chat template cannot render these messages: {error}") from error
     finally:
         _budget.reset(token)
+
+
+def _copied(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) is tuple:
+        return tuple(map(_copied, value))
+    if isinstance(value, list | MappingView | Iterator):
+        return list(map(_copied, value))  # type: ignore[arg-type]
+    return copy.deepcopy(value)
 
 
 @lru_cache(maxsize=32)
@@ -61,14 +90,21 @@ def compiled(source: str) -> Compiled:
 @cache
 def _environment() -> jinja2.Environment:
     environment = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols], optimized=False
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, do, loopcontrols], optimized=False
     )
     filters: dict[str, Callable[..., Any]] = {**environment.filters, "tojson": _tojson}
+    filters["from_json"] = filters["fromjson"] = _from_json
     environment.filters = {name: _metered(name, function) for name, function in filters.items()}
-    environment.filters.update(_counted=_counted, _weighed=_weighed)
+    environment.filters.update(_counted=_counted, _weighed=_weighed, _timed=_timed)
+    tests: dict[str, Callable[..., Any]] = environment.tests  # type: ignore[assignment]
+    for name, test in tests.items():
+        if name in _REMAINDERS or name in ("in", "lower", "upper") or test.__module__ == "_operator":
+            tests[name] = _metered_test(name, test)
     del environment.globals["lipsum"]
     environment.globals.update(
-        raise_exception=_raise_exception, strftime_now=lambda format: datetime.now().strftime(format)
+        namespace=_Namespace,
+        raise_exception=_raise_exception,
+        strftime_now=lambda format: datetime.now().strftime(format),
     )
     return environment
 
@@ -86,6 +122,15 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
     concat = staticmethod(_concat)
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if obj is dict and attr in _CHANGING:  # unbound, it would get past `call`
+            return False
+        return (type(obj) in (list, dict) and attr in _CHANGING) or super().is_safe_attribute(obj, attr, value)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        # An error would spell the key out.
+        return super().getitem(obj, argument if isinstance(argument, str | int) else _weighed(argument))
+
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator != "+":
             _budget.get().before_operator(operator, left, right)
@@ -94,12 +139,36 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
         budget.step()
-        method = getattr(function, "__wrapped__", function)  # the sandbox wraps `str.format`
-        if isinstance(subject := getattr(method, "__self__", None), str | bytes | int):
-            args = tuple(map(_settled, args))
-            budget.before_call(method.__name__, subject, (*args, *kwargs.values()))
-        result = super().call(context, function, *args, **kwargs)
-        return _weighed(result) if function is dict or isinstance(result, str) else result
+        if not (function is _Namespace or isinstance(function, Macro | LoopContext)):
+            args = _before_builtin(budget, function, tuple(map(_settled, args)), kwargs)
+        return _checked(super().call(context, function, *args, **kwargs))
+
+
+def _before_builtin(budget: Budget, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Charges for a call of a method or a global function, and gives the arguments to call it with."""
+    method = getattr(function, "__wrapped__", function)  # the sandbox wraps `str.format`
+    name, subject = getattr(method, "__name__", ""), getattr(method, "__self__", None)
+    # Jinja passes the variables of a loop or block along with the template's own keywords.
+    given = (*args, *(value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")))
+    if isinstance(subject, str | bytes | int):
+        budget.weigh(given)
+        budget.before_call(name, subject, given)
+    elif name in _STORING:
+        budget.store(given)
+        if name == "extend" and args and isinstance(args[0], range):
+            budget.step(len(args[0]))
+    elif name != "get":
+        budget.weigh((subject, given) if name in _SEARCHING else given)
+    if name == "sort" and "key" in kwargs:
+        raise SecurityError("a key for `sort` is unsafe; use the filter `sort` with an attribute")
+    if name in ("dict", "fromkeys", "update") and args and not isinstance(args[0], Mapping):
+        return (_counted(args[0]), *args[1:])  # keys whose hashes collide take quadratic time
+    return args
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        return "<Namespace>"  # what it holds is never weighed
 
 
 class _Generation(Extension):
@@ -113,16 +182,38 @@ class _Generation(Extension):
 
 
 class _Meter(NodeTransformer):
-    """Sends what the sandbox has no hook for (loops, `~` and container literals) through the budget."""
+    """Sends what the sandbox has no hook for (loops, output, `~`, comparisons, literals) through the budget."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         super().generic_visit(node)
+        if isinstance(node, nodes.Output | nodes.Concat):
+            node.nodes = [self._weighing(part) for part in node.nodes]
         if isinstance(node, nodes.For):
             node.iter = self._through("_counted", node.iter)
+        elif isinstance(node, nodes.Compare):
+            return self._comparison(node)
+        elif isinstance(node, nodes.Sub | nodes.Getitem):
+            is_linear = isinstance(node, nodes.Sub) or isinstance(node.arg, nodes.Slice)
+            return self._through("_timed", node) if is_linear else node
         elif isinstance(node, nodes.Concat | nodes.List | nodes.Dict | nodes.Tuple):
             is_target = isinstance(node, nodes.Tuple) and node.ctx != "load"
             return node if is_target else self._through("_weighed", node)
         return node
+
+    def _comparison(self, node: nodes.Compare) -> nodes.Node:
+        first, *chained = node.ops
+        if not chained and first.op in ("in", "notin"):
+            test = nodes.Test(node.expr, "in", [first.expr], [], None, None, lineno=node.lineno)
+            return test if first.op == "in" else nodes.Not(test, lineno=node.lineno)
+        if chained or not isinstance(first.expr, nodes.Const):
+            node.expr = self._weighing(node.expr)
+            for operand in node.ops:
+                operand.expr = self._weighing(operand.expr)
+        return node
+
+    def _weighing(self, node: nodes.Expr) -> nodes.Expr:
+        is_bounded = isinstance(node, nodes.Const | nodes.TemplateData | nodes.Add)
+        return node if is_bounded else self._through("_weighed", node)
 
     @staticmethod
     def _through(name: str, node: nodes.Node) -> nodes.Filter:
@@ -137,15 +228,40 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         # There is no budget while compiling, so Jinja's attempt to run a filter on constants there fails, harmlessly.
         budget = _budget.get()
         budget.step()
-        if name in GROWING:
+        if name not in _SHALLOW:
             args = tuple(map(_settled, args))
+            budget.weigh((args[start:], kwargs))
             budget.before_call(name, args[start], (*args[start + 1 :], *kwargs.values()))
+        if name in _ITERATING and args[start]:
+            args = (*args[:start], _counted(args[start]), *args[start + 1 :])
         result = function(*args, **kwargs)
-        if isinstance(result, Iterator):
-            return _counted(result)
-        return _weighed(result) if isinstance(result, str) else result
+        return _counted(result) if isinstance(result, Iterator) else _checked(result)
 
     return metered
+
+
+def _metered_test(name: str, test: Callable[..., Any]) -> Callable[..., Any]:
+    def metered(value: Any, *args: Any, **kwargs: Any) -> Any:
+        budget = _budget.get()
+        budget.step(0)
+        if name in _REMAINDERS:  # `%` on text formats it
+            budget.before_operator("%", value, next(iter((*args, *kwargs.values())), 2))
+        elif isinstance(value, CONTAINERS) or (isinstance(value, str | bytes) and len(value) > 1024):
+            budget.weigh((value, args, kwargs))
+        return test(value, *args, **kwargs)
+
+    return metered
+
+
+def _checked(result: Any) -> Any:
+    if isinstance(result, int):
+        _budget.get().allow_integer(result.bit_length())
+    return _weighed(result) if isinstance(result, str | bytes) else result
+
+
+def _timed(value: Any) -> Any:
+    _budget.get().step(0)
+    return value
 
 
 def _counted(items: Iterable[Any]) -> Iterator[Any]:
@@ -170,5 +286,9 @@ def _tojson(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
+def _from_json(text: str) -> Any:
+    return json_guard.get()(json.loads(text))
+
+
 def _raise_exception(message: object) -> NoReturn:
-    raise RenderError(f"the chat template refuses these messages: {message}")
+    raise RefusalError(f"the chat template refuses these messages: {message}")
