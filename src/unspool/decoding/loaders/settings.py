@@ -8,6 +8,9 @@ from unspool.decoding.checkpoint import Checkpoint, FrozenMap
 from unspool.decoding.rules import Rules
 from unspool.decoding.vocabulary import Vocabulary
 
+# A model may have more ids than its tokenizer has tokens, but not by this many.
+_MOST_UNNAMED_IDS = 1 << 20
+
 
 class AddedToken(NamedTuple):
     text: str
@@ -42,7 +45,8 @@ class Settings:
         rules = replace(rules, special_ids=self.special_ids())
         added = {token.text: id for id, token in sorted(self.added_tokens.items()) if token.text}
         named = self.suggested_tokens | self.named_tokens
-        end_ids = self.end_ids | (self.doubtful_end_ids & rules.special_ids)
+        end_ids = {id for id in self.end_ids if 0 <= id < len(rules.pieces) + _MOST_UNNAMED_IDS}
+        end_ids |= self.doubtful_end_ids & rules.special_ids
         if (eos_token := named.get("eos_token")) in added:
             end_ids.add(added[eos_token])
         checkpoint = Checkpoint(
