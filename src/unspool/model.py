@@ -1,6 +1,7 @@
 """A vocabulary and a format: all that it takes to read a model's output."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 from unspool.decoding import Vocabulary, load_vocabulary
@@ -19,12 +20,20 @@ from unspool.stream.stream import Stream
 class Model:
     """Get one from `load`. It is immutable: share it between threads, or pickle it for other processes."""
 
-    def __init__(self, vocabulary: Vocabulary, format: Format, format_source: str = "caller") -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, format: Format, format_source: str = "caller", turn_ends: tuple[str, ...] = ()
+    ) -> None:
+        """`turn_ends` are markers that end this model's turn, whatever the format says."""
         if not isinstance(vocabulary, Vocabulary):
             raise InputError(f"vocabulary must be what load_vocabulary returns, not {type(vocabulary).__name__}")
         self._format = as_format(format)
         self._format_source = format_source
-        self._roles = TokenRoles(vocabulary, format)
+        self._turn_ends = turn_ends
+        # What the format writes inside a turn cannot end one.
+        ends = [end for end in turn_ends if not any(end.strip() in marker for marker in self._format.markers)]
+        self._roles = TokenRoles(
+            vocabulary, replace(self._format, end=tuple(dict.fromkeys([*self._format.end, *ends])))
+        )
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -87,7 +96,7 @@ class Model:
         return Generation(self._roles, sink, options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self.vocabulary, self._format, self._format_source)
+        return Model, (self.vocabulary, self._format, self._format_source, self._turn_ends)
 
     def __repr__(self) -> str:
         return f"<Model of {len(self.vocabulary):,} tokens, format from {self._format_source}>"
@@ -95,10 +104,11 @@ class Model:
 
 def load(source: object, format: Format | None = None) -> Model:
     """The model at a hub id, a folder, a tokenizer file or a live tokenizer. Without a format, its own is found."""
-    if format is not None:
-        return Model(format=as_format(format), vocabulary=load_vocabulary(source))
+    from unspool.derivation.search import find_format, turn_ends
 
-    from unspool.derivation.search import find_format
+    if format is not None:
+        format, vocabulary = as_format(format), load_vocabulary(source)
+        return Model(vocabulary, format, turn_ends=turn_ends(vocabulary))
 
     finding = find_format(vocabulary := load_vocabulary(source))
     return Model(vocabulary, finding.format, finding.source)

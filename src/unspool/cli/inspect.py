@@ -47,7 +47,8 @@ def inspect(
     else:
         sections = (_summary(finding), _markers(finding.format), _example(finding.format), _probes(finding))
         print("\n\n".join(filter(None, ("\n".join(lines) for lines in sections))))
-    if is_unreadable(finding) or (finding.problem and not finding.probes and finding.source == "default"):
+    does_not_run = finding.problem and not finding.probes and finding.source == "default"
+    if is_unreadable(finding) or does_not_run or (finding.fault and not finding.format.reads_calls):
         raise TemplateError(finding.problem)
     if finding.problem:
         tell(f"warning: {finding.problem}")

@@ -28,7 +28,8 @@ class Finding:
 
     `calls` and `reasoning` name the built-in formats in use, and are "" for parts that are derived or absent.
     `notes` say why earlier sources were passed over. `problem` is what a user must be told: that the template
-    does not run, or that some of what it renders is not read back.
+    does not run, or that some of what it renders is not read back. `fault` is the part of it, if any, which says
+    that the template breaks on tools or calls.
     """
 
     format: Format
@@ -38,6 +39,7 @@ class Finding:
     probes: tuple[ProbeResult, ...] = ()
     notes: tuple[str, ...] = ()
     problem: str = ""
+    fault: str = ""
 
 
 REMEDY = (
@@ -51,7 +53,7 @@ def derive_format(chat_template: str, bos_token: str = "", eos_token: str = "") 
     """The format in which this Jinja chat template writes an assistant's turn.
 
     Raises `TemplateError` if the template does not run, or renders calls that cannot be read back. Where only
-    some turns cannot, such as those with one type of argument, it warns.
+    some turns cannot, such as those with one type of argument, or the template breaks on a call, it warns.
     """
     finding = examine(ChatTemplate(chat_template, bos_token, eos_token))
     if is_unreadable(finding):
@@ -95,9 +97,23 @@ def examine(template: ChatTemplate) -> Finding:
             best = finding
             break
     best = replace(best, format=_spelled(best.format, layout))
-    if (asked := with_requested_calls(best.format, prober.prompt())) != best.format:
+    if (asked := with_requested_calls(best.format, prober.prompt_with_tools or prober.prompt())) != best.format:
         best = max(proved(asked, best.calls), best, key=_merit)
-    return _judged(best, base, reasoning)
+    best = _judged(best, base, reasoning)
+    fault = _fault(prober, layout, best)
+    return replace(best, problem=f"{fault} {best.problem}".strip(), fault=fault)
+
+
+def _fault(prober: Prober, layout: Layout, finding: Finding) -> str:
+    """A template that breaks on calls shows none, and must not be taken for one that has none."""
+    if not layout.renders_calls and (error := prober.fault_in_calls()):
+        return f"The chat template fails on a turn with a call ({error}), so it gives no format for calls. {REMEDY}"
+    if error := prober.fault_in_tools():
+        return f"The chat template fails when it is given tools ({error})."
+    for probe in finding.probes if layout.renders_calls else ():
+        if not probe.output and PROOFS[probe.name].calls and (error := prober.fault_in(PROOFS[probe.name])):
+            return f"The chat template fails on the probe {probe.name!r} ({error}), so it cannot render such a history."
+    return ""
 
 
 def _spelled(format: Format, layout: Layout) -> Format:

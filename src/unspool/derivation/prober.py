@@ -1,7 +1,9 @@
 """Cutting out of a rendered conversation the part that the model would have written."""
 
 import re
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import product
 
 from unspool.derivation.markup import (
     ATOM,
@@ -18,7 +20,8 @@ from unspool.derivation.markup import (
     without_start,
 )
 from unspool.errors import TemplateError
-from unspool.prompts.discovery import ASK, ASK_AGAIN, after_question, attempt, conventions_of, settings, switches
+from unspool.prompts.conventions import Conventions
+from unspool.prompts.discovery import ASK, ASK_AGAIN, after_question, attempt, conventions_of, fault, settings, switches
 from unspool.prompts.probes import (
     CALL,
     CONTENT,
@@ -54,7 +57,8 @@ class Prober:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self.conventions = conventions_of(template)
-        self._takes_tools = bool(attempt(template, self.conventions, [ASK], ANSWER.tools(), prompt=True))
+        self.prompt_with_tools = attempt(template, self.conventions, [ASK], ANSWER.tools(), prompt=True)
+        self._takes_tools = bool(self.prompt_with_tools) and not self._tools_are_in_the_way()
         if QUESTION not in self.prompt():
             self.conventions.render(template, [ASK], None, True, {})  # raises the template's own error, if it has one
             raise TemplateError("the template does not render the user's message, so it is no chat template")
@@ -76,8 +80,42 @@ class Prober:
 
     def prompts(self) -> list[str]:
         """The prompt under each setting, with tools and without."""
-        bare = [attempt(self.template, self.conventions, [ASK], None, True, setting) for setting in self.settings]
-        return [*map(self.prompt, self.settings), *bare]
+        offers = product((ANSWER.tools(), None), self.settings)
+        return [attempt(self.template, self.conventions, [ASK], tools, True, setting) for tools, setting in offers]
+
+    def fault_in(self, turn: Turn) -> str:
+        """The error with which the template breaks on a turn that has no `body`; "" if it only refuses it."""
+        messages = [ASK, self._message(turn), *[ASK_AGAIN] * self._from_history]
+        return self._fault(self.conventions, messages, self._takes_tools)
+
+    def fault_in_calls(self) -> str:
+        """For a template that shows no calls: an error that a call causes, in any shape that it might want."""
+        shows_calls = VALUES[0] in self.body(ANSWER_AND_CALL)
+        for empty, form, after in product(("", None), ("object", "text"), ([], [ASK_AGAIN])):
+            shape = replace(self.conventions, content_beside_calls=empty, arguments=form)  # type: ignore[arg-type]
+            if error := self._fault(shape, [ASK, self._message(ANSWER_AND_CALL), *after], self._takes_tools):
+                return error
+            error = self._fault(shape, [ASK, self._message(ONE_CALL), *after], self._takes_tools)
+            # One that knows nothing of calls may break just the same on an empty turn.
+            if error and (shows_calls or error != self._fault_in_empty_turn(empty)):
+                return error
+        return ""
+
+    def fault_in_tools(self) -> str:
+        return "" if self.prompt_with_tools else self._fault(self.conventions, [ASK], True)
+
+    def _fault(self, conventions: Conventions, messages: list[Json], tools: bool) -> str:
+        return fault(partial(conventions.render, self.template, messages, ANSWER.tools() if tools else None, False, {}))
+
+    def _fault_in_empty_turn(self, content: str | None) -> str:
+        ask = {**ASK, "content": [{"type": "text", "text": QUESTION}]} if self.conventions.content == "parts" else ASK
+        return fault(partial(self.template.render, [ask, {"role": "assistant", "content": content}], None, False))
+
+    def _tools_are_in_the_way(self) -> bool:
+        """Whether tools are listed between the question and the turn, and a call is written without them too."""
+        if NAMES[0] not in after_question(self.prompt_with_tools):
+            return False
+        return VALUES[0] in attempt(self.template, self.conventions, [ASK, self._message(ONE_CALL), ASK_AGAIN])
 
     def drops_from_history(self, text: str) -> bool:
         """Whether the template leaves out `text` where it starts the answer of an earlier turn."""

@@ -3,12 +3,16 @@
 import re
 import warnings
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 
 from unspool.decoding.vocabulary import Vocabulary
 from unspool.derivation.derive import Finding, examine, is_unreadable
 from unspool.derivation.known import known_calls, known_reasoning
+from unspool.derivation.layout import Layout
 from unspool.derivation.markup import TAG
+from unspool.derivation.prober import Prober
 from unspool.derivation.response_template import from_response_template
 from unspool.errors import FormatError, TemplateError, UnspoolWarning
 from unspool.formats import Format, catalog, patterns
@@ -40,6 +44,24 @@ def search(vocabulary: Vocabulary) -> Finding:
     return shown if is_unreadable(shown) else _completed(shown, vocabulary)
 
 
+def turn_ends(vocabulary: Vocabulary) -> tuple[str, ...]:
+    """What ends a turn by the checkpoint's own account, with no calls derived or proved. Empty if it does not say."""
+    checkpoint = vocabulary.checkpoint
+    with suppress(FormatError):
+        if checkpoint.response_template and (ends := from_response_template(checkpoint.response_template).end):
+            return ends
+    template = ChatTemplate.of(checkpoint, tools=True)
+    return _template_ends(template) if template else ()
+
+
+@lru_cache(maxsize=32)
+def _template_ends(template: ChatTemplate) -> tuple[str, ...]:
+    try:
+        return Layout(Prober(template)).format.end
+    except (FormatError, TemplateError):
+        return ()
+
+
 def _by_template(template: ChatTemplate | None) -> Finding:
     if template is None:
         return Finding(Format(), "default", notes=("there is no chat template",))
@@ -47,7 +69,7 @@ def _by_template(template: ChatTemplate | None) -> Finding:
         finding = examine(template)
     except TemplateError as error:
         return Finding(Format(), "default", problem=f"No format could be derived: {error}")
-    renders_calls = finding.format.reads_calls or is_unreadable(finding)
+    renders_calls = finding.format.reads_calls or is_unreadable(finding) or finding.fault
     return finding if renders_calls else replace(finding, notes=("the chat template renders no calls",))
 
 
@@ -60,7 +82,7 @@ def _declared(format: Format, shown: Finding) -> Finding:
         format = replace(format, reasoning=replace(format.reasoning, starts_open=shown.format.reasoning.starts_open))
     format, reasoning = known_reasoning(format)
     known, calls = next(known_calls(format), (format, ""))
-    return Finding(known, "response_template", calls, reasoning)
+    return Finding(known, "response_template", calls, reasoning, problem=shown.fault, fault=shown.fault)
 
 
 def _completed(finding: Finding, vocabulary: Vocabulary) -> Finding:

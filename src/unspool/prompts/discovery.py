@@ -1,13 +1,13 @@
 """Finding a template's conventions, by trying each and looking at what is rendered."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from typing import Any, get_args
 
-from unspool.prompts.budget import RenderError
+from unspool.prompts.budget import RefusalError, RenderError
 from unspool.prompts.conventions import REASONING_PLACES, Conventions, ToolsPlace
 from unspool.prompts.probes import CALL, CONTENT, FOLLOW_UP, IDS, KEYS, NAMES, QUESTION, REASONING, VALUES, Turn
 from unspool.prompts.source import Template
@@ -34,6 +34,15 @@ def attempt(
         return conventions.render(template, messages, tools, prompt, setting or {})
     except RenderError:
         return ""
+
+
+def fault(render: Callable[[], str]) -> str:
+    """The error with which the template breaks; "" if it renders, or refuses on purpose."""
+    try:
+        render()
+    except RenderError as error:
+        return "" if isinstance(error, RefusalError) else str(error.__cause__ or error)
+    return ""
 
 
 def after_question(text: str) -> str:
