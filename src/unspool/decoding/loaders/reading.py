@@ -32,7 +32,8 @@ def reading(name: object) -> Iterator[None]:
     except OSError as error:
         raise LoadError(f"Cannot read {name}: {error.strerror or error}.") from error
     except UnicodeError as error:
-        raise LoadError(f"Cannot load {name}: it is cut short, or not valid Unicode in UTF-8 ({error}).") from None
+        reason = f"it is cut short, or not valid Unicode in UTF-8 ({error}). Save it as UTF-8, or download it again"
+        raise LoadError(f"Cannot load {name}: {reason}.") from None
     except RecursionError:
         raise LoadError(f"Cannot load {name}: it is nested too deeply.") from None
 
