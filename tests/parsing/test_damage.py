@@ -27,10 +27,20 @@ CALLS = [
 
 
 def markers_in(text, format):
-    """Where each of the format's markers stands, as a whole and word by word."""
-    whole = [r"\s*".join(r"[\w.:]+" if patterns.holes(piece) else re.escape(piece) for _, piece in patterns.pieces(marker)) for marker in format.markers]
-    words = {re.escape(piece) for marker in format.markers for _, piece in patterns.pieces(marker) if len(piece) > 2}
-    return sorted({found.span() for pattern in [*whole, *words] for found in re.finditer(pattern, text) if len(found[0]) > 2})
+    """Where the format's markers stand, and the tags in them. A tool's name is no marker."""
+    found = []
+    for marker in format.markers:
+        pieces = [piece for _, piece in patterns.pieces(marker)]
+        if "```" in marker:  # without its marker, what stands in a fence is only quoted (rule 13)
+            continue
+        if "{name}" in pieces:
+            found += [
+                re.escape(part.strip()) for part in patterns.HOLE.split(marker)[::2] if re.match(r'[^"]{3}', part)
+            ]
+        else:
+            found.append(r"\s*".join(r"\w+" if patterns.holes(piece) else re.escape(piece) for piece in pieces))
+        found += [re.escape(piece) for piece in pieces if re.fullmatch(r"<[^<>]+>", piece)]
+    return sorted({each.span() for pattern in found for each in re.finditer(pattern, text)})
 
 
 def damaged(rng, marker):

@@ -9,7 +9,8 @@ import pytest
 import unspool
 from tests.support.turns import check_rules, reply
 
-CASES = [json.loads(line) for line in Path(__file__).with_name("reports.jsonl").read_bytes().splitlines()]
+FILES = [Path(__file__).with_name(name) for name in ("reports.jsonl", "slips.jsonl")]
+CASES = [json.loads(line) for file in FILES for line in file.read_bytes().splitlines()]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
@@ -20,3 +21,5 @@ def test_report(case):
     calls = [(call["name"], call["arguments"]) for call in expect["tool_calls"]]
     assert json.dumps(reply(message)) == json.dumps((expect["reasoning"], expect["content"], calls)), case["why"]
     assert message.finish_reason == expect["finish_reason"]
+    if "noted" in expect:
+        assert bool(message.problems) == expect["noted"]

@@ -135,14 +135,14 @@ def test_a_cut_call_is_a_problem_and_earlier_calls_stay():
 @pytest.mark.parametrize(
     "body",
     [
-        '{"name": "tide", "arguments": {"port": "Oban",}}',
+        '{"name": "tide", "arguments": {"port": [1,,2]}}',
         '{"name": "tide", "arguments": {"port": NaN}}',
-        '{"name": "tide", "arguments": {"port": "Ob\nan"}}',
+        '{"name": "tide", "arguments": {"port": "Oban}}\n',
         '{"name": "tide", "arguments": {"port": "\\d"}}',
         '{"name": "tide", "arguments": ["Oban"]}',
         '{"name": "tide", "port": "Oban"}',
         '{"arguments": {}}',
-        BODY + "}",
+        BODY + "]",
         "not json",
         '{"name": "' + "n" * 257 + '", "arguments": {}}',
         '{"name": "tide", "arguments": {"a": ' + "[" * 128 + "]" * 128 + "}}",

@@ -9,10 +9,10 @@ from typing import Final, final
 from unspool.parsing.markers import Marker
 from unspool.parsing.tools import Tools
 
-_QUOTED: Final = r"(```|~~~)(?s:.*?)(?:\1|\Z)|`[^`\n]*`"
+_QUOTED: Final = r"(```|~~~)(?s:.*?)(?:\1|\Z)|(``?).*?\2"
 # The start of a call's arguments, in JSON or in Python. Its name stands before that.
 _ARGUMENTS: Final = r"""\{\s*["}]|\(\s*(?:\)|\w+\s*=)"""
-_NAME_BEFORE: Final = re.compile(r"""([\w.-]+)(?:"\s*,\s*"\w+"\s*:\s*|"\s*:\s*|\n?)\Z""")
+_AFTER_NAME: Final = re.compile(r"""(?:"\s*,\s*"\w+"\s*:\s*|"\s*:\s*|\n?)\Z""")
 _LOOK_BACK: Final = 96
 
 
@@ -36,5 +36,4 @@ class Leftovers:
 
 def _follows_name(output: str, arguments: re.Match[str], tools: Tools) -> bool:
     before = output[max(arguments.start() - _LOOK_BACK, 0) : arguments.start()]
-    name = _NAME_BEFORE.search(before) if tools.named_in(before) else None
-    return name is not None and tools.offers(name[1])
+    return tools.named_in(before) and tools.named_at_end(_AFTER_NAME.sub("", before))

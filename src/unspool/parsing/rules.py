@@ -107,7 +107,7 @@ class ParseRules:
         closers += [rule.tail for section in self.sections for rule in section.calls]
         closing_tags = [marker.last for marker in closers if marker.last is not None and marker.last.is_tag]
         parts = [part for each in self.sections for rule in each.calls for part in (each.close, rule.head, rule.tail)]
-        if channels is not None:
+        if channels is not None and calls:
             parts += _markers([channels.body, channels.channel], tokens)
         self.leftovers = Leftovers(parts) if parts else None
         marked_calls = [lead for section in self.sections if section.marked for lead in section.leads]

@@ -34,6 +34,9 @@ class Tools:
     def named_in(self, text: str) -> bool:
         return any([name in text for name in self._by_name()])
 
+    def named_at_end(self, text: str) -> bool:
+        return any([text.endswith(name) and not text[: -len(name)][-1:].isalnum() for name in self._by_name()])
+
     def allows(self, name: str) -> bool:
         return not self.known or self.offers(name)
 

@@ -92,7 +92,7 @@ class NestedXmlReader(Reader):
     def _read_leaf(
         self, scanner: Scanner, call: PartialCall, parent: _Container, tag: str, schema: Schema
     ) -> Reading[None]:
-        value, start = typed_by(schema, call.arguments), scanner.offset()
+        value, start, in_doubt = typed_by(schema, call.arguments), scanner.offset(), False
         while True:
             while value.take(scanner, self._starts):
                 yield
@@ -100,24 +100,32 @@ class NestedXmlReader(Reader):
             if (yield from self._closes(scanner, tag)):
                 if (yield from self._structure_follows(scanner, call)):
                     break
-                call.in_doubt = call.in_doubt or not (yield from is_mentioned(scanner))
-            elif (yield from self._ends_unclosed(scanner, call, parent, tag)):
+                if not (yield from is_mentioned(scanner)):
+                    call.in_doubt = in_doubt = True
+            elif (yield from self._ends_unclosed(scanner, call, parent, tag, schema)):
                 scanner.restore(mark)
                 refuse_broken_closer(scanner, start, self._close, tag)
                 scanner.repaired(start, "a value's closer is missing")
                 break
             scanner.restore(mark)
             value.add(scanner.take(1))
+        if in_doubt and parent.tag:  # below the top, nothing shows whether a member is missing
+            scanner.stray(start, "a value holds its own closer")
         value.close()
 
-    def _ends_unclosed(self, scanner: Scanner, call: PartialCall, parent: _Container, tag: str) -> Reading[bool]:
+    def _ends_unclosed(
+        self, scanner: Scanner, call: PartialCall, parent: _Container, tag: str, schema: Schema
+    ) -> Reading[bool]:
         if (yield from self._markers.call_ends(scanner, False, self._open)):
             return True
         key = yield from self._opens(scanner)
         # With tags as plain as XML's, a value may well hold an element of the same name.
         if key == tag and len(self._open.stems) > 1 and not (yield from is_mentioned(scanner)):
             raise MalformedCall(f"the element {tag!r} opens again")
-        return key not in parent.keys and parent.schema.declares(key)
+        due = key not in parent.keys and parent.schema.declares(key)
+        if key and not due and not schema.types() & STRING:
+            raise MalformedCall(f"text and elements are mixed in {tag!r}")
+        return due
 
     def _structure_follows(self, scanner: Scanner, call: PartialCall) -> Reading[bool]:
         # The patterns for an element's tags fit the call's closers too, which are held to more.

@@ -1,12 +1,14 @@
 """What the argument readers share: their base, and the markers that show where unquoted arguments end."""
 
-from typing import final
+from typing import Final, final
 
 from unspool.parsing.builder import PartialCall
-from unspool.parsing.characters import END, NEWLINE
+from unspool.parsing.characters import END, NEWLINE, is_letter
 from unspool.parsing.markers import Marker, Word
 from unspool.parsing.near_misses import match_near
 from unspool.parsing.scanner import MalformedCall, Reading, Scanner
+
+_ATTRIBUTE: Final = Marker('{_}="')
 
 
 class Reader:
@@ -118,9 +120,15 @@ class CallMarkers:
 
 def is_mentioned(scanner: Scanner) -> Reading[bool]:
     """After a marker in a value: whether the text goes on as prose or code does that only speaks of the marker."""
+    mark = scanner.mark()
     while scanner.waiting():
         yield
-    return scanner.peek() != END and chr(scanner.peek()) in " `'\".,;:)\\"
+    sign = "" if scanner.peek() == END else scanner.take(1)
+    while scanner.waiting():
+        yield
+    spoken_of = sign in (" ", "\\") or (sign != "" and sign in "`'\".,;:)" and not is_letter(scanner.peek()))
+    scanner.restore(mark)
+    return spoken_of and not (yield from scanner.at_marker(_ATTRIBUTE))
 
 
 def _line_ends(scanner: Scanner) -> Reading[bool]:

@@ -5,6 +5,7 @@ follow one, or, where the model forgot the closer, at the next argument or the e
 """
 
 import re
+from string import punctuation
 from typing import Final, final
 
 from unspool.formats.arguments import Tagged
@@ -40,7 +41,10 @@ class TaggedReader(Reader):
         self._padding = Word(syntax.padding) if syntax.padding else None
         shorter = [re.sub(part, "", syntax.open) for part in _OPTIONAL_PARTS]
         self._shorter = [Marker(pattern, tokens) for pattern in shorter if pattern != syntax.open]
-        self._tags = ["</", *[word.text for word in opener.words() + closer.words() if word.is_tag]]
+        self._tags = [
+            "</",
+            *[word.text for word in opener.words() + closer.words() if len(word.text) > 2 and word.text[0] == "<"],
+        ]
         # Each word that can end a value, and each with the whitespace that then is not part of the value.
         near = None if closer.lead is None else Word(closer.lead.text[:_NEAR_LENGTH])
         self._near = [near, _after(syntax.padding, near)]
@@ -82,10 +86,10 @@ class TaggedReader(Reader):
         start = scanner.mark()
         if (yield from scanner.match(self._open)) and not self._holds_marker(scanner.key):
             key = scanner.key
-            bare = key.strip("\"'`=: ")
+            bare = key.strip(punctuation + " " if call.schema().known() else "\"'") if not key.isidentifier() else key
             if bare != key and not call.schema().declares(key) and call.may_lack(bare):
                 scanner.key = bare
-                scanner.repaired(start.offset, "a key is quoted")
+                scanner.repaired(start.offset, "a key stands in quotes or other signs")
             return True
         scanner.restore(start)
         if (yield from match_near(scanner, self._open)) and call.may_lack(scanner.key):
@@ -145,9 +149,12 @@ class TaggedReader(Reader):
                 scanner.last_tag = None  # this closer is the value's last text if the real one follows
             if (yield from self._structure_follows(scanner, call, padded)):
                 return True
-            call.in_doubt = call.in_doubt or not (
-                (yield from is_mentioned(scanner)) or (yield from scanner.at_marker(self._close))
-            )
+            after = scanner.offset()
+            if not (yield from scanner.match(self._close)):
+                call.in_doubt = call.in_doubt or not (yield from is_mentioned(scanner))
+            elif padded and (yield from self._structure_follows(scanner, call, padded)):
+                scanner.repaired(after, "a tag is doubled")
+                return True
         elif (yield from match_near(scanner, self._close)) and (
             yield from self._structure_follows(scanner, call, False)
         ):

@@ -1,0 +1,161 @@
+"""Each kind of slip, in every format where it can occur; and the text that only looks like one."""
+
+import json
+import random
+
+import pytest
+
+import unspool
+from tests.support.marked_models import marked_model, ordinary
+from tests.support.turns import FORMATS, check_rules, reply, tool
+from unspool import get_format
+from unspool.formats import HeaderJson, JsonObject, NestedXml, Tagged
+from unspool.formats.patterns import fill
+from unspool.formats.writing import spelling, write_turn
+
+TEXT = {"type": "string"}
+TOOLS = [tool("tide", {"port": TEXT, "days": {"type": "integer"}, "at": {"properties": {"zip": TEXT}}})]
+OBAN, WICK = ("tide", {"port": "Oban", "days": 3}), ("tide", {"port": "Wick"})
+CALL = '<tool_call>{"name": "tide", "arguments": {"port": "Wick"}}</tool_call>'
+
+
+def formats_with(*kinds):
+    found = {name: each for name, each in FORMATS.items() if not kinds or isinstance(spelling(each).arguments, kinds)}
+    return pytest.mark.parametrize("format", found.values(), ids=found)
+
+
+def read(text, format, tools=TOOLS, finish="stop"):
+    return check_rules(random.Random(0), text, format, tools, "", finish)
+
+
+def assert_repaired(text, format, calls):
+    message = read(text, format)
+    assert reply(message) == ("Hm.", "", calls)
+    assert {problem.kind for problem in message.problems} == {"repaired"}
+
+
+@formats_with(Tagged, NestedXml)
+def test_a_value_without_its_closer_ends_at_an_argument_that_is_due(format):
+    closer = fill(spelling(format).arguments.close, key="port").strip()
+    text = write_turn(format, "Hm.", "", [OBAN]).replace(closer + "\n", closer).replace(closer, "", 1)
+    assert_repaired(text, format, [OBAN])
+
+
+@formats_with(Tagged, NestedXml)
+def test_a_call_without_its_closer_ends_at_the_next(format):
+    tail = spelling(format).tail.strip()
+    if not tail or format.channels:
+        pytest.skip("a message's end parts these calls")
+    assert_repaired(write_turn(format, "Hm.", "", [OBAN, WICK]).replace(tail, "", 1), format, [OBAN, WICK])
+
+
+@formats_with(HeaderJson, JsonObject)
+@pytest.mark.parametrize(("right", "wrong"), [("3}", "3,}"), ('", "days', '",, "days'), ("\\n", "\n")])
+def test_json_with_one_reading_is_repaired(format, right, wrong):
+    call = ("tide", {"port": "Port\nEllen", "days": 3})
+    assert_repaired(write_turn(format, "Hm.", "", [call, WICK]).replace(right, wrong, 1), format, [call, WICK])
+
+
+@formats_with()
+@pytest.mark.parametrize("key", ["arguments", "parameters"])
+def test_a_lone_wrapper_is_taken_off_unless_the_tool_has_it(format, key):
+    wrapped = ("tide", {key: OBAN[1]})
+    text = write_turn(format, "Hm.", "", [wrapped])
+    assert_repaired(text, format, [OBAN])
+    has_it = [tool("tide", {key: TOOLS[0]["function"]["parameters"]})]
+    assert reply(read(text, format, has_it))[2] == [wrapped]
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "glm45", "minimax_m2", "gemma4", "lfm2", "hunyuan_a13b"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"name": "tide", "arguments": {"port": "Wick"}}',
+        '[{"name": "tide", "arguments": {"port": "Wick"}}]',
+        "<function=tide>\n<parameter=port>\nWick\n</parameter>\n</function>",
+        '<invoke name="tide"><parameter name="port">Wick</parameter></invoke>',
+        "tide<arg_key>port</arg_key><arg_value>Wick</arg_value>",
+        'tide(port="Wick")',
+    ],
+)
+def test_any_body_is_read_between_a_formats_markers_if_it_names_a_tool(name, body):
+    format = get_format(name)
+    written = write_turn(format, calls=[WICK])
+    text = written[: written.index(">") + 1] + body + written[written.rindex("<") :]
+    message = read(text, format)
+    assert reply(message) == ("", "", [WICK])
+    if message.problems:
+        assert read(text, format, [tool("ring")]).tool_calls == []
+
+
+def test_two_objects_may_share_their_tags():
+    body = CALL.removeprefix("<tool_call>")
+    assert_repaired("<think>Hm.</think>" + CALL.replace("</tool_call>", "\n" + body), FORMATS["hermes"], [WICK, WICK])
+
+
+@pytest.mark.parametrize(
+    ("text", "made"),
+    [
+        (f"Write ``{CALL}`` or `x`.", False),
+        (f"Write `say {CALL} now`.", False),
+        (f"A lone ` and {CALL}", True),
+        (f"A lone ` and {CALL}\nand another `", True),
+        (f"A lone ` and {CALL.replace('Wick', '`Wick`')}", True),
+        (f"`a\nb {CALL}`", True),
+    ],
+)
+def test_a_code_span_quotes_a_call_only_within_one_line(text, made):
+    message = read(text, get_format("hermes"))
+    assert (len(message.tool_calls), message.content == text, message.problems) == (made, not made, [])
+
+
+def test_a_quoted_tag_is_no_problem_and_one_left_over_is():
+    assert read("Calls stand in `<tool_call>` and `</tool_call>`.", get_format("hermes")).problems == []
+    for text in (CALL.removeprefix("<tool_call>"), CALL[11:-12], "Done.</tool_call>"):
+        message = read(text, get_format("hermes"))
+        assert (message.content, [problem.kind for problem in message.problems]) == (text, ["stray"])
+
+
+def test_bare_values_are_typed_at_any_depth():
+    message = read("<|tool_call>call:tide{at:{zip:4410},days:3}<tool_call|>", get_format("gemma4"))
+    assert reply(message)[2] == [("tide", {"at": {"zip": "4410"}, "days": 3})]
+
+
+def test_leading_zeros_are_dropped_only_from_a_number():
+    assert read("<|tool_call_start|>[tide(port=0441)]<|tool_call_end|>", get_format("lfm2")).tool_calls == []
+
+
+def test_a_look_alike_in_ordinary_tokens_is_no_near_miss():
+    model, encode = marked_model(get_format("glm45"), "added")
+    value = "a</arg_value></tool_call>"
+    ids = (
+        encode("<tool_call>tide<arg_key>port</arg_key><arg_value>")
+        + ordinary(value)
+        + encode("</arg_value></tool_call>")
+    )
+    assert json.loads(model.parse(ids, TOOLS).tool_calls[0].arguments) == {"port": value}
+
+
+def test_a_cut_inside_a_markers_character_is_a_cut():
+    format = get_format("deepseek_v31")
+    model, encode = marked_model(format, "ordinary")
+    ids = encode(write_turn(format, calls=[WICK]))
+    start = len(encode("<｜tool▁calls▁begin｜>"))
+    for end in range(start, len(ids)):
+        message = model.parse(ids[:end], TOOLS, finish_reason="length")
+        assert (message.content, {problem.kind for problem in message.problems} - {"truncated"}) == ("", set())
+
+
+def test_a_stop_string_matches_the_special_token_that_it_spells():
+    model, encode = marked_model(get_format("hermes", "think"), "special")
+    ids = encode("<think>a<|im_start|>b</think>Noon.<|im_start|>user")
+    message = model.parse(ids, stop=["<|im_start|>"], finish_reason="length")
+    assert (message.reasoning, message.content) == ("ab", "Noon.")
+    assert (message.stop_string, message.finish_reason) == ("<|im_start|>", "stop")
+
+
+def test_an_id_is_never_one_that_the_history_holds():
+    format = get_format("kimi_k2")
+    turn = write_turn(format, calls=[WICK])
+    message = unspool.parse(turn, format, TOOLS, turn.replace(":0", ":1") + "<|im_end|><|im_middle|>")
+    assert message.tool_calls[0].id == "functions.tide:2"
