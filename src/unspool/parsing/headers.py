@@ -8,7 +8,9 @@ from unspool.parsing.markers import Marker, MarkerStarts
 from unspool.parsing.scanner import MalformedCall, Reading, Scanner
 
 _MAX_PARTS: Final = 8
-_CONTENT_TYPE: Final = Marker("{_}")
+_WORD: Final = Marker("{name}")
+_CONTENT_TYPES: Final = ("json", "code")
+_SPEAKERS: Final = ("user", "assistant")  # a message to one of these is not for a tool
 
 
 @final
@@ -33,6 +35,8 @@ class HeaderReader:
         self._constraint = _named(channels.constraint, tokens)
         self._reasoning = channels.reasoning
         self._namespace = channels.namespace
+        self._answer = channels.content if channels.channel else ""
+        self._channels = (*channels.reasoning, channels.content, channels.calls)
 
     def read(self, scanner: Scanner) -> Reading[Header | None]:
         """Take the header at the cursor, which is past `start`. Give None if the text is no attempt at one."""
@@ -42,17 +46,28 @@ class HeaderReader:
         yield from scanner.match_any(self.start_halves)
         for _ in range(_MAX_PARTS):
             if (yield from scanner.match(self.body)):
-                return self._header(channel, recipient)
+                return self._header(scanner, mark.offset, channel, recipient)
             if not self.channel.empty and (yield from scanner.match(self.channel)):
+                if channel and channel != scanner.name:
+                    scanner.stray(mark.offset, "the header names two channels")
                 channel = scanner.name
+                if self._answer and channel not in self._channels:
+                    _note_word(scanner)
             elif (yield from scanner.match(self.recipient)):
                 recipient = recipient or scanner.name
+                if recipient != scanner.name:
+                    _note_word(scanner)
             elif not channel and not recipient:
                 break
-            elif self._constraint.empty or not (yield from scanner.match(self._constraint)):
-                if typed or not (yield from scanner.match(_CONTENT_TYPE)):
-                    break
+            elif not self._constraint.empty and (yield from scanner.match(self._constraint)):
+                if scanner.name.lower() not in _CONTENT_TYPES:
+                    _note_word(scanner)
+            elif not typed and (yield from scanner.match(_WORD)):
                 typed = True
+                if not recipient or scanner.name.lower() not in _CONTENT_TYPES:
+                    _note_word(scanner)
+            else:
+                break
         if channel or (recipient and scanner.hit_end):
             raise MalformedCall("a message's header does not end")
         scanner.restore(mark)
@@ -83,11 +98,19 @@ class HeaderReader:
             else:
                 scanner.skip()
 
-    def _header(self, channel: str, recipient: str) -> Header:
-        if not recipient or not self._namespace:
+    def _header(self, scanner: Scanner, start: int, channel: str, recipient: str) -> Header:
+        if not recipient or not self._namespace or recipient in _SPEAKERS:
             return Header(channel in self._reasoning or recipient in self._reasoning, "", "")
-        in_namespace = recipient.startswith(self._namespace)
-        return Header(False, recipient, recipient[len(self._namespace) :] if in_namespace else "")
+        if recipient.startswith(self._namespace):
+            return Header(False, recipient, recipient[len(self._namespace) :])
+        if channel and channel == self._answer:
+            scanner.stray(start, f"the answer is addressed to {recipient!r}")
+            return Header(False, "", "")
+        return Header(False, recipient, "")
+
+
+def _note_word(scanner: Scanner) -> None:
+    scanner.stray(scanner.offset() - len(scanner.name), "the header has a word of no meaning")
 
 
 def _named(pattern: str, tokens: tuple[str, ...]) -> Marker:
