@@ -54,6 +54,11 @@ def test_none_turns_off_a_half_of_a_channel_format():
     assert '{"city": "Oslo"}' in content
 
 
+@pytest.mark.parametrize("name", ["hf", "response_template"])
+def test_the_names_for_a_models_own_format(folder, name):
+    assert read(folder, THINK + CALL, "--tool-call-parser", name, "--reasoning-parser", name) == ("Hm.", None, WEATHER)
+
+
 def test_aliases():
     flags = ("--tool-call-parser", "qwen25", "--reasoning-parser", "qwen3")
     assert read(SMOLLM, THINK + CALL, *flags) == ("Hm.", None, WEATHER)

@@ -52,6 +52,13 @@ def test_formats_survive_json_and_pickling(format, tmp_path):
     assert copies == {format}
 
 
+@pytest.mark.parametrize("field", [{"may_start_open": True}, {"also_open": ["<m>"]}, {"also_close": ["</m>"]}])
+def test_a_later_field_makes_a_file_of_version_2(field):
+    format = Format(ReasoningSyntax("<muse>", "</muse>", **field))
+    assert json.loads(format.to_json())["version"] == 2
+    assert Format.from_json(format.to_json()) == format
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_file_saved_on_windows_opens(encoding, tmp_path):
     format = get_format("deepseek_v3")
@@ -91,6 +98,7 @@ def test_a_missing_file_is_named(tmp_path):
         (lambda: CallSyntax(HeaderJson(), head="<call>"), "CallSyntax.head: needs the hole"),
         (lambda: CallSyntax(JsonObject, head="<call>"), "CallSyntax.arguments: must be JsonObject or"),
         (lambda: Tagged("<{key} {type}>", "</>"), "Tagged.string_type"),
+        (lambda: ReasoningSyntax("<a>", "</a>", also_open=["{_}>"]), "also_open: must start with fixed text"),
         (lambda: ReasoningSyntax("<think>", "\ud800"), "ReasoningSyntax.close: is not valid Unicode"),
     ],
 )
@@ -100,7 +108,7 @@ def test_a_wrong_format_cannot_be_built(build, cause):
 
 
 def test_other_servers_names_work():
-    assert get_format("qwen25", "qwen3") == get_format("hermes", "think")
+    assert get_format("qwen25", "glm45") == get_format("hermes", "qwen3")
     assert get_format("deepseekv31", "deepseek-r1") == get_format("deepseek_v31", "deepseek_r1")
     assert get_format("openai", "openai_gptoss") == get_format("gpt-oss", "gpt-oss") == get_format("harmony")
 

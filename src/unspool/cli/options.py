@@ -8,9 +8,10 @@ import typer
 
 from unspool.errors import FormatError
 from unspool.formats import Format, get_format
+from unspool.formats.lookup import means_own_format
 from unspool.model import Model, load
 
-_CHOICES = "a name from `unspool formats`, a saved format file, or `none`. By default, the model's own."
+_CHOICES = "a name from `unspool formats`, a saved format file, or `none`. By default or with `hf`, the model's own."
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub id, a model folder, or a tokenizer or GGUF file.")
@@ -71,7 +72,7 @@ def load_model(source: Any, tool_call_parser: str | None, reasoning_parser: str 
 
 def _named(value: str | None, half: str) -> Format | None:
     """A built-in name wins over a file of that name, which `./name` still reaches."""
-    if value is None:
+    if value is None or means_own_format(value):
         return None
     if _is_off(value):
         return Format()

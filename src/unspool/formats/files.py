@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 VERSION = 2
 # These are left out where they are empty, so that a format which needs none is still a file of version 1.
-_SINCE_VERSION_2 = ("written", "turn_start", "content_close")
+_SINCE_VERSION_2 = ("written", "turn_start", "content_close", "may_start_open", "also_open", "also_close")
 
 _READERS: dict[str, type] = {kind.reader: kind for kind in get_args(Arguments)}
 _PARTS: dict[str, type] = {"reasoning": ReasoningSyntax, "channels": Channels, "written": Spelling}

@@ -62,8 +62,8 @@ class Format:
     def markers(self) -> tuple[str, ...]:
         """Every pattern that can stand inside a turn; that is, all but `end`."""
         found = [*self.content_open, *self.noise]
-        if self.reasoning:
-            found += [self.reasoning.open, self.reasoning.close]
+        if reasoning := self.reasoning:
+            found += [reasoning.open, reasoning.close, *reasoning.also_open, *reasoning.also_close]
         if channels := self.channels:
             found += [channels.start, channels.body, channels.recipient, channels.channel, channels.constraint]
             found += channels.ends

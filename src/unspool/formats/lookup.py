@@ -25,6 +25,10 @@ def get_format(calls: str | Format | None = None, reasoning: str | Format | None
     )
 
 
+def means_own_format(name: str) -> bool:
+    return _plain(name) in map(_plain, catalog.OWN_FORMAT)
+
+
 def _find(name: object, entries: dict[str, catalog.Entry], kind: str) -> Format:
     if name is None:
         return Format()
@@ -32,6 +36,11 @@ def _find(name: object, entries: dict[str, catalog.Entry], kind: str) -> Format:
         return name
     if not isinstance(name, str):
         raise FormatError(f"{kind} must be a format's name, a Format or None, not {type(name).__name__}")
+    if means_own_format(name):
+        raise FormatError(
+            f"{name!r} is no fixed format: it means the one that a checkpoint declares. "
+            "`load(source)` finds that, in the model's response template or chat template."
+        )
     known = {alias: entry for own, entry in entries.items() for alias in (own, *entry.aliases)}
     for alias, entry in known.items():
         if _plain(alias) == _plain(name):

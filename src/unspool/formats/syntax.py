@@ -30,15 +30,22 @@ class Spelling:
 
 @dataclass(frozen=True)
 class ReasoningSyntax:
-    """Reasoning stands between `open` and `close`. With `starts_open`, an output with no prompt starts in it."""
+    """Reasoning stands between `open` and `close`. `also_open` and `also_close` are further spellings, tried after.
+
+    With `starts_open`, an output with no prompt starts in reasoning. With `may_start_open` it does so only if a
+    closer comes before any opener.
+    """
 
     open: str
     close: str
     starts_open: bool = False
+    may_start_open: bool = False
+    also_open: tuple[str, ...] = ()
+    also_close: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_types(self)
-        check_patterns(self, "open", "close", marker=True)
+        check_patterns(self, "open", "close", "also_open", "also_close", marker=True)
 
 
 @dataclass(frozen=True)

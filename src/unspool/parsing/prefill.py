@@ -15,7 +15,7 @@ _FIRST_LOOK = 256
 # A turn's opening lines name the role and end in punctuation; a marker in mid-sentence is only mentioned.
 _ROLE_BEFORE = re.compile(r"(?:^|[\n>\]:：])[ \t]*\Z")
 _BLANK = re.compile(r"\s*")
-_UNMARKED_CALL = re.compile(r"\s*\w*\s*(?=[\[{])")
+_UNMARKED_CALL = re.compile(r"\s*+\w*+\s*+(?=[\[{])")
 
 
 class PromptReader:
@@ -26,13 +26,12 @@ class PromptReader:
         marked = [entry for entry in entries if len(patterns.lead(entry)) > 1]
         self._unmarked = len(marked) < len(entries)
         self._entry = _any_of([*marked, *format.content_open], partly=True)
-        openers = [
-            patterns.lead(marker) for marker in [*marked, *format.content_open, reasoning and reasoning.open] if marker
-        ]
+        opens = [reasoning.open, *reasoning.also_open] if reasoning else []
+        openers = [patterns.lead(marker) for marker in [*marked, *format.content_open, *opens]]
         self._begun = tuple({word[:length] for word in openers for length in range(2, len(word))})
         self._header = _any_of([format.channels.start] if format.channels else [])
-        self._opener = _any_of([reasoning.open] if reasoning else [])
-        self._closer = _any_of([reasoning.close, *format.content_open] if reasoning else [])
+        self._opener = _any_of(opens)
+        self._closer = _any_of([reasoning.close, *reasoning.also_close, *format.content_open] if reasoning else [])
         # These part turns, which keeps a user's `<think>` from opening the answer's.
         own = _any_of([marker for marker in (format.turn_start, *format.end) if marker])
         self._boundary = re.compile(f"{own.pattern}|{USUAL_TURN_MARKERS}" if own else USUAL_TURN_MARKERS)

@@ -61,8 +61,8 @@ class ParseRules:
         self.prompt_reader = PromptReader(format, calls)
         self.token_firsts = "".join({token[0] for token in tokens})
 
-        self.reasoning_open = _markers([reasoning.open] if reasoning else [], tokens)
-        self.reasoning_close = _markers([reasoning.close] if reasoning else [], tokens)
+        self.reasoning_open = _markers([reasoning.open, *reasoning.also_open] if reasoning else [], tokens)
+        self.reasoning_close = _markers([reasoning.close, *reasoning.also_close] if reasoning else [], tokens)
         self.content_open = _markers(list(format.content_open), tokens)
         # An end marker that is also part of another does not end the turn.
         goes_on = [end for end in format.end if any([end in marker for marker in format.markers])]

@@ -1,0 +1,71 @@
+"""Shapes that several built-in formats share, each under its own tags."""
+
+from dataclasses import replace
+from typing import Any
+
+from unspool.formats.arguments import HeaderJson, JsonObject, NoArguments, Pythonic, Tagged
+from unspool.formats.format import Format
+from unspool.formats.syntax import CallSyntax, ReasoningSyntax
+
+
+def calls(*syntaxes: CallSyntax, **rest: Any) -> Format:
+    return Format(calls=syntaxes, **rest)
+
+
+def reasoning(tag: str, **rest: Any) -> ReasoningSyntax:
+    return ReasoningSyntax(f"<{tag}>", f"</{tag}>", **rest)
+
+
+def json_block(tag: str) -> CallSyntax:
+    return CallSyntax(JsonObject(), head=f"<{tag}>\n", tail=f"\n</{tag}>")
+
+
+def json_list(open: str, close: str = "", keys: JsonObject | None = None) -> CallSyntax:
+    return CallSyntax(keys or JsonObject(), open=open + "[", separator=", ", close="]" + close)
+
+
+def python_list(open: str = "", close: str = "") -> CallSyntax:
+    return CallSyntax(Pythonic(), head="{name}", open=open + "[", separator=", ", close="]" + close)
+
+
+def in_section(tag: str, *syntaxes: CallSyntax, gap: str = "\n") -> tuple[CallSyntax, ...]:
+    return tuple(replace(each, open=f"<{tag}>{gap}", tail=each.tail + gap, close=f"</{tag}>") for each in syntaxes)
+
+
+def functions(section: str, padding: str = "\n") -> tuple[CallSyntax, ...]:
+    arguments = Tagged("<parameter={key}>", "</parameter>\n", padding=padding)
+    return in_section(section, CallSyntax(arguments, "<function={name}>\n", "</function>"))
+
+
+def invokes(section: str, prefix: str = "", typed: bool = False, padding: str = "") -> tuple[CallSyntax, ...]:
+    opener = f'<{prefix}parameter name="{{key}}"' + (' string="{type}">' if typed else ">")
+    arguments = Tagged(opener, f"</{prefix}parameter>\n", padding=padding, string_type="true" if typed else "")
+    (call,) = in_section(section, CallSyntax(arguments, f'<{prefix}invoke name="{{name}}">\n', f"</{prefix}invoke>"))
+    return call, replace(call, arguments=NoArguments(), head=f'<{prefix}invoke name="{{name}}"/>\n', tail="")
+
+
+def pairs(tag: str, key: str = "arg_key", value: str = "arg_value", gap: str = "\n", padding: str = "") -> CallSyntax:
+    """The tool's name, and then a key and a value for each argument."""
+    arguments = Tagged(f"<{key}>{{key}}</{key}>\n<{value}>", f"</{value}>{gap}", padding=padding)
+    return CallSyntax(arguments, head=f"<{tag}>{{name}}{gap}", tail=f"</{tag}>")
+
+
+def dsml(section: str, gap: str = "") -> Format:
+    prefix = "｜DSML｜" + gap
+    tagged = invokes(prefix + section, prefix, typed=True)
+    return calls(replace(tagged[0], arguments=HeaderJson()), *tagged)
+
+
+def deepseek(head: str, tail: str = "") -> CallSyntax:
+    head, tail = "<｜tool▁call▁begin｜>" + head, tail + "<｜tool▁call▁end｜>"
+    return CallSyntax(HeaderJson(), head, tail, open="<｜tool▁calls▁begin｜>", close="<｜tool▁calls▁end｜>")
+
+
+def hunyuan(*separators: str, gap: str) -> Format:
+    """A checkpoint may give every tag a suffix of its own, as in `<tool_call:6124c78e>`."""
+    syntaxes: list[CallSyntax] = []
+    for suffix in ("", ":{_}"):
+        call = pairs("tool_call" + suffix, "arg_key" + suffix, "arg_value" + suffix, gap)
+        heads = [f"<tool_call{suffix}>{{name}}{tag and f'<{tag}{suffix}>'}{gap}" for tag in separators]
+        syntaxes += in_section("tool_calls" + suffix, *(replace(call, head=head) for head in heads), gap=gap)
+    return calls(*syntaxes)
