@@ -27,10 +27,9 @@ so only if a closer follows. These names differ further:
   since indentation is part of a value.
 - `mimo` leaves `&amp;` in a value, as vLLM does. SGLang unescapes it.
 - `xing4_0` takes `arguments` in `f{"arguments": {...}}` as an argument, since a tool may have one of that name.
-- `xlam` takes a list in a code fence as text, since a fence does not tell a call from an example.
-- `olmo3` needs its tags, since bare Python may be the answer, and a line for each call.
-- `k2_horizon` ends reasoning at any effort's closer, since the effort is not known. It does not read calls with
-  `<ifm|arg_type>`: a format has one spelling of an argument for each head.
+- `xlam` takes a list in a code fence as calls only if it names offered tools.
+- `olmo3` needs its tags, since bare Python may be the answer.
+- `k2_horizon` ends reasoning at any effort's closer, since the effort is not known.
 - `hy_v3` and `hy_v4` do not see tags with a checkpoint's suffix, such as `<think:6124c78e>`, if they are special
   tokens. Name no format, and it is derived with the suffix.
 - `inkling` and `granite` take reasoning that follows content as content (rule 12). A

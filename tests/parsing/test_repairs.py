@@ -159,3 +159,41 @@ def test_an_id_is_never_one_that_the_history_holds():
     turn = write_turn(format, calls=[WICK])
     message = unspool.parse(turn, format, TOOLS, turn.replace(":0", ":1") + "<|im_end|><|im_middle|>")
     assert message.tool_calls[0].id == "functions.tide:2"
+
+
+@pytest.mark.parametrize(
+    ("text", "prompt", "meant"),
+    [
+        ("hm</think>ok", "", ("hm", "ok", [])),
+        ("ok", "", ("", "ok", [])),
+        ("<think>hm</think>ok", "", ("hm", "ok", [])),
+        (CALL.replace("Wick", "</think>"), "", ("", "", [("tide", {"port": "</think>"})])),
+        ("ok</think>", "<|im_start|>assistant\n", ("", "ok</think>", [])),
+    ],
+)
+def test_with_no_prompt_a_closer_may_show_that_reasoning_was_open(text, prompt, meant):
+    assert reply(check_rules(random.Random(0), text, get_format("hermes", "qwen3"), TOOLS, prompt)) == meant
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "calls"),
+    [
+        ("xlam", f"```json\n[{CALL[11:-12]}]\n```", [WICK]),
+        ("xlam", f"```\n[{CALL[11:-12]}]\n```", [WICK]),
+        ("olmo3", "<function_calls>tide(port='Wick'), tide(port='Wick')</function_calls>", [WICK, WICK]),
+        (
+            "k2_horizon",
+            "<ifm|tool_calls><ifm|tool_call>tide\n<ifm|arg_key>port</ifm|arg_key>\n<ifm|arg_type>string</ifm|arg_type>"
+            "<ifm|arg_value>Wick</ifm|arg_value></ifm|tool_call></ifm|tool_calls>",
+            [WICK],
+        ),
+    ],
+)
+def test_the_other_forms_of_a_name(name, text, calls):
+    assert reply(read(text, get_format(name))) == ("", "", calls)
+
+
+@pytest.mark.parametrize("text", ["```json\n[1, 2]\n```", '```json\n[{"name": "Ann"}]\n```\n```\nx\n```'])
+def test_a_fence_of_other_json_is_no_call(text):
+    message = read(text, get_format("xlam"))
+    assert (message.content, message.problems) == (text, [])

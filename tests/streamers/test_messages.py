@@ -87,8 +87,15 @@ def test_markers_that_are_tokens(tmp_path, kind):
 @pytest.mark.parametrize("name", CALLS)
 def test_calls_in_every_format(name):
     calls = [WEATHER, ("time", {"zone": "UTC"})]
-    message = run(Recorder([name]), encode(write_turn(get_format(name), calls=calls)))
+    message = run(Recorder(["think", name]), encode(write_turn(get_format(name), calls=calls)))
     assert summary(message)[1:] == ("", calls)
+
+
+@pytest.mark.parametrize("names", [["hermes"], ["mimo", "hermes"], ["granite", "hermes"]])
+def test_a_name_for_both_calls_and_reasoning_keeps_its_meaning(names):
+    message = run(Recorder(names), encode(f"Here is my thought process: {CALL} Here is my response:"))
+    assert summary(message)[::2] == ("", [WEATHER])
+    assert summary(run(Recorder(["mimo"]), encode("<think>So</think>No."))) == ("So", "No.", [])
 
 
 def test_two_names_make_one_parser_that_knows_a_rehearsal():

@@ -22,7 +22,9 @@ def known_reasoning(format: Format, is_spelled: bool = False) -> tuple[Format, s
     if not syntaxes:
         return format, ""
     name = max(syntaxes, key=lambda name: syntaxes[name].starts_open == own.starts_open)
-    reasoning = own if is_spelled else replace(syntaxes[name], starts_open=own.starts_open)
+    reasoning = replace(syntaxes[name], starts_open=own.starts_open, may_start_open=own.may_start_open)
+    if is_spelled:
+        reasoning = replace(reasoning, open=own.open, close=own.close)
     return replace(_merged(alike[name], format), reasoning=reasoning), name
 
 

@@ -115,6 +115,12 @@ _STEP3 = CallSyntax(
     close="<｜tool_calls_end｜>",
 )
 _K2_HORIZON = pairs("ifm|tool_call", "ifm|arg_key", "ifm|arg_value")
+_K2_TYPED = replace(
+    _K2_HORIZON,
+    arguments=Tagged(
+        "<ifm|arg_key>{key}</ifm|arg_key>\n<ifm|arg_type>{_}</ifm|arg_type>\n<ifm|arg_value>", "</ifm|arg_value>\n"
+    ),
+)
 _PLAMO3 = Format(
     ReasoningSyntax("<|plamo:begin_think:plamo|>", "<|plamo:end_think:plamo|>", may_start_open=True),
     end=("<|plamo:tag|>",),
@@ -248,7 +254,15 @@ CALLS: dict[str, Entry] = {
     ),
     "functools": Entry(calls(json_list("functools")), "Phi-4 mini, FireFunction v2", ("phi4_mini_json",)),
     "granite": Entry(calls(json_list("<|tool_call|>"), json_list("<tool_call>")), "Granite 3"),
-    "xlam": Entry(calls(json_list("[TOOL_CALLS]"), _BARE_LIST, json_list("<tool_call>", "</tool_call>")), "xLAM"),
+    "xlam": Entry(
+        calls(
+            json_list("[TOOL_CALLS]"),
+            _BARE_LIST,
+            json_list("<tool_call>", "</tool_call>"),
+            *[json_list(f"```{language}\n", "\n```") for language in ("json", "")],
+        ),
+        "xLAM",
+    ),
     "granite_20b_fc": Entry(calls(CallSyntax(JsonObject(), head="<function_call> ")), "Granite 20B function calling"),
     "hunyuan_a13b": Entry(calls(json_list("<tool_calls>", "</tool_calls>")), "Hunyuan A13B, Apriel 1.5 and 1.6"),
     "apertus": Entry(
@@ -318,7 +332,9 @@ CALLS: dict[str, Entry] = {
         ),
         "Xing 4.0",
     ),
-    "k2_horizon": Entry(calls(*in_section("ifm|tool_calls", _K2_HORIZON, json_block("ifm|tool_call"))), "K2 Horizon"),
+    "k2_horizon": Entry(
+        calls(*in_section("ifm|tool_calls", _K2_HORIZON, _K2_TYPED, json_block("ifm|tool_call"))), "K2 Horizon"
+    ),
     "plamo3": Entry(calls(_PLAMO3_CALL, end=_PLAMO3.end), "PLaMo 3"),
     "inkling": Entry(_INKLING, "Inkling", ("inkling2",)),
     "beam": Entry(_BEAM, "Beam"),

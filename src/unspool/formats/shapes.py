@@ -53,7 +53,10 @@ def pairs(tag: str, key: str = "arg_key", value: str = "arg_value", gap: str = "
 def dsml(section: str, gap: str = "") -> Format:
     prefix = "｜DSML｜" + gap
     tagged = invokes(prefix + section, prefix, typed=True)
-    return calls(replace(tagged[0], arguments=HeaderJson()), *tagged)
+    # A model may write the section as an earlier one did. Its calls are then read as those that lack their opener.
+    others = [name for name in ("function_calls", "tool_calls") if name != section]
+    noise = tuple(f"<{slash}{prefix}{name}>" for name in others for slash in ("", "/"))
+    return calls(replace(tagged[0], arguments=HeaderJson()), *tagged, noise=noise)
 
 
 def deepseek(head: str, tail: str = "") -> CallSyntax:

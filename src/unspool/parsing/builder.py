@@ -6,7 +6,6 @@ from mypy_extensions import i64
 
 from unspool.formats.call_ids import CallIds
 from unspool.message import FinishReason, Message, Problem, ProblemKind, Span, SpanField, ToolCall
-from unspool.parsing.arguments.wrapper import may_be_wrapped, unwrap, wrapper_key
 from unspool.parsing.options import Options
 from unspool.parsing.scanner import MAX_CALL_LENGTH, MAX_NAME_LENGTH, MalformedCall, ProblemSpan
 from unspool.parsing.schema import Schema
@@ -14,6 +13,7 @@ from unspool.parsing.sink import Sink
 from unspool.parsing.stops import StopStrings
 from unspool.parsing.text import Segment, TextField
 from unspool.parsing.tools import Tools
+from unspool.parsing.wrapper import may_be_wrapped, unwrap, wrapper_key
 
 
 @final
@@ -35,7 +35,6 @@ class PartialCall:
         self.id = ""
         self.sent: i64 = 0
         self.wrapped: bool | None = None  # arguments that may have to be unwrapped are not streamed
-        self._schema: Schema | None = None
 
     def set_name(self, name: str) -> None:
         if not name or len(name) > MAX_NAME_LENGTH:
@@ -56,9 +55,7 @@ class PartialCall:
         return self.lacks(key) if self.schema().known() else key not in self.keys and key.isidentifier()
 
     def schema(self) -> Schema:
-        if self._schema is None:
-            self._schema = self.tools.schema(self.name)
-        return self._schema
+        return self.tools.schema(self.name)
 
 
 @final

@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from unspool.parsing.arguments.values import JSON_CALL, read_value
+from unspool.parsing.arguments.values import COMMA, JSON_CALL, read_value
 from unspool.parsing.builder import MessageBuilder, PartialCall
 from unspool.parsing.characters import END, is_letter
 from unspool.parsing.heads import find_sibling, match_head
@@ -110,6 +110,9 @@ class SectionReader:
             separated = not self._count or (yield from scanner.match(section.separator))
             while scanner.skip_space():
                 yield
+            if self._count and scanner.peek() == COMMA and not close.empty:
+                scanner.skip()
+                scanner.repaired(before.offset, "a comma is surplus")
             start = scanner.offset() if self._count else self._start
             rule = yield from match_head(scanner, section, self._tools)
             if rule is not None:

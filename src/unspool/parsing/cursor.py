@@ -38,6 +38,7 @@ class Cursor:
         self.token_starts: dict[int, bool] = {}
         self.closed = False  # nothing more will come into view
         self.hit_end = False  # a reader wanted more than will ever come
+        self.took_plain_text = False  # the last `take_until` surely passed no line break
         self.finished = False
         self.truncated = False
         self._limit: i64 = _UNLIMITED
@@ -105,11 +106,14 @@ class Cursor:
     def take_until(self, starts: MarkerStarts) -> str:
         """Take the text in view up to where one of these words starts, or may."""
         text, first_bytes, end = self.text, starts.first_bytes, self.end
+        self.took_plain_text = True
         index = self.position
         while index < end:
             char: i64 = ord(text[index])
-            if first_bytes[char & 0xFF] and self._stops_at(index, char, starts):
-                break
+            if first_bytes[char & 0xFF]:
+                if self._stops_at(index, char, starts):
+                    break
+                self.took_plain_text = False
             index += 1
         return self.take(index - self.position)
 

@@ -58,8 +58,11 @@ def match_head(scanner: Scanner, section: SectionRule, tools: Tools) -> Reading[
     mark = scanner.mark()
     for rule in section.calls:
         if (yield from scanner.match(rule.head)):
-            if not rule.must_follow or (yield from _arguments_follow(scanner, rule)):
-                return rule
+            name, id = scanner.name, scanner.id
+            if rule.rival is None or not (yield from scanner.at_marker(rule.rival)):
+                scanner.name, scanner.id = name, id
+                if not rule.must_follow or (yield from _arguments_follow(scanner, rule)):
+                    return rule
             scanner.restore(mark)
     for rule in section.calls:
         if rule.named and (yield from match_near(scanner, rule.head)):

@@ -22,16 +22,22 @@ class Leftovers:
 
     def __init__(self, markers: list[Marker]) -> None:
         self.words: Final = {word.text: word for marker in markers for word in marker.words() if word.is_tag}
-        self._signs: Final = {"{", "(", *[text[0] for text in self.words]}
-        self._pattern = "|".join([_QUOTED, _ARGUMENTS, *[re.escape(text) for text in self.words]])
+        # Such as `to=`, which is only a word unless a tool's name follows.
+        self._leads: Final = [each.lead.text for each in markers if each.lead and each.lead.text.endswith("=")]
+        self._signs: Final = {"{", "(", *[text[0] for text in self.words], *self._leads}
+        names = [re.escape(lead) + r"(?P<name>[\w.-]+)" for lead in self._leads[:1]]
+        self._pattern = "|".join([_QUOTED, f"(?P<arguments>{_ARGUMENTS})", *map(re.escape, self.words), *names])
 
     def find(self, output: str, start: int, end: int, tools: Tools) -> list[re.Match[str]]:
-        found: list[re.Match[str]] = []
-        if any([output.find(sign, start, end) >= 0 for sign in self._signs]):
-            for each in re.compile(self._pattern).finditer(output, start, end):
-                if each[0] in self.words or (each[0][0] in "{(" and _follows_name(output, each, tools)):
-                    found.append(each)
-        return found
+        if not any([output.find(sign, start, end) >= 0 for sign in self._signs]):
+            return []
+        return [
+            each
+            for each in re.compile(self._pattern).finditer(output, start, end)
+            if each[0] in self.words
+            or (each.lastgroup == "name" and tools.offers(each["name"]))
+            or (each.lastgroup == "arguments" and _follows_name(output, each, tools))
+        ]
 
 
 def _follows_name(output: str, arguments: re.Match[str], tools: Tools) -> bool:

@@ -51,7 +51,7 @@ class Machine:
         self._rules: Final = rules
         self._tools: Final = options.tools
         self._turn: Final = TurnReader(rules, self.scanner, self.builder, options.tools)
-        self._reading: Final = self._turn.read()
+        self._reading: Final = self._turn.read(prompt is None and rules.may_start_open)
         self._allow_markers(markers, -len(markers))
         if replay:
             resume(self._reading)
@@ -120,7 +120,8 @@ class Machine:
 
     def _find(self, markers: list[Marker], output: str, start: int, end: int) -> list[re.Match[str]]:
         spelled = [(marker.lead, found) for marker in markers for found in marker.find_all(output, start, end)]
-        return [found for lead, found in spelled if self.scanner.stood_at(lead, found.start(), found[0])]
+        stood = [found for lead, found in spelled if self.scanner.stood_at(lead, found.start(), found[0])]
+        return list({found.start(): found for found in reversed(stood)}.values())  # two spellings may share a start
 
     def _allow_markers(self, text: str, start: int) -> None:
         for first in self._rules.token_firsts:

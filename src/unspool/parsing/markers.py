@@ -83,7 +83,7 @@ class MarkerStarts:
     def __init__(self, words: list[Word | None], any_text: bool = False) -> None:
         self.words: Final = list({word.text: word for word in words if word is not None}.values())
         self.any_text = any_text
-        firsts = {word.first & 0xFF for word in self.words}
+        firsts = {ord("\n"), *[word.first & 0xFF for word in self.words]}
         # Indexed by a character's low byte, so that nearly every character is passed with one look-up.
         self.first_bytes: Final = bytes([any_text or low in firsts for low in range(256)])
 

@@ -52,8 +52,8 @@ class TextRouter:
         """Whether this is content, of which there has been none since the last marker."""
         return not self.in_reasoning and (self.content.after_marker or not self.content.started)
 
-    def write(self, text: str, start: i64) -> None:
-        fence_closed = self._watches_fences and self._fences.observe(text)
+    def write(self, text: str, start: i64, within_line: bool = False) -> None:
+        fence_closed = self._watches_fences and not (within_line and self._fences.idle()) and self._fences.observe(text)
         if not self.holding:
             self._field.write(text, start)
         elif fence_closed and self._held_in_fence:
@@ -74,6 +74,8 @@ class TextRouter:
 
     def open_span(self) -> str:
         """The backticks of a code span that is open on this line. Looking back costs nothing until a call comes."""
+        if self.holding or self.fresh():
+            return ""
         end = self._scanner.offset()
         _, newline, line = self._scanner.slice(min(self._spans_seen_to, end), end).rpartition("\n")
         self._span, self._spans_seen_to = "" if newline else self._span, end
@@ -142,9 +144,13 @@ class Fences:
     def inside(self) -> bool:
         return self._fence != 0
 
+    def idle(self) -> bool:
+        """Whether nothing on the rest of this line can open or close a block."""
+        return not (self._run or self._line_is_blank or self._on_opening_line)
+
     def observe(self, text: str) -> bool:
         """Whether a block closes in this text."""
-        if not (self._run or self._line_is_blank or self._on_opening_line or "\n" in text):
+        if self.idle() and "\n" not in text:
             return False
         closes = False
         length: i64 = len(text)

@@ -1,6 +1,7 @@
 """A format prepared for the machine. This is done once, and all streams share the result."""
 
 from functools import lru_cache
+from itertools import pairwise
 from typing import final
 
 from unspool.formats import CallSyntax, Format, patterns
@@ -34,6 +35,7 @@ class CallRule:
         self.lead = self.reader.openers[0] if self.head.empty else self.head.lead
         self.marked = is_marker(syntax.head)
         self.named = "{name}" in syntax.head
+        self.rival: Marker | None = None  # an argument's opener in a later syntax with the same head
 
 
 @final
@@ -46,6 +48,13 @@ class SectionRule:
         self.separator = Marker(first.separator, tokens)
         self.close = Marker(first.close, tokens)
         self.calls = [CallRule(syntax, tokens) for syntax in syntaxes]
+        for index, (syntax, later) in enumerate(pairwise(syntaxes)):
+            if (
+                syntax.head == later.head
+                and isinstance(syntax.arguments, Tagged)
+                and isinstance(later.arguments, Tagged)
+            ):
+                self.calls[index].rival = Marker(later.arguments.open, tokens)
         self.marked = is_marker(first.open + first.head)
         self.single = self.open.empty and self.separator.empty and self.close.empty
         self.heads = [rule.head.lead for rule in self.calls if rule.marked]
@@ -102,11 +111,19 @@ class ParseRules:
             unended = _leads([header.start, header.channel, *header.ends])
 
         self.reasoning_enders = self.reasoning_closers + self.content_open
+        self.may_start_open = reasoning is not None and reasoning.may_start_open and not reasoning.starts_open
+        # If one of these comes before any closer, the output did not start in reasoning.
+        self.settle_start = self.reasoning_open + self.content_open + self.ends
+        for section in self.sections:
+            if section.marked:
+                self.settle_start += [rule.head for rule in section.calls] if section.open.empty else [section.open]
 
         closers = self.reasoning_close + [section.close for section in self.sections]
         closers += [rule.tail for section in self.sections for rule in section.calls]
         closing_tags = [marker.last for marker in closers if marker.last is not None and marker.last.is_tag]
         parts = [part for each in self.sections for rule in each.calls for part in (each.close, rule.head, rule.tail)]
+        tagged = [each.arguments for each in format.calls if calls and isinstance(each.arguments, Tagged)]
+        parts += _markers([each.close for each in tagged], tokens)
         if channels is not None and calls:
             parts += _markers([channels.body, channels.channel], tokens)
         self.leftovers = Leftovers(parts) if parts else None
@@ -138,9 +155,9 @@ def rules_for_text(format: Format, calls: bool) -> ParseRules:
 
 
 def is_marker(pattern: str) -> bool:
-    """Whether text that starts like this announces a call, as a bracket or a bare name does not."""
+    """Whether text that starts like this announces a call, as a bracket, a fence or a bare name does not."""
     lead = patterns.lead(pattern)
-    return bool(lead.strip("[(")) and not lead.lstrip("[").startswith("{")
+    return bool(lead.removesuffix("json").strip("[(`")) and not lead.lstrip("[").startswith("{")
 
 
 def _sections(calls: tuple[CallSyntax, ...], tokens: tuple[str, ...]) -> list[SectionRule]:

@@ -69,6 +69,8 @@ class Schema:
         return any([not table.keys() <= keys for table in self._properties()])
 
     def member(self, key: str) -> "Schema":
+        if key in self._children:
+            return self._children[key]
         found = [table[key] for table in self._properties() if key in table]
         place = key if found else -1
         if place not in self._children:

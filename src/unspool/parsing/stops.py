@@ -12,7 +12,7 @@ class _Stop:
 
     def __init__(self, text: str) -> None:
         self.text: Final = text
-        self.first: Final = text[0]
+        self.first: Final[i64] = ord(text[0])
         self.fallback: Final = _fallbacks(text)
         self.seen: i64 = 0
 
@@ -70,7 +70,9 @@ class StopStrings:
         return held
 
     def _may_start_in(self, text: str) -> bool:
+        length: i64 = len(text)
         for stop in self._stops:
-            if stop.first in text:
-                return True
+            for index in range(length):
+                if ord(text[index]) == stop.first:
+                    return True
         return False

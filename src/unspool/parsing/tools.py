@@ -8,6 +8,8 @@ from typing import Any, Final, final
 from unspool.errors import InputError
 from unspool.parsing.schema import Schema
 
+_UNKNOWN: Final = Schema([], None, {})
+
 
 @final
 class Tools:
@@ -17,6 +19,7 @@ class Tools:
         self.known = tools is not None
         self._definitions: Any = tools if isinstance(tools, (list, tuple)) else ()
         self._parameters: dict[str, Any] | None = None
+        self._schemas: dict[str, Schema] | None = None
         self.callable = not self.known  # whether there is any to call
         if tools is not None and not isinstance(tools, (list, tuple)):
             raise InputError(f"tools must be a list of OpenAI tool definitions or None, not {type(tools).__name__}")
@@ -31,6 +34,9 @@ class Tools:
     def offers(self, name: str) -> bool:
         return name in self._by_name()
 
+    def may_have_argument(self, key: str) -> bool:
+        return any([self.schema(name).declares(key) for name in self._by_name()]) if self.known else key.isidentifier()
+
     def named_in(self, text: str) -> bool:
         return any([name in text for name in self._by_name()])
 
@@ -42,7 +48,13 @@ class Tools:
 
     def schema(self, name: str) -> Schema:
         parameters = self._by_name().get(name)
-        return Schema([parameters], parameters, {})
+        if parameters is None:
+            return _UNKNOWN
+        if self._schemas is None:
+            self._schemas = {}
+        if name not in self._schemas:
+            self._schemas[name] = Schema([parameters], parameters, {})
+        return self._schemas[name]
 
     def fault(self, name: str, arguments: str) -> str:
         """What is wrong with a complete call's arguments, or ""."""

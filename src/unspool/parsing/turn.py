@@ -73,8 +73,10 @@ class TurnReader:
             return self._router.held_from
         return self._passed_to if self._section is None else self._section.claimed
 
-    def read(self) -> Reading[None]:
+    def read(self, may_start_open: bool) -> Reading[None]:
         scanner, router = self._scanner, self._router
+        if may_start_open and (yield from self._closer_comes_first()):
+            router.enter(router.reasoning)
         while True:
             self._pass_text()
             if scanner.waiting() or scanner.undecided(router.starts()):
@@ -92,11 +94,26 @@ class TurnReader:
             scanner.skip_to_end()
             yield
 
+    def _closer_comes_first(self) -> Reading[bool]:
+        """With no prompt to tell, only its closer shows that the output began in reasoning. Takes nothing."""
+        scanner, rules = self._scanner, self._rules
+        first = scanner.mark()
+        while True:
+            scanner.take_until(rules.before_reasoning)
+            if scanner.waiting() or scanner.undecided(rules.before_reasoning):
+                yield
+                continue
+            closes = yield from scanner.match_any(rules.reasoning_close)
+            if closes or scanner.peek() == END or (yield from scanner.match_any(rules.settle_start)):
+                scanner.restore(first)
+                return closes
+            scanner.skip()
+
     def _pass_text(self) -> None:
         start = self._scanner.offset()
         text = self._scanner.take_until(self._router.starts())
         if text:
-            self._router.write(text, start)
+            self._router.write(text, start, self._scanner.took_plain_text)
         self._passed_to = start + len(text)
 
     def _reads_again(self) -> bool:
@@ -128,7 +145,7 @@ class TurnReader:
         section = yield from find_section(scanner, self._rules.sections, self._tools, router)
         if section is not None:
             router.interrupt(start)
-            if not router.enclosed() and (yield from self._read_code_span(section, start)):
+            if not router.enclosed() and router.open_span() and (yield from self._read_code_span(section, start)):
                 return True
             if router.enclosed():
                 return (yield from self._rehearse(section, start))
@@ -281,12 +298,9 @@ class TurnReader:
         return True
 
     def _read_code_span(self, section: SectionRule | None, start: int) -> Reading[bool]:
-        """Take as text the rest of a code span, if one is open and closes on this line."""
+        """Take as text the rest of the open code span, if it closes on this line."""
         scanner, router = self._scanner, self._router
-        opener = "" if router.fresh() or router.holding else router.open_span()
-        if not opener:
-            return False
-        mark = scanner.mark()
+        opener, mark = router.open_span(), scanner.mark()
         if section is not None and start >= self._tried_to:
             # The backticks in a call's own arguments close nothing.
             reader = SectionReader(scanner, self._tools, section, start, None)
@@ -321,7 +335,7 @@ class TurnReader:
                 if lead is None or not (lead.is_tag or (truncated and not lead.text[0].isalnum())):
                     continue
                 if (yield from scanner.at_word(lead)):
-                    if (yield from self._read_code_span(None, start)):
+                    if self._router.open_span() and (yield from self._read_code_span(None, start)):
                         return True
                     scanner.skip(len(lead.text))
                     closer = section.close.last or section.calls[0].tail.last

@@ -38,9 +38,10 @@ class Generation:
             machine = Machine(rules, sink, options, turn, masked, counted and call_heads(roles, prompt, counted))
         self._machine: Final = machine
         self._decoder: Final = roles.vocabulary.decoder(prompt, keep=roles.kept)
-        self._stops: Final = options.stops
+        self._has_stops: Final = bool(options.stops)
+        self._stop_tokens: Final = roles.special_tokens(options.stops) if options.stops else None
         # Text that may end the turn goes in token by token, so that it ends at the same one however they are batched.
-        self._text_may_end = bool(options.stops) or not roles.ends_are_tokens
+        self._text_may_end = self._has_stops or not roles.ends_are_tokens
         self._end_token: str | None = None  # its spelling, if it is one of the format's markers
         # Nearly every piece of text that the machine gets is one token's. For the others: their `lengths`, by index.
         self._uneven: Final[dict[int, list[int]]] = {}
@@ -69,7 +70,7 @@ class Generation:
                 self._end_token = self._roles.spellings.get(token, "")
                 self._end(truncated=False)
                 continue
-            if role != ORDINARY and self._stops and self._stops_at(token):
+            if role != ORDINARY and self._stop_tokens is not None and self._stops_at(token):
                 continue
             machine.push(self._decode(token, role, machine.scanner.length))
             if machine.stopped():
@@ -78,14 +79,13 @@ class Generation:
 
     def _stops_at(self, token: int) -> bool:
         """Rule 20. A special token is never in the content, so it is matched here, by its spelling."""
-        vocabulary = self._roles.vocabulary
-        named = [stop for stop in self._stops if vocabulary.added_tokens.get(stop) == token]
-        if not named or token not in vocabulary.special_ids or self._machine.phase() == "reasoning":
+        stop = (self._stop_tokens or {}).get(token)
+        if stop is None or self._machine.phase() == "reasoning":
             return False
         self.tokens += 1
         self._end_token = ""
         self._end(truncated=False)
-        self._machine.builder.stop_at(named[0])
+        self._machine.builder.stop_at(stop)
         return True
 
     def _read_together(self, ids: list[int]) -> None:
@@ -145,7 +145,7 @@ class Generation:
     def text(self, start: int) -> str:
         """The output as written from an offset on, as far as it is sure to come before any stop string."""
         scanner = self._machine.scanner
-        end = self._machine.settled() if self._stops else scanner.length
+        end = self._machine.settled() if self._has_stops else scanner.length
         return (scanner.slice(start, end) if end > start else "") + (
             self._end_token or "" if end == scanner.length else ""
         )

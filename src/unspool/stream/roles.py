@@ -64,6 +64,11 @@ class TokenRoles:
             self._skipped = _any_of([each for each in added if each.strip() and self.role(added[each]) == SKIPPED])
         return self._skipped
 
+    def special_tokens(self, texts: list[str]) -> dict[int, str] | None:
+        """Those of the texts that spell a special token, by its id."""
+        added, special = self.vocabulary.added_tokens, self.vocabulary.special_ids
+        return {added[text]: text for text in texts if text in added and added[text] in special} or None
+
     def rules(self, calls: bool) -> ParseRules:
         return self._with_calls if calls else self._without_calls
 

@@ -149,6 +149,13 @@ _CLASSES = {
 }
 
 
+# A name for both calls and reasoning means calls, but pairs as reasoning. Programs rely on these exceptions.
+_MEAN_REASONING = {
+    *("mimo", "dots", "zaya", "olmo3", "step3", "interns1", "xing4_0", "gigachat35", "gigachat4", "iquest_q1")
+}
+_MEAN_CALLS = {"granite", "hunyuan_a13b"}
+
+
 def resolve_parsers(parsers: Iterable[IncrementalParser | str]) -> list[IncrementalParser]:
     """A reasoning format's name and then a call format's make one parser, which can tell a rehearsal from a call."""
     left = [parsers] if isinstance(parsers, str | IncrementalParser) else list(parsers)
@@ -163,10 +170,10 @@ def resolve_parsers(parsers: Iterable[IncrementalParser | str]) -> list[Incremen
             )
         elif parser in _CLASSES:
             resolved.append(_CLASSES[parser]())
-        elif left and isinstance(left[0], str) and (both := _find(calls=left[0], reasoning=parser)):
+        elif left and _may_pair(parser, left[0]) and (both := _find(calls=str(left[0]), reasoning=parser)):
             left.pop(0)
             resolved.append(FormatParser(both))
-        elif format := _find(calls=parser) or _find(reasoning=parser):
+        elif format := (parser not in _MEAN_REASONING and _find(calls=parser)) or _find(reasoning=parser):
             resolved.append(FormatParser(format))
         else:
             raise FormatError(
@@ -174,6 +181,10 @@ def resolve_parsers(parsers: Iterable[IncrementalParser | str]) -> list[Incremen
                 "(`unspool formats` lists them), or a class, such as 'Phi4ReasoningIncrementalParser'."
             )
     return resolved
+
+
+def _may_pair(reasoning: str, calls: object) -> bool:
+    return isinstance(calls, str) and (reasoning not in _MEAN_CALLS or calls == reasoning)
 
 
 def _find(calls: str | None = None, reasoning: str | None = None) -> Format | None:

@@ -6,6 +6,7 @@ from unspool.formats.arguments import Brace
 from unspool.parsing.arguments.reader import Reader
 from unspool.parsing.arguments.untyped import typed_by
 from unspool.parsing.arguments.values import (
+    APOSTROPHE,
     CLOSE_BRACE,
     CLOSE_PAREN,
     COMMA,
@@ -20,7 +21,7 @@ from unspool.parsing.arguments.values import (
     read_value,
 )
 from unspool.parsing.builder import PartialCall
-from unspool.parsing.characters import quote
+from unspool.parsing.characters import QUOTE, quote
 from unspool.parsing.markers import Marker, Word
 from unspool.parsing.scanner import MalformedCall, Reading, Scanner
 
@@ -43,7 +44,10 @@ class PythonicReader(Reader):
             if not (yield from scanner.match(_KEYWORD)):
                 raise MalformedCall("a keyword argument was expected")
             out.append(f"{', ' if out else '{'}{quote(scanner.key)}: ")
-            yield from read_value(scanner, out, PYTHON_CALL, 1, call.schema().member(scanner.key))
+            while scanner.skip_space():
+                yield
+            quoted = scanner.peek() == QUOTE or scanner.peek() == APOSTROPHE
+            yield from read_value(scanner, out, PYTHON_CALL, 1, None if quoted else call.schema().member(scanner.key))
             while scanner.skip_space():
                 yield
             if scanner.peek() == COMMA:

@@ -16,7 +16,7 @@ from unspool.parsing.builder import PartialCall
 from unspool.parsing.characters import END, quote
 from unspool.parsing.markers import Marker, MarkerStarts, Word
 from unspool.parsing.near_misses import match_near, refuse_broken_closer
-from unspool.parsing.scanner import Reading, Scanner
+from unspool.parsing.scanner import ProblemSpan, Reading, Scanner
 from unspool.parsing.schema import ANY, STRING
 
 _CDATA_OPEN: Final = Word("<![CDATA[")
@@ -175,10 +175,12 @@ class TaggedReader(Reader):
         if own_line or (yield from scanner.at_word(self._open.lead)):
             mark = scanner.mark()
             opens = (yield from scanner.match(self._open)) and not self._holds_marker(scanner.key)
+            end = scanner.offset()
             scanner.restore(mark)
             if opens and (own_line or call.lacks(scanner.key)):
                 return True
-            call.in_doubt = call.in_doubt or (opens and not call.schema().known())
+            if opens and call.tools.may_have_argument(scanner.key):
+                scanner.repairs.append(ProblemSpan("stray", mark.offset, end, "a value holds an argument's opener"))
         own_line = yield from scanner.at_word(self._ender)
         at_ender = own_line or (yield from scanner.at_word(self._markers.ender.lead))
         return at_ender and (yield from self._markers.call_ends(scanner, own_line, self._open))

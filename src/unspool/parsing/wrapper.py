@@ -4,10 +4,11 @@ import json
 import re
 from typing import Final
 
-from unspool.parsing.arguments.values import JSON, as_json
 from unspool.parsing.schema import Schema
 
 _KEYS: Final = ["arguments", "parameters"]
+# With `int` for a constant, `NaN` is refused.
+_decode: Final = json.JSONDecoder(parse_int=str, parse_constant=int).decode
 _START: Final = re.compile(r'\{\s*"(arguments|parameters)"\s*:')
 
 
@@ -22,7 +23,8 @@ def may_be_wrapped(pieces: list[str], schema: Schema) -> bool | None:
 
 
 def wrapper_key(arguments: str) -> str:
-    found = _START.match(arguments)
+    start = arguments.find('"') + 1
+    found = _START.match(arguments) if arguments[start : start + 3] in ("arg", "par") else None
     return "" if found is None else found[1]
 
 
@@ -30,8 +32,11 @@ def unwrap(arguments: str, key: str, schema: Schema) -> str:
     """The object inside, if the tool has no argument of the wrapper's name and has all those inside; or else ""."""
     if not schema.has_properties() or schema.declares(key):
         return ""
-    inner = as_json(arguments.partition(":")[2][:-1], JSON)
-    if inner.startswith('"'):
-        inner = as_json(json.loads(inner), JSON)
-    known = inner.startswith("{") and all([schema.declares(each) for each in json.loads(inner, parse_int=str)])
-    return inner if known else ""
+    inner = arguments.partition(":")[2][:-1].strip()
+    try:
+        if inner.startswith('"'):
+            inner = _decode(inner).strip()
+        value = _decode(inner)
+    except (ValueError, RecursionError):
+        return ""
+    return inner if isinstance(value, dict) and all([schema.declares(each) for each in value]) else ""
