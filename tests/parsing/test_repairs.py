@@ -76,6 +76,7 @@ def test_a_lone_wrapper_is_taken_off_unless_the_tool_has_it(format, key):
         '<invoke name="tide"><parameter name="port">Wick</parameter></invoke>',
         "tide<arg_key>port</arg_key><arg_value>Wick</arg_value>",
         'tide(port="Wick")',
+        '<function=tide>\n{"port": "Wick"}\n</function>',
     ],
 )
 def test_any_body_is_read_between_a_formats_markers_if_it_names_a_tool(name, body):

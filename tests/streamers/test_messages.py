@@ -94,7 +94,7 @@ def test_calls_in_every_format(name):
 @pytest.mark.parametrize("names", [["hermes"], ["mimo", "hermes"], ["granite", "hermes"]])
 def test_a_name_for_both_calls_and_reasoning_keeps_its_meaning(names):
     message = run(Recorder(names), encode(f"Here is my thought process: {CALL} Here is my response:"))
-    assert summary(message)[::2] == ("", [WEATHER])
+    assert not summary(message)[0] and summary(message)[2] == [WEATHER]
     assert summary(run(Recorder(["mimo"]), encode("<think>So</think>No."))) == ("So", "No.", [])
 
 

@@ -214,6 +214,7 @@ class SectionReader:
         if not rule.reader.quotes_strings:
             yield from self._skip_doubled_head(rule, name)
         if not rule.reader.quotes_strings and (yield from scanner.at_marker(_OBJECT)):
+            scanner.skip_space()
             yield from read_value(scanner, call.arguments, JSON_CALL)
             scanner.repaired(start, "the arguments are written as JSON")
         else:

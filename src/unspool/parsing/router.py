@@ -146,7 +146,7 @@ class Fences:
 
     def idle(self) -> bool:
         """Whether nothing on the rest of this line can open or close a block."""
-        return not (self._run or self._line_is_blank or self._on_opening_line)
+        return self._run == 0 and not self._line_is_blank and not self._on_opening_line
 
     def observe(self, text: str) -> bool:
         """Whether a block closes in this text."""

@@ -12,7 +12,7 @@ class _Stop:
 
     def __init__(self, text: str) -> None:
         self.text: Final = text
-        self.first: Final[i64] = ord(text[0])
+        self.first: Final = text[0]
         self.fallback: Final = _fallbacks(text)
         self.seen: i64 = 0
 
@@ -44,7 +44,7 @@ class StopStrings:
 
     def filter(self, text: str) -> str:
         """The text that is now sure to come before any stop string."""
-        if not text or not (self._held or self._may_start_in(text)):
+        if not text or not (self._held != 0 or self._may_start_in(text)):
             return text
         longest = self._stops[0]
         length: i64 = len(text)
@@ -70,9 +70,7 @@ class StopStrings:
         return held
 
     def _may_start_in(self, text: str) -> bool:
-        length: i64 = len(text)
         for stop in self._stops:
-            for index in range(length):
-                if ord(text[index]) == stop.first:
-                    return True
+            if stop.first in text:
+                return True
         return False

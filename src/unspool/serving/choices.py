@@ -19,6 +19,8 @@ from unspool.stream.generation import Generation
 OnEnd = Callable[[int, Message], object] | None
 Index = Checked[SupportsIndex]
 
+_FIRST: Final[object] = 0  # nearly every index is this very object, which is quick to tell
+
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Writer(EventSink):
@@ -61,6 +63,7 @@ class Choices:
 
     def __init__(self, model: Model, choices: list[tuple[Writer, Options]]) -> None:
         self.choices: Final = [Choice(i, each[0], model.open(each[0], each[1])) for i, each in enumerate(choices)]
+        self._first: Final = self.choices[0]
         self.left = len(choices)
         self._started = False
 
@@ -160,6 +163,8 @@ class Choices:
         raise not_copyable()
 
     def _choice(self, index: Any) -> Choice:
+        if index is _FIRST:
+            return self._first
         position: int = index if isinstance(index, int) else index.__index__() if hasattr(index, "__index__") else -1
         if 0 <= position < len(self.choices):
             return self.choices[position]
