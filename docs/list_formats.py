@@ -18,7 +18,8 @@ DIFFERENCES = r"""## Where a name differs from vLLM's or SGLang's
 Every parser name of vLLM 0.35 and SGLang 1.0.1 is known, and the [behaviour rules](behaviour.md) hold for all of them.
 So the prompt, and no request switch, says whether reasoning is open. With no prompt, `deepseek_r1`, `ernie45` and
 `k2_horizon` start in reasoning; `qwen3`, `kimi_k3`, `cohere_command4`, `seed_oss`, `ernie55`, `hy_v4` and `plamo3` do
-so only if a closer follows. These names differ further:
+so only if a closer follows, and hold the text until that is known. Give the prompt, and nothing is held. These names
+differ further:
 
 - `hf` and `response_template` stand for no fixed format. As flags they mean the model's own; `get_format` refuses them.
 - `minimax_m2_append_think` puts no `<think>` before the content, and `minicpmv` leaves a written `\n` and
@@ -26,7 +27,8 @@ so only if a closer follows. These names differ further:
 - `dots`, `ernie55`, `step3` and `xing4_0` take one line break from each side of a value, and no other whitespace,
   since indentation is part of a value.
 - `mimo` leaves `&amp;` in a value, as vLLM does. SGLang unescapes it.
-- `xing4_0` takes `arguments` in `f{"arguments": {...}}` as an argument, since a tool may have one of that name.
+- `cohere_command4` needs `tool_name`, `kimi_k2` a name in each head, and `k2_horizon` one object in each tag. SGLang
+  also takes `name`, guesses the tool from the arguments, and takes a list.
 - `xlam` takes a list in a code fence as calls only if it names offered tools.
 - `olmo3` needs its tags, since bare Python may be the answer.
 - `k2_horizon` ends reasoning at any effort's closer, since the effort is not known.

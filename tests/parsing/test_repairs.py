@@ -198,3 +198,11 @@ def test_the_other_forms_of_a_name(name, text, calls):
 def test_a_fence_of_other_json_is_no_call(text):
     message = read(text, get_format("xlam"))
     assert (message.content, message.problems) == (text, [])
+
+
+@formats_with(Tagged)
+def test_the_opener_of_an_argument_that_is_given_is_text(format):
+    opener = fill(spelling(format).arguments.open, key="days", type="false").replace("\n", "")
+    call = ("tide", {"days": 3, "port": f"Write {opener} here"})
+    message = read(write_turn(format, "Hm.", "", [call]), format)
+    assert (reply(message)[2], message.problems) == ([call], [])

@@ -213,7 +213,7 @@ class SectionReader:
         scanner.limit(scanner.offset() + MAX_CALL_LENGTH)
         if not rule.reader.quotes_strings:
             yield from self._skip_doubled_head(rule, name)
-        if not rule.reader.quotes_strings and (yield from scanner.at_marker(_OBJECT)):
+        if not rule.reader.quotes_strings and (yield from scanner.at_marker(_OBJECT)) and self._tools.allows(name):
             scanner.skip_space()
             yield from read_value(scanner, call.arguments, JSON_CALL)
             scanner.repaired(start, "the arguments are written as JSON")

@@ -24,12 +24,13 @@ class Leftovers:
         self.words: Final = {word.text: word for marker in markers for word in marker.words() if word.is_tag}
         # Such as `to=`, which is only a word unless a tool's name follows.
         self._leads: Final = [each.lead.text for each in markers if each.lead and each.lead.text.endswith("=")]
-        self._signs: Final = {"{", "(", *[text[0] for text in self.words], *self._leads}
+        self._signs: Final = list({text[0] for text in self.words}) + self._leads
         names = [re.escape(lead) + r"(?P<name>[\w.-]+)" for lead in self._leads[:1]]
         self._pattern = "|".join([_QUOTED, f"(?P<arguments>{_ARGUMENTS})", *map(re.escape, self.words), *names])
 
     def find(self, output: str, start: int, end: int, tools: Tools) -> list[re.Match[str]]:
-        if not any([output.find(sign, start, end) >= 0 for sign in self._signs]):
+        text = output[start:end]
+        if not (any([sign in text for sign in self._signs]) or (("{" in text or "(" in text) and tools.named_in(text))):
             return []
         return [
             each

@@ -12,8 +12,9 @@ appends to the scanner and resumes it. There is no other way in, so a whole pars
 All three read from one `Scanner` by the same `ParseRules`, and write to one `MessageBuilder`, which decides when each
 result goes to the sink.
 
-A reader goes back only after a look ahead, which is bounded, or after a rehearsal (see `router`), and no two
-rehearsals cover the same text. So no character is read more than a fixed number of times.
+A reader goes back only after a look ahead, or after a rehearsal (see `router`). A look ahead is bounded, or else is
+never made twice over the same text, and neither is a rehearsal. So no character is read more than a fixed number
+of times.
 """
 
 import re

@@ -34,8 +34,8 @@ class Tools:
     def offers(self, name: str) -> bool:
         return name in self._by_name()
 
-    def may_have_argument(self, key: str) -> bool:
-        return any([self.schema(name).declares(key) for name in self._by_name()]) if self.known else key.isidentifier()
+    def have_argument(self, key: str) -> bool:
+        return any([self.schema(name).declares(key) for name in self._by_name()])
 
     def named_in(self, text: str) -> bool:
         return any([name in text for name in self._by_name()])

@@ -16,7 +16,7 @@ from unspool.parsing.builder import PartialCall
 from unspool.parsing.characters import END, quote
 from unspool.parsing.markers import Marker, MarkerStarts, Word
 from unspool.parsing.near_misses import match_near, refuse_broken_closer
-from unspool.parsing.scanner import ProblemSpan, Reading, Scanner
+from unspool.parsing.scanner import MAX_NAME_LENGTH, ProblemSpan, Reading, Scanner
 from unspool.parsing.schema import ANY, STRING
 
 _CDATA_OPEN: Final = Word("<![CDATA[")
@@ -130,7 +130,7 @@ class TaggedReader(Reader):
                 yield
             elif (yield from self._closes(scanner, call)):
                 break
-            elif (yield from self._ends_unclosed(scanner, call)):
+            elif (yield from self._ends_unclosed(scanner, call, start)):
                 refuse_broken_closer(scanner, start, self._close, key)
                 scanner.repaired(start, "a value's closer is missing")
                 break
@@ -170,7 +170,7 @@ class TaggedReader(Reader):
         scanner.restore(mark)
         return found
 
-    def _ends_unclosed(self, scanner: Scanner, call: PartialCall) -> Reading[bool]:
+    def _ends_unclosed(self, scanner: Scanner, call: PartialCall, start: int) -> Reading[bool]:
         own_line = yield from scanner.at_word(self._opener)
         if own_line or (yield from scanner.at_word(self._open.lead)):
             mark = scanner.mark()
@@ -179,11 +179,19 @@ class TaggedReader(Reader):
             scanner.restore(mark)
             if opens and (own_line or call.lacks(scanner.key)):
                 return True
-            if opens and call.tools.may_have_argument(scanner.key):
+            if opens and self._may_be_meant(scanner, call, start):
                 scanner.repairs.append(ProblemSpan("stray", mark.offset, end, "a value holds an argument's opener"))
         own_line = yield from scanner.at_word(self._ender)
         at_ender = own_line or (yield from scanner.at_word(self._markers.ender.lead))
         return at_ender and (yield from self._markers.call_ends(scanner, own_line, self._open))
+
+    def _may_be_meant(self, scanner: Scanner, call: PartialCall, start: int) -> bool:
+        """Of an opener in a value: whether it may be a later call's, or one that no schema can tell from text."""
+        if not call.schema().known():
+            return scanner.key.isidentifier()
+        closer = self._close.lead
+        before = scanner.slice(max(start, scanner.offset() - MAX_NAME_LENGTH), scanner.offset())
+        return closer is not None and closer.text[1:] in before and call.tools.have_argument(scanner.key)
 
     def _read_cdata(self, scanner: Scanner, call: PartialCall, value: RawText) -> Reading[None]:
         scanner.skip(len(_CDATA_OPEN.text))
