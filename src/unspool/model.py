@@ -29,8 +29,9 @@ class Model:
         self._format = as_format(format)
         self._format_source = format_source
         self._turn_ends = turn_ends
-        # What the format writes inside a turn cannot end one.
+        # What the format writes inside a turn cannot end one, and an end token does so already.
         ends = [end for end in turn_ends if not any(end.strip() in marker for marker in self._format.markers)]
+        ends = [end for end in ends if vocabulary.added_tokens.get(end.strip()) not in vocabulary.end_ids]
         self._roles = TokenRoles(
             vocabulary, replace(self._format, end=tuple(dict.fromkeys([*self._format.end, *ends])))
         )

@@ -41,11 +41,16 @@ def test_a_value_without_its_closer_ends_at_an_argument_that_is_due(format):
     assert_repaired(text, format, [OBAN])
 
 
-@formats_with(Tagged, NestedXml)
+WITH_TAILS = {
+    name: each
+    for name, each in FORMATS.items()
+    if isinstance(spelling(each).arguments, Tagged | NestedXml) and spelling(each).tail.strip() and not each.channels
+}
+
+
+@pytest.mark.parametrize("format", WITH_TAILS.values(), ids=WITH_TAILS)
 def test_a_call_without_its_closer_ends_at_the_next(format):
     tail = spelling(format).tail.strip()
-    if not tail or format.channels:
-        pytest.skip("a message's end parts these calls")
     assert_repaired(write_turn(format, "Hm.", "", [OBAN, WICK]).replace(tail, "", 1), format, [OBAN, WICK])
 
 
@@ -206,3 +211,7 @@ def test_the_opener_of_an_argument_that_is_given_is_text(format):
     call = ("tide", {"days": 3, "port": f"Write {opener} here"})
     message = read(write_turn(format, "Hm.", "", [call]), format)
     assert (reply(message)[2], message.problems) == ([call], [])
+
+
+def test_a_word_between_the_markers_is_no_call_unless_it_names_a_tool():
+    assert read("<tool_call>oops</tool_call>", get_format("hermes"), None).tool_calls == []

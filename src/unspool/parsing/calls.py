@@ -290,7 +290,7 @@ class SectionReader:
         if rule.head.last is not None or rule.reader.quotes_strings or call.arguments != ["{}"]:
             return False
         spaced = f" {call.name} " in self._scanner.slice(call.start, self._scanner.offset())
-        return not call.tools.offers(call.name) and (spaced or not call.name.strip("."))
+        return not call.tools.offers(call.name) and (spaced or self._is_sibling or not call.name.strip("."))
 
     def _commit(self) -> None:
         scanner, builder, repairs = self._scanner, self._builder, self._scanner.take_repairs()

@@ -276,7 +276,7 @@ class TurnReader:
             self._settle(start)
             router.enter(router.content)
         if reader.failure and reader.recognised():
-            closer = section.close.last or reader.last_rule.tail.last
+            closer = reader.section.close.last or reader.last_rule.tail.last
             self._fail(reader.claimed, reader.failure, reader.truncated, closer)
         elif reader.failure:
             router.write_from(reader.claimed)
