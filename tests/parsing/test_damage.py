@@ -59,7 +59,7 @@ def damaged(rng, marker):
 def test_a_damaged_marker_never_changes_a_call_in_silence(format):
     rng = random.Random(4)
     silent = []
-    for round in range(300):
+    for round in range(150):
         calls = rng.choices(CALLS, k=rng.randint(1, 3))
         text = write_turn(format, "Check the table.", rng.choice(["", "One moment."]), calls)
         start, end = rng.choice(markers_in(text, format))

@@ -98,6 +98,7 @@ def test_their_status_is_understood(theirs):
 def test_reasoning_is_the_same(theirs, both, name, arguments, text):
     messages = [whole(library, name, arguments, text) for library in (theirs, ours)]
     messages += [streamed(*side, name, arguments, text) for side in both]
+    messages[-1].pop("problems", None)  # theirs has no such field
     assert messages[0]["reasoning_content"]
     assert messages == [messages[0]] * 4
 

@@ -10,6 +10,7 @@ from unspool.derivation.prober import Prober
 from unspool.formats import Format, ReasoningSyntax
 from unspool.formats.arguments import Arguments
 from unspool.parsing import parse
+from unspool.parsing.scanner import MISSPELT, SIBLING
 from unspool.prompts.probes import PROOFS, Turn
 
 
@@ -61,6 +62,9 @@ class Proof:
                 if not same(got, wanted):
                     return ProbeResult(name, "failed", f"{field} came back as {got!r}, not {wanted!r}", body)
             problems = [problem for problem in message.problems if problem.raw.strip() not in format.end]
+            for problem in problems:
+                if problem.detail in (MISSPELT, SIBLING):  # the template spells it right, so the format is wrong
+                    return ProbeResult(name, "failed", problem.detail, body)
             repair = f"{problems[0].kind}: {problems[0].detail}" if problems else repair
         return ProbeResult(name, "passed", repair, body)
 

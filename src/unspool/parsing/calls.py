@@ -13,6 +13,7 @@ from unspool.parsing.scanner import (
     MAX_CALL_LENGTH,
     MAX_STRAY_LENGTH,
     RAW_CONTROL,
+    SIBLING,
     MalformedCall,
     Mark,
     Reading,
@@ -205,7 +206,7 @@ class SectionReader:
         call.written_id = written_id
         if self._is_sibling:
             call.must_be_offered = True
-            scanner.repaired(start, "the call is written as another format writes it")
+            scanner.repaired(start, SIBLING)
         if name:
             call.set_name(name)
         if self._builder is not None and not self._unconfirmed:

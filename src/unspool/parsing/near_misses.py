@@ -11,7 +11,7 @@ from mypy_extensions import i64
 
 from unspool.parsing.characters import END, is_name_character, is_space
 from unspool.parsing.markers import Marker
-from unspool.parsing.scanner import MAX_NAME_LENGTH, MalformedCall, Reading, Scanner
+from unspool.parsing.scanner import MAX_NAME_LENGTH, MISSPELT, MalformedCall, Reading, Scanner
 
 _SURPLUS: Final = 2  # how many signs too many a gap may have
 
@@ -38,7 +38,7 @@ def match_near(scanner: Scanner, marker: Marker) -> Reading[bool]:
             # With no difference at all, it is the marker's look-alike in ordinary tokens (rule 9).
             if ending is not None and [*gaps, ending] != marker.gaps:
                 scanner.last_tag = None
-                scanner.repaired(start, "a marker is misspelt")
+                scanner.repaired(start, MISSPELT)
                 return True
     scanner.restore(mark)
     return False

@@ -18,6 +18,8 @@ MAX_CALL_LENGTH: Final = 16 * 1024 * 1024
 MAX_STRAY_LENGTH: Final = 64
 
 
+MISSPELT: Final = "a marker is misspelt"
+SIBLING: Final = "the call is written as another format writes it"
 RAW_CONTROL: Final = "a JSON string holds a raw control character"
 
 T = TypeVar("T")
