@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from unspool.decoding import Vocabulary, load_vocabulary
 from unspool.decoding.ids import as_ids
@@ -11,10 +11,13 @@ from unspool.formats import Format
 from unspool.message import Message
 from unspool.parsing.options import Options, as_format, is_truncated
 from unspool.parsing.sink import EventSink, Sink
-from unspool.signatures import Ids, Prompt, Stop, ToolDefinitions
+from unspool.signatures import Ids, Json, Prompt, Stop, ToolDefinitions
 from unspool.stream.generation import Generation
 from unspool.stream.roles import TokenRoles
 from unspool.stream.stream import Stream
+
+if TYPE_CHECKING:
+    from unspool.grammars import Grammar
 
 
 class Model:
@@ -49,6 +52,24 @@ class Model:
         """What decided the format: "caller", or one of the model's own files."""
         return self._format_source
 
+    @property
+    def stop_ids(self) -> list[int]:
+        """The ids at which an engine should stop."""
+        return list(self._roles.end_ids)
+
+    def grammar(
+        self,
+        tools: ToolDefinitions = None,
+        tool_choice: str | Json = "auto",
+        parallel_tool_calls: bool = True,
+        response_format: Json | None = None,
+        prompt: Prompt = (),
+    ) -> "Grammar":
+        """A grammar for the turn after `prompt`. All that it admits parses to valid calls or an answer."""
+        from unspool.grammars import build_grammar
+
+        return build_grammar(self._roles, tools, tool_choice, parallel_tool_calls, response_format, prompt)
+
     def stream(
         self,
         tools: ToolDefinitions = None,
@@ -58,15 +79,19 @@ class Model:
         *,
         validate: bool = False,
         seed: int | str | None = None,
+        json_answer: bool = False,
     ) -> Stream:
         """A stream for one generation after `prompt`, which is token ids or, lacking those, text.
 
         `tools` are OpenAI tool definitions: None if they are unknown, and empty if none were offered. `stop`
         strings end the content. A call is sent whole, unless it runs past `hold` characters; then it streams.
         With `validate`, a call that breaks its tool's schema is a problem. A `seed` makes call ids repeatable.
+        With `json_answer`, as under a `response_format`, an answer that has begun is read without markers.
         """
         sink = EventSink()
-        return Stream(self.open(sink, Options(tools, prompt, stop, hold, validate, seed)), sink)
+        return Stream(
+            self.open(sink, Options(tools, prompt, stop, hold, validate, seed, json_answer=json_answer)), sink
+        )
 
     def parse(
         self,
@@ -78,9 +103,10 @@ class Model:
         *,
         validate: bool = False,
         seed: int | str | None = None,
+        json_answer: bool = False,
     ) -> Message:
         """The message in a whole generation."""
-        generation = self.open(Sink(), Options(tools, prompt, stop, None, validate, seed))
+        generation = self.open(Sink(), Options(tools, prompt, stop, None, validate, seed, json_answer=json_answer))
         generation.feed(as_ids(ids))
         generation.finish(is_truncated(finish_reason))
         return generation.message()

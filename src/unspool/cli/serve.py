@@ -15,11 +15,20 @@ def serve(
     workers: Annotated[int, Option(min=1, help="How many processes serve.")] = 1,
     api_key: Annotated[str | None, Option(envvar="UNSPOOL_API_KEY", help="The key that /v1 asks for.")] = None,
     engine: Annotated[
-        Literal["transformers", "llamacpp", "vllm", "sglang"], Option(help="What generates the ids.")
+        Literal["transformers", "llamacpp", "vllm", "sglang", "dynamo"], Option(help="What generates the ids.")
     ] = "transformers",
     engine_url: Annotated[str | None, Option(metavar="URL", help="Where the engine listens.")] = None,
     engine_api_key: Annotated[str | None, Option(envvar="UNSPOOL_ENGINE_API_KEY", help="The engine's key.")] = None,
     engine_timeout: Annotated[float, Option(min=0.001, help="Seconds that the engine may take for a token.")] = 300,
+    engine_model: Annotated[str | None, Option(help="Which of the engine's models or LoRA adapters to use.")] = None,
+    constrain: Annotated[
+        Literal["auto", "all", "none"],
+        Option(help="Which calls get a grammar. auto: those of strict tools, and forced ones."),
+    ] = "auto",
+    grammar_dialect: Annotated[
+        Literal["gbnf", "structural_tag", "lark"] | None,
+        Option(help="The form in which the engine takes grammars. By default, that of its default backend."),
+    ] = None,
     served_model_name: Annotated[str | None, Option(help="The name that clients use. By default, MODEL.")] = None,
     tool_call_parser: ToolCallParser = None,
     reasoning_parser: ReasoningParser = None,
@@ -32,7 +41,7 @@ def serve(
 ) -> None:
     """Serve OpenAI's chat, completions and embeddings endpoints, in front of an engine that turns ids into ids."""
     if engine == "transformers" and engine_url is not None:
-        raise InputError("--engine-url needs --engine to say what listens there: llamacpp, vllm or sglang.")
+        raise InputError("--engine-url needs --engine to say what listens there: llamacpp, vllm, sglang or dynamo.")
     if engine != "transformers" and engine_url is None:
         raise InputError(f"--engine {engine} needs --engine-url, such as http://127.0.0.1:8080.")
     try:
@@ -51,6 +60,9 @@ def serve(
         engine_url=engine_url,
         engine_api_key=engine_api_key,
         engine_timeout=engine_timeout,
+        engine_model=engine_model,
+        dialect=grammar_dialect,
+        constrain=constrain,
         api_key=api_key,
         reasoning_field=reasoning_field,
         limits=Limits(

@@ -10,12 +10,11 @@ from mypy_extensions import i64
 
 from unspool.decoding import Vocabulary
 from unspool.errors import InputError
-from unspool.formats.call_ids import index_after
 from unspool.model import Model
 from unspool.openai.envelope import Envelope
-from unspool.openai.request import choice_count, field, offered_tools, stop_strings
+from unspool.openai.request import chat_options, choice_count, field
 from unspool.parsing.characters import quote
-from unspool.parsing.options import Options, as_count
+from unspool.parsing.options import as_count
 from unspool.serving.choices import Writer
 from unspool.serving.logprobs import TokenLogprobs
 from unspool.serving.sse import compact, encode, escaped
@@ -59,9 +58,7 @@ class ChatStream(Envelope):
         self.prepare(request, "chatcmpl-", "chat.completion.chunk", system_fingerprint)
         top = field(request, "top_logprobs", int, 0)
         top = top if field(request, "logprobs", bool, False) else None
-        max_calls = None if field(request, "parallel_tool_calls", bool, True) else 1
-        index = index_after(model.format.call_id, request.get("messages"))
-        options = Options(offered_tools(request), prompt, stop_strings(request), hold, False, None, max_calls, index)
+        options = chat_options(model.format, request, prompt, hold)
         self.prompt_tokens = 0 if isinstance(options.prompt, str) else len(options.prompt)
         fields, count = (
             _REASONING_FIELDS[reasoning_field],

@@ -30,7 +30,9 @@ class Envelope(Choices):
 
     def usage(self) -> dict[str, Any]:
         prompt, generated = self.prompt_tokens, sum([choice.generation.tokens for choice in self.choices])
-        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        usage = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        cached = {} if self.cached_tokens is None else {"prompt_tokens_details": {"cached_tokens": self.cached_tokens}}
+        return {**usage, **cached}
 
     def end(self) -> bytes:
         usage = self.head + b'],"usage":' + compact(self.usage()) + b"}\n\n" if self._includes_usage else b""

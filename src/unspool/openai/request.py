@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from unspool.errors import InputError, RequestError
-from unspool.parsing.options import as_stop_strings
+from unspool.formats.call_ids import index_after
+from unspool.formats.format import Format
+from unspool.parsing.options import Options, as_stop_strings
 from unspool.parsing.tools import Tools
 
 MAX_CHOICES: Final = 128
@@ -39,7 +41,14 @@ def stop_strings(request: Any) -> list[str]:
         raise RequestError(str(error), "stop") from None
 
 
-def offered_tools(request: Any) -> Tools:
+def chat_options(format: Format, request: Any, prompt: Any, hold: Any) -> Options:
+    """How to read the output of a Chat Completions request. The other protocols' requests are put in that shape."""
+    max_calls = None if field(request, "parallel_tool_calls", bool, True) else 1
+    index = index_after(format.call_id, request.get("messages"))
+    return Options(_offered_tools(request), prompt, stop_strings(request), hold, False, None, max_calls, index)
+
+
+def _offered_tools(request: Any) -> Tools:
     choice, definitions = request.get("tool_choice"), request.get("tools")
     if not isinstance(choice, dict) and choice not in (None, "none", "auto", "required"):
         raise RequestError(f"tool_choice must be none, auto, required or an object, not {choice!r}.", "tool_choice")

@@ -19,6 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from unspool.errors import InputError, UnspoolError
 from unspool.model import Model
 from unspool.openai import BackendError, Postprocessor
+from unspool.server.constraints import Constrain
 from unspool.server.engines import Engine
 from unspool.server.errors import HttpError, error_body, explain
 from unspool.server.exchange import Exchange
@@ -39,6 +40,7 @@ def create_app(
     hold: int | None = 512,
     limits: Limits | None = None,
     keep_alive: float = 5.0,
+    constrain: Constrain = "auto",
 ) -> Starlette:
     """An OpenAI server that offers `model`, as run by `engine`, under `name`. It closes the engine as it shuts down.
 
@@ -49,7 +51,7 @@ def create_app(
     limits = limits or Limits()
     metrics = Metrics()
     postprocessor = Postprocessor(model, reasoning_field=reasoning_field, hold=hold, max_choices=limits.choices)
-    service = Service(name, model, engine, postprocessor, limits, metrics)
+    service = Service(name, model, engine, postprocessor, limits, metrics, constrain)
     gate = _Gate(limits, metrics, keep_alive)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "unspool"}
 

@@ -15,7 +15,9 @@ from starlette.applications import Starlette
 from unspool.formats import Format
 from unspool.model import Model, load
 from unspool.server.app import create_app
+from unspool.server.constraints import Constrain
 from unspool.server.engines import open_engine
+from unspool.server.engines.protocol import Dialect
 from unspool.server.limits import Limits
 
 # How the workers, which are new interpreters, get the settings.
@@ -31,6 +33,9 @@ class Settings:
     engine_url: str | None
     engine_api_key: str | None = field(repr=False)
     engine_timeout: float
+    engine_model: str | None
+    dialect: Dialect | None
+    constrain: Constrain
     api_key: str | None = field(repr=False)
     reasoning_field: str
     limits: Limits
@@ -78,11 +83,19 @@ def _app(model: Model, settings: Settings) -> Starlette:
     location = settings.engine_url or settings.source
     app = create_app(
         model,
-        open_engine(settings.engine, location, api_key=settings.engine_api_key, timeout=settings.engine_timeout),
+        open_engine(
+            settings.engine,
+            location,
+            api_key=settings.engine_api_key,
+            timeout=settings.engine_timeout,
+            model=settings.engine_model,
+            dialect=settings.dialect,
+        ),
         name=settings.name,
         api_key=settings.api_key,
         reasoning_field=settings.reasoning_field,
         limits=settings.limits,
+        constrain=settings.constrain,
     )
     # Otherwise each full collection would go through all that is loaded by now, while every stream waits.
     gc.collect()

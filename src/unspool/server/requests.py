@@ -145,6 +145,7 @@ class GenerationRequest(Request):
     repetition_penalty: float = Field(1.0, ge=0.01, le=2)
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict, max_length=1024)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    min_tokens: int = Field(0, ge=0, lt=2**31)
     response_format: _ResponseFormat | None = None
     grammar: str | None = Field(None, min_length=1)
 

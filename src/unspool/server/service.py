@@ -11,6 +11,7 @@ from unspool.errors import RequestError
 from unspool.model import Model
 from unspool.openai import EmbeddingOutput, Postprocessor
 from unspool.prompts.renderer import Renderer
+from unspool.server.constraints import Constrain, Constrainer
 from unspool.server.engines import Engine, Sampling
 from unspool.server.errors import HttpError
 from unspool.server.exchange import Exchange
@@ -26,17 +27,26 @@ R = TypeVar("R", bound=Request)
 
 # A body up to this size is prepared in a millisecond or two. A larger one would hold up the other streams.
 _INLINE_BYTES = 4096
-_PASSED_ON = ("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed", "grammar")
+_PASSED_ON = ("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed", "grammar", "min_tokens")
 
 
 class Service:
     def __init__(
-        self, name: str, model: Model, engine: Engine, postprocessor: Postprocessor, limits: Limits, metrics: Metrics
+        self,
+        name: str,
+        model: Model,
+        engine: Engine,
+        postprocessor: Postprocessor,
+        limits: Limits,
+        metrics: Metrics,
+        constrain: Constrain,
     ) -> None:
         self._name = name
         self._renderer = Renderer(model.vocabulary, model.format)
         self._size = len(model.vocabulary)
         self._engine = engine
+        self._stop_ids = tuple(model.stop_ids)
+        self._constrainer = Constrainer(model, getattr(engine, "dialect", None), constrain)
         self._postprocessor = postprocessor
         self._limits = limits
         self._metrics = metrics
@@ -47,7 +57,8 @@ class Service:
         request, fields = await self._read(ChatRequest, body)
         limit = request.max_completion_tokens or request.max_tokens
         sampling = self._sampling(request, 1, limit, request.top_logprobs if request.logprobs else None)
-        if request.tool_choice not in ("auto", "none"):
+        constrained = request.grammar is None and self._constrainer.applies(fields)
+        if constrained or request.tool_choice not in ("auto", "none"):
             sampling = replace(sampling, json_schema=None)
         elif request.tools and request.tool_choice == "auto" and sampling.json_schema is not None:
             message = (
@@ -58,11 +69,16 @@ class Service:
         effort = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
         variables, answer = effort | request.chat_template_kwargs, request.json_schema is not None
 
+        steer = "auto" if constrained and request.tool_choice != "none" else request.tool_choice
+
         def render() -> list[int]:
             messages: list[Any] = [message.model_dump(exclude_unset=True) for message in request.messages]
-            return self._renderer.render(messages, request.tools, request.tool_choice, variables, answer, context)
+            return self._renderer.render(messages, request.tools, steer, variables, answer and not constrained, context)
 
         prompt = await self._prepare(body, render)
+        if constrained:
+            constraint = await self._prepare(body, lambda: self._constrainer.constraint(fields, prompt))
+            sampling = replace(sampling, constraint=constraint)
         choices = self._postprocessor.open_chat(fields, prompt)
         return await self._answer(request, choices, [prompt], sampling, context, exchange)
 
@@ -120,6 +136,8 @@ class Service:
             raise RequestError(message, "stop")
         if request.grammar is not None and request.json_schema is not None:
             raise RequestError("Give either grammar or response_format, not both.", "grammar")
+        if request.grammar is not None:
+            self._constrainer.check_own(request.grammar)
         if not all(key.isdecimal() and len(key) < 10 and int(key) < self._size for key in request.logit_bias):
             raise RequestError(f"The keys of logit_bias must be token ids from 0 to {self._size - 1}.", "logit_bias")
         return Sampling(
@@ -130,6 +148,7 @@ class Service:
             top_k=max(request.top_k, 0),
             logit_bias={int(key): bias for key, bias in request.logit_bias.items()},
             logprobs=logprobs,
+            stop_token_ids=self._stop_ids,
             json_schema=request.json_schema,
             **{name: getattr(request, name) for name in _PASSED_ON},
         )

@@ -14,6 +14,7 @@ class BackendOutput:
     - `token_ids` are the new ids, and `logprobs` has a float or a `TokenLogprobs` for each.
     - An engine that cannot give some ids gives their `text` in their place, and their number as `text_tokens`.
     - `finish_reason` is "stop" or "length" on a choice's last step. Any other, such as "abort", is an error.
+    - `cached_tokens` is how many of the prompt's tokens the engine had cached. Any one step may give it.
     """
 
     def __init__(
@@ -26,6 +27,7 @@ class BackendOutput:
         *,
         text: Checked[str | None] = None,
         text_tokens: Checked[int] = 0,
+        cached_tokens: Checked[int | None] = None,
     ) -> None:
         self.index: Final[Any] = index
         self.token_ids: Final[Any] = token_ids
@@ -34,6 +36,7 @@ class BackendOutput:
         self.finish_reason: Final = finish_reason
         self.text: Final = text
         self.text_tokens: Final = text_tokens
+        self.cached_tokens: Final = cached_tokens
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(BackendOutput, **self._fields()), ()
@@ -43,4 +46,4 @@ class BackendOutput:
 
     def _fields(self) -> dict[str, Any]:
         names = ["index", "token_ids", "logprobs", "cumulative_logprob", "finish_reason", "text", "text_tokens"]
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in [*names, "cached_tokens"]}

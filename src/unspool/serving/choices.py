@@ -9,7 +9,7 @@ from unspool.decoding.ids import as_ids
 from unspool.errors import BackendError, InputError
 from unspool.message import Message
 from unspool.model import Model
-from unspool.parsing.options import Options, is_truncated, not_copyable
+from unspool.parsing.options import Options, as_count, is_truncated, not_copyable
 from unspool.parsing.sink import EventSink
 from unspool.serving.backend import BackendOutput
 from unspool.serving.logprobs import Logprobs, TokenLogprobs, as_logprobs, for_text
@@ -65,6 +65,7 @@ class Choices:
         self.choices: Final = [Choice(i, each[0], model.open(each[0], each[1])) for i, each in enumerate(choices)]
         self._first: Final = self.choices[0]
         self.left = len(choices)
+        self.cached_tokens: int | None = None  # of the prompt, if the engine tells
         self._started = False
 
     def feed(self, ids: Ids, index: Index = 0, logprobs: Logprobs = None) -> bytes:
@@ -114,6 +115,8 @@ class Choices:
             return None
         if reason is not None and reason != "stop" and reason != "length":
             raise BackendError(f"The backend ended choice {choice.index} with the reason {reason!r}.")
+        if output.cached_tokens is not None and choice is self._first:
+            self.cached_tokens = as_count(output.cached_tokens, "cached_tokens", "tokens")
         if output.text is None:
             frames = self.feed(output.token_ids, choice.index, output.logprobs)
         elif as_ids(output.token_ids):

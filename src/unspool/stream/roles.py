@@ -32,6 +32,7 @@ class TokenRoles:
         # An end token that is also a marker is one after which the format goes on.
         ends = set(vocabulary.end_ids) | {added[pattern.strip()] for pattern in format.end if pattern.strip() in added}
         ends -= {added[spelling] for spelling in in_markers}
+        self.end_ids = tuple(sorted(ends))
         roles = bytearray(max([len(vocabulary), *[token + 1 for token in ends]]))
         for role, tokens in ((SKIPPED, set(vocabulary.special_ids)), (MARKER, set(self.spellings)), (END, ends)):
             for token in tokens:

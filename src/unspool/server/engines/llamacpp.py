@@ -31,6 +31,7 @@ class _Embedding(Struct):
 
 
 class LlamaCppEngine(RemoteEngine):
+    dialect = "gbnf"
     generate_path = "/completion"
     frame_decoder = json.Decoder(_Frame)
     # A request on a connection that has just carried a stream sometimes fails.
@@ -78,8 +79,8 @@ class LlamaCppEngine(RemoteEngine):
         }
         if sampling.json_schema is not None:
             body["json_schema"] = sampling.json_schema
-        if sampling.grammar is not None:
-            body["grammar"] = sampling.grammar
+        if grammar := sampling.constraint or sampling.grammar:
+            body["grammar"] = grammar
         return body
 
     def _reader(self, sampling: Sampling, index: int) -> Reader:

@@ -2,9 +2,11 @@
 
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from unspool.openai import BackendOutput
+
+Dialect = Literal["gbnf", "structural_tag", "lark"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,7 +19,10 @@ class Sampling:
     - `top_k`: 0 keeps every token.
     - `presence_penalty` and `frequency_penalty` count the output alone; `repetition_penalty` counts the prompt too.
     - `logprobs`: how many alternatives to report with each token's logprob, or None for no logprobs at all.
-    - `json_schema` or `grammar` (GBNF) constrains the whole output.
+    - `json_schema`, `grammar` (a client's GBNF) or `constraint` constrains the whole output. The last is a `Grammar`
+      of ours in the engine's `dialect`, and is sent only to an engine that has that attribute.
+    - `stop_token_ids` end the output, besides the engine's own end tokens. The server ends it there in any case.
+    - `min_tokens` are generated before any such token can be.
     """
 
     max_tokens: int | None = None
@@ -33,6 +38,9 @@ class Sampling:
     logprobs: int | None = None
     json_schema: dict[str, Any] | None = None
     grammar: str | None = None
+    constraint: str | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    min_tokens: int = 0
 
 
 class Engine(Protocol):
