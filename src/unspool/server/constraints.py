@@ -10,7 +10,7 @@ Constrain = Literal["auto", "all", "none"]
 
 
 class Constrainer:
-    """`chat` is a request in the shape of Chat Completions. `dialect` is None if the engine takes no grammar of ours."""
+    """`chat` is a Chat Completions request. `dialect` is None if the engine takes no grammar of ours."""
 
     def __init__(self, model: Model, dialect: Dialect | None, mode: Constrain) -> None:
         self._model = model

@@ -1,5 +1,8 @@
 """The engines: one adapter each, behind the protocol `Engine`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from unspool.errors import InputError
 from unspool.server.engines.llamacpp import LlamaCppEngine
 from unspool.server.engines.protocol import Dialect, Engine, Sampling
@@ -21,18 +24,28 @@ def open_engine(
     model: str | None = None,
     dialect: Dialect | None = None,
 ) -> Engine:
-    """The engine `llamacpp`, `vllm` or `sglang` at a URL, or `transformers` on a hub id or folder.
+    """The engine `llamacpp`, `vllm`, `sglang` or `dynamo` at a URL, or `transformers` on a hub id or folder.
 
-    `timeout` is how many seconds a remote engine may be silent, before its first token or between two.
+    `timeout` is how many seconds a remote engine may be silent, before its first token or between two. `model` is
+    one of its models or LoRA adapters, and `dialect` the form in which it takes grammars.
     """
     if name in _REMOTE:
-        return _REMOTE[name](location, api_key=api_key, timeout=timeout)
+        return _REMOTE[name](location, api_key=api_key, timeout=timeout, model=model, dialect=dialect)
+    if name == "dynamo":
+        with _extra("dynamo", "The engine dynamo"):
+            from unspool.server.engines.dynamo import DynamoEngine
+        return DynamoEngine(location, timeout=timeout, model=model, dialect=dialect)
     if name != "transformers":
-        raise InputError(f"There is no engine {name!r}. Choose one of transformers, {', '.join(_REMOTE)}.")
-    try:
+        raise InputError(f"There is no engine {name!r}. Choose one of transformers, {', '.join(_REMOTE)}, dynamo.")
+    with _extra("local", "The embedded engine"):
         from unspool.server.engines.local.engine import TransformersEngine
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"The embedded engine needs {error.name}. Install the extra `local`, or choose another with --engine."
-        ) from error
     return TransformersEngine(location)
+
+
+@contextmanager
+def _extra(name: str, engine: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        remedy = f"Install the extra `{name}`, or choose another with --engine."
+        raise InputError(f"{engine} needs {error.name}. {remedy}") from error

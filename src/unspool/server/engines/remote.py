@@ -14,7 +14,7 @@ import msgspec
 
 from unspool.errors import InputError, RequestError, UnspoolError
 from unspool.openai import BackendError, BackendOutput
-from unspool.server.engines.protocol import Sampling
+from unspool.server.engines.protocol import Dialect, Sampling
 
 T = TypeVar("T")
 
@@ -34,7 +34,15 @@ class RemoteEngine(ABC):
     frame_decoder: ClassVar[msgspec.json.Decoder[Any]]
     reuses_connections: ClassVar[bool] = True
 
-    def __init__(self, url: str, *, api_key: str | None = None, timeout: float = 300.0) -> None:
+    def __init__(
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        timeout: float = 300.0,
+        model: str | None = None,
+        dialect: Dialect | None = None,
+    ) -> None:
         if not url.startswith(("http://", "https://")):
             raise InputError(f"The engine's URL must be like http://127.0.0.1:8080, but is {url!r}.")
         self._url = url.rstrip("/").removesuffix("/v1")
