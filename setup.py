@@ -21,14 +21,19 @@ PER_TOKEN_MODULES = [
     "stream/*.py",
     "serving/backend.py",
     "serving/choices.py",
+    "serving/parts.py",
+    "serving/report.py",
+    "serving/request.py",
     "serving/sse.py",
     "openai/chat.py",
     "openai/completions.py",
     "openai/envelope.py",
-    "openai/request.py",
+    "openai/responses/writer.py",
+    "anthropic/writer.py",
 ]
 # These get -O2. The readers' generators make so much C that it would double their time, for a few per cent.
 HOT_MODULES = "decoder ids characters cursor text stops router builder machine sink generation roles sse choices chat"
+HOT_MODULES += " parts writer"
 HOT_SUFFIXES = tuple(f"___{name}.c" for name in HOT_MODULES.split())
 HOT_UNIT = Path("build/hot.c")
 # pip hides a build's output, so the reason for a failure goes into the package, for the command line to tell.

@@ -7,7 +7,8 @@ from importlib import import_module
 
 TYPE_CHECKING = False  # type checkers take it as true; importing it from `typing` would cost more than all the rest
 if TYPE_CHECKING:
-    from unspool import formats, openai, streamers, templates
+    from unspool import anthropic, formats, openai, streamers, templates
+    from unspool.conversation import Conversation
     from unspool.decoding import Decoder, Vocabulary, load_vocabulary
     from unspool.errors import (
         FormatError,
@@ -33,6 +34,7 @@ __all__ = [
     "CallEnd",
     "CallStart",
     "Content",
+    "Conversation",
     "Decoder",
     "Event",
     "Format",
@@ -52,6 +54,7 @@ __all__ = [
     "UnspoolError",
     "UnspoolWarning",
     "Vocabulary",
+    "anthropic",
     "derive_format",
     "formats",
     "get_format",
@@ -64,7 +67,18 @@ __all__ = [
 ]
 
 # The lightest first, since each is imported in turn until one has the name.
-_HOMES = ("errors", "events", "message", "formats", "decoding", "parsing", "stream", "model", "templates")
+_HOMES = (
+    "errors",
+    "events",
+    "message",
+    "formats",
+    "decoding",
+    "parsing",
+    "stream",
+    "model",
+    "templates",
+    "conversation",
+)
 
 
 def __dir__() -> list[str]:
@@ -74,7 +88,7 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("formats", "openai", "streamers", "templates"):
+        if name in ("anthropic", "formats", "openai", "streamers", "templates"):
             return import_module(f"unspool.{name}")
         for home in _HOMES if name in __all__ else ():
             if value := getattr(import_module(f"unspool.{home}"), name, None):

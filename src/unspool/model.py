@@ -1,7 +1,10 @@
 """A vocabulary and a format: all that it takes to read a model's output."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from unspool.decoding import Vocabulary, load_vocabulary
@@ -17,7 +20,9 @@ from unspool.stream.roles import TokenRoles
 from unspool.stream.stream import Stream
 
 if TYPE_CHECKING:
+    from unspool.conversation import Conversation
     from unspool.grammars import Grammar
+    from unspool.prompts.renderer import Renderer
 
 
 class Model:
@@ -55,7 +60,43 @@ class Model:
     @property
     def stop_ids(self) -> list[int]:
         """The ids at which an engine should stop."""
-        return list(self._roles.end_ids)
+        # A turn goes on after its first kind of message. After any other, it is a tool's or the user's to speak.
+        added, channels = self.vocabulary.added_tokens, self._format.channels
+        pauses = [added[end] for end in (channels.ends[1:] if channels else ()) if end in added]
+        return sorted({*self.vocabulary.end_ids, *self._roles.end_ids, *pauses})
+
+    @cached_property
+    def renderer(self) -> "Renderer":
+        """For unspool's own layers. It is made on first use, since those who only parse need no encoder."""
+        from unspool.prompts.renderer import Renderer
+
+        return Renderer(self.vocabulary, self._format)
+
+    def render(
+        self,
+        messages: Sequence[Json],
+        tools: ToolDefinitions = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        **template_variables: Any,
+    ) -> list[int]:
+        """The prompt for OpenAI messages and tools, up to where the assistant writes. Their text stays text."""
+        return self.renderer.render(
+            messages,
+            tools,
+            template_variables,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+
+    def conversation(
+        self, messages: Sequence[Json], tools: ToolDefinitions = None, **template_variables: Any
+    ) -> "Conversation":
+        """A conversation that starts with `render`'s prompt, and keeps each output's ids as they were sampled."""
+        from unspool.conversation import Conversation
+
+        return Conversation(self.renderer, self.parse, self.stop_ids, messages, tools, template_variables)
 
     def grammar(
         self,
@@ -129,13 +170,21 @@ class Model:
         return f"<Model of {len(self.vocabulary):,} tokens, format from {self._format_source}>"
 
 
-def load(source: object, format: Format | None = None) -> Model:
-    """The model at a hub id, a folder, a tokenizer file or a live tokenizer. Without a format, its own is found."""
+def load(
+    source: object,
+    format: Format | None = None,
+    revision: str | None = None,
+    chat_template: str | PathLike[str] | None = None,
+) -> Model:
+    """The model at a hub id, a folder, a tokenizer file or a live tokenizer. Without a format, its own is found.
+
+    `revision` is a branch, tag or commit on the hub. `chat_template`, Jinja source or a file, replaces the model's.
+    """
     from unspool.derivation.search import find_format, turn_ends
 
     if format is not None:
-        format, vocabulary = as_format(format), load_vocabulary(source)
+        format, vocabulary = as_format(format), load_vocabulary(source, revision, chat_template)
         return Model(vocabulary, format, turn_ends=turn_ends(vocabulary))
 
-    finding = find_format(vocabulary := load_vocabulary(source))
+    finding = find_format(vocabulary := load_vocabulary(source, revision, chat_template))
     return Model(vocabulary, finding.format, finding.source)

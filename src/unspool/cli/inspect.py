@@ -4,18 +4,27 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
 from unspool.cli.console import tell, visible
-from unspool.decoding import load_vocabulary
+from unspool.cli.options import Revision, Template
+from unspool.cli.rollouts import read_tools_file
+from unspool.decoding import Vocabulary, load_vocabulary
 from unspool.decoding.loaders.reading import decode_file
+from unspool.decoding.loaders.settings import Settings
+from unspool.decoding.rules import Rules
 from unspool.derivation.derive import examine, is_unreadable
+from unspool.derivation.seams import Seams
 from unspool.derivation.search import search
-from unspool.errors import LoadError, TemplateError
+from unspool.errors import LoadError, RequestError, TemplateError
 from unspool.formats import Format
 from unspool.formats.writing import write_turn
+from unspool.model import Model
+from unspool.prompts.discovery import ASK
+from unspool.prompts.history import read_tools
+from unspool.prompts.probes import Turn, calling
 from unspool.templates import ChatTemplate, Finding
 
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
@@ -39,13 +48,26 @@ def inspect(
     as_json: Annotated[
         bool, typer.Option("--json", help="Write only the format, as a file that the parser flags accept.")
     ] = False,
+    grammar: Annotated[
+        Literal["gbnf", "structural_tag", "lark"] | None,
+        typer.Option(help="Write only the grammar of a turn, for the tools in --tools or for an example."),
+    ] = None,
+    tools: Annotated[str | None, typer.Option(metavar="FILE", help="OpenAI tool definitions, for --grammar.")] = None,
+    revision: Revision = None,
+    chat_template: Template = None,
 ) -> None:
     """Show a model's format, where it came from, an example, and the result of each probe."""
-    finding = _find(model)
+    source = _template_in(Path(model))
+    vocabulary = load_vocabulary(model, revision, chat_template) if source is None else _without_tokens(source)
+    finding = search(vocabulary) if source is None else examine(ChatTemplate(source))
+    loaded = Model(vocabulary, finding.format)
     if as_json:
         print(finding.format.to_json().rstrip())
+    elif grammar:
+        _print_grammar(loaded, grammar, read_tools_file(tools) if tools else calling(_CALL[0], **_CALL[1]).tools())
     else:
-        sections = (_summary(finding), _markers(finding.format), _example(finding.format), _probes(finding))
+        summary = [*_summary(finding), *_turns(loaded)]
+        sections = (summary, _markers(finding.format), _example(finding.format), _probes(finding))
         print("\n\n".join(filter(None, ("\n".join(lines) for lines in sections))))
     does_not_run = finding.problem and not finding.probes and finding.source == "default"
     if is_unreadable(finding) or does_not_run or (finding.fault and not finding.format.reads_calls):
@@ -54,9 +76,16 @@ def inspect(
         tell(f"warning: {finding.problem}")
 
 
-def _find(model: str) -> Finding:
-    source = _template_in(Path(model))
-    return search(load_vocabulary(model)) if source is None else examine(ChatTemplate(source))
+def _without_tokens(template: str) -> Vocabulary:
+    return Settings(chat_templates={"default": template}).vocabulary(Rules([]), None)
+
+
+def _print_grammar(model: Model, dialect: str, tools: list[Any]) -> None:
+    prompt = model.renderer.text([ASK], read_tools(tools), {}) if model.vocabulary.checkpoint.chat_templates else ""
+    grammar = model.grammar(tools, prompt=prompt)
+    print(getattr(grammar, dialect)().rstrip())
+    for tool, path, keyword in grammar.unenforced:
+        tell(f"warning: the grammar does not hold {tool} to {keyword} at {path}")
 
 
 def _template_in(path: Path) -> str | None:
@@ -93,6 +122,19 @@ def _summary(finding: Finding) -> Iterator[str]:
     yield _row("calls", describe(format.reads_calls, finding.calls))
     yield _row("reasoning", describe(format.reasoning is not None, finding.reasoning))
     yield from (_row("note", note) for note in finding.notes)
+
+
+def _turns(model: Model) -> Iterator[str]:
+    """Whether a conversation that is built turn by turn is the same as its whole rendering."""
+    if not model.vocabulary.checkpoint.chat_templates:
+        return
+    tools = Turn().tools() if model.format.reads_calls else []
+    seams = Seams(lambda history: model.renderer.text(history, tools, {}), model.format)
+    try:
+        change = seams.rewrites()
+        yield _row("earlier turns", f"rewritten by the template: {change}" if change else "left alone by the template")
+    except (TemplateError, RequestError) as error:
+        yield _row("earlier turns", f"cannot be extended: {error}")
 
 
 def _markers(format: Format) -> Iterator[str]:

@@ -41,6 +41,10 @@ DefaultFinishReason = Annotated[
     typer.Option("--finish-reason", help="For records that state none. auto: length, unless there is an end token."),
 ]
 Validate = Annotated[bool, typer.Option("--validate", help="A call that breaks its tool's schema is a problem.")]
+Revision = Annotated[str | None, typer.Option("--revision", help="A branch, tag or commit of MODEL on the hub.")]
+Template = Annotated[
+    str | None, typer.Option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the model's.")
+]
 ToolCallParser = Annotated[
     str | None, typer.Option("--tool-call-parser", metavar="FORMAT", help=f"How calls are written: {_CHOICES}")
 ]
@@ -49,7 +53,13 @@ ReasoningParser = Annotated[
 ]
 
 
-def load_model(source: Any, tool_call_parser: str | None, reasoning_parser: str | None) -> Model:
+def load_model(
+    source: Any,
+    tool_call_parser: str | None,
+    reasoning_parser: str | None,
+    revision: str | None = None,
+    chat_template: str | None = None,
+) -> Model:
     """The model, with its own format for whichever half the flags leave open."""
     calls, reasoning = _named(tool_call_parser, "calls"), _named(reasoning_parser, "reasoning")
     given = get_format(calls, reasoning)
@@ -60,9 +70,9 @@ def load_model(source: Any, tool_call_parser: str | None, reasoning_parser: str 
     has_calls = calls is not None or given.reads_calls
     has_reasoning = reasoning is not None or bool(given.reasoning or given.channels)
     if has_calls and has_reasoning:
-        return load(source, given)
+        return load(source, given, revision, chat_template)
 
-    own = load(source)
+    own = load(source, None, revision, chat_template)
     if has_calls:
         return Model(own.vocabulary, get_format(given, _without_calls(own.format)))
     if has_reasoning:

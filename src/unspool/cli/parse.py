@@ -34,6 +34,8 @@ def parse(
         bool, typer.Option("--summary", help="End with the clean share, problems and calls, as on a terminal.")
     ] = False,
     summary_json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the same there, as JSON.")] = None,
+    revision: options.Revision = None,
+    chat_template: options.Template = None,
 ) -> None:
     """Turn logged rollouts into OpenAI messages.
 
@@ -43,7 +45,7 @@ def parse(
     """
     total = Summary()
     with RecordFile(file) as source, ExitStack() as stack:
-        loaded = options.load_model(model, tool_call_parser, reasoning_parser)
+        loaded = options.load_model(model, tool_call_parser, reasoning_parser, revision, chat_template)
         reader = RolloutReader(loaded.vocabulary.checkpoint, column or (), tools, finish_reason)
         loaded.stream(reader.tools, validate=validate and bool(tools))  # a fault in --tools is not each record's
         if summary_json:

@@ -74,7 +74,7 @@ class RolloutReader:
             if role not in _KEYS or not name:
                 raise InputError(f"--column takes ROLE=NAME, where ROLE is one of {', '.join(_KEYS)}; got {column!r}.")
             self._required.append(name)
-        self.tools = None if tools_file is None else _read_tools(tools_file)
+        self.tools = None if tools_file is None else read_tools_file(tools_file)
         self._finish_reason = finish_reason
 
     def check(self, record: Record) -> None:
@@ -251,7 +251,7 @@ def _runs_of_ones(mask: list[Any]) -> list[tuple[int, int]]:
     return [(run[0], run[-1] + 1) for run in runs]
 
 
-def _read_tools(file: str) -> list[Any]:
+def read_tools_file(file: str) -> list[Any]:
     """A list of tools, a tool a line, or a request with its `tools`."""
 
     def tools_in(fields: Fields) -> Iterator[Any]:

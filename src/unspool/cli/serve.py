@@ -1,10 +1,10 @@
-"""`unspool serve`: an OpenAI server in front of an engine."""
+"""`unspool serve`: a server in front of an engine."""
 
 from typing import Annotated, Literal
 
 from typer import Option
 
-from unspool.cli.options import ModelArgument, ReasoningParser, ToolCallParser, load_model
+from unspool.cli.options import ModelArgument, ReasoningParser, Revision, Template, ToolCallParser, load_model
 from unspool.errors import InputError
 
 
@@ -29,7 +29,12 @@ def serve(
         Literal["gbnf", "structural_tag", "lark"] | None,
         Option(help="The form in which the engine takes grammars. By default, that of its default backend."),
     ] = None,
-    served_model_name: Annotated[str | None, Option(help="The name that clients use. By default, MODEL.")] = None,
+    served_model_name: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A name that clients use; give it again for more. '*' is any. By default, MODEL."),
+    ] = None,
+    revision: Revision = None,
+    chat_template: Template = None,
     tool_call_parser: ToolCallParser = None,
     reasoning_parser: ReasoningParser = None,
     reasoning_field: Annotated[
@@ -37,9 +42,15 @@ def serve(
     ] = "reasoning_content",
     max_body_bytes: Annotated[int | None, Option(min=1, help="The largest request. By default, 8 MiB.")] = None,
     max_concurrent_requests: Annotated[int | None, Option(min=1, help="For each worker. By default, 2048.")] = None,
+    store_url: Annotated[
+        str | None,
+        Option(envvar="UNSPOOL_STORE_URL", help="A Redis or Valkey server that keeps responses. By default, memory."),
+    ] = None,
+    store_seconds: Annotated[float | None, Option(min=0.001, help="How long they are kept. By default, a day.")] = None,
+    store_bytes: Annotated[int | None, Option(min=1, help="How much memory they get. By default, 256 MiB.")] = None,
     drain_timeout: Annotated[int, Option(min=0, help="Seconds that requests get to end after SIGTERM.")] = 30,
 ) -> None:
-    """Serve OpenAI's chat, completions and embeddings endpoints, in front of an engine that turns ids into ids."""
+    """Serve OpenAI's and Anthropic's protocols in front of an engine that turns ids into ids."""
     if engine == "transformers" and engine_url is not None:
         raise InputError("--engine-url needs --engine to say what listens there: llamacpp, vllm, sglang or dynamo.")
     if engine != "transformers" and engine_url is None:
@@ -55,7 +66,9 @@ def serve(
 
     settings = Settings(
         source=model,
-        name=served_model_name or model,
+        revision=revision,
+        names=[model, "*"] if served_model_name == ["*"] else served_model_name or [model],
+        store_url=store_url,
         engine=engine,
         engine_url=engine_url,
         engine_api_key=engine_api_key,
@@ -68,7 +81,9 @@ def serve(
         limits=Limits(
             body_bytes=max_body_bytes or Limits.body_bytes,
             concurrent_requests=max_concurrent_requests or Limits.concurrent_requests,
+            store_seconds=store_seconds or Limits.store_seconds,
+            store_bytes=store_bytes or Limits.store_bytes,
         ),
     )
-    loaded = load_model(model, tool_call_parser, reasoning_parser)
+    loaded = load_model(model, tool_call_parser, reasoning_parser, revision, chat_template)
     run(loaded, settings, host=host, port=port, workers=workers, drain_seconds=drain_timeout)

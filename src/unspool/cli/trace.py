@@ -19,6 +19,8 @@ def trace(
     column: options.Columns = None,
     finish_reason: options.DefaultFinishReason = None,
     validate: options.Validate = False,
+    revision: options.Revision = None,
+    chat_template: options.Template = None,
 ) -> None:
     """Show generations token by token: the field that each went to, what was held, and what went wrong."""
     from rich.console import Console
@@ -28,7 +30,7 @@ def trace(
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     status = 0
     with RecordFile(file) as source:
-        loaded = options.load_model(model, tool_call_parser, reasoning_parser)
+        loaded = options.load_model(model, tool_call_parser, reasoning_parser, revision, chat_template)
         reader = RolloutReader(loaded.vocabulary.checkpoint, column or (), tools, finish_reason)
         console.print(LEGEND, style="dim")
         for record in source.records(reader.check):

@@ -4,6 +4,7 @@ from unspool.errors import BackendError
 from unspool.openai.chat import ChatStream
 from unspool.openai.embeddings import EmbeddingOutput
 from unspool.openai.postprocessor import Postprocessor
+from unspool.openai.responses.writer import ResponseStream
 from unspool.serving.backend import BackendOutput
 from unspool.serving.logprobs import TokenLogprobs
 from unspool.serving.steps import ParsedComponents, PostprocessedResponse
@@ -16,5 +17,6 @@ __all__ = [
     "ParsedComponents",
     "PostprocessedResponse",
     "Postprocessor",
+    "ResponseStream",
     "TokenLogprobs",
 ]

@@ -9,15 +9,17 @@ from typing import Any, Final, final
 from mypy_extensions import i64
 
 from unspool.decoding import Vocabulary
+from unspool.decoding.ids import as_ids
 from unspool.errors import InputError
 from unspool.model import Model
 from unspool.openai.envelope import Envelope
-from unspool.openai.request import chat_options, choice_count, field
 from unspool.parsing.characters import quote
 from unspool.parsing.options import as_count
-from unspool.serving.choices import Writer
+from unspool.serving.choices import Writer, as_model
 from unspool.serving.logprobs import TokenLogprobs
-from unspool.serving.sse import compact, encode, escaped
+from unspool.serving.report import reasoning_tokens, report
+from unspool.serving.request import chat_options, choice_count, field
+from unspool.serving.sse import compact, encode, escaped, members
 from unspool.signatures import Checked, Json, Prompt
 from unspool.stream.generation import Generation
 
@@ -51,15 +53,16 @@ class ChatStream(Envelope):
         system_fingerprint: Checked[str | None] = None,
         max_choices: Checked[int] = 128,
     ) -> None:
-        if not isinstance(model, Model):
-            raise InputError(f"model must be what unspool.load returns, not {type(model).__name__}")
+        format = as_model(model).format
         if not isinstance(reasoning_field, str) or reasoning_field not in _REASONING_FIELDS:
             raise InputError(f"reasoning_field must be one of {', '.join(_REASONING_FIELDS)}; got {reasoning_field!r}")
         self.prepare(request, "chatcmpl-", "chat.completion.chunk", system_fingerprint)
         top = field(request, "top_logprobs", int, 0)
         top = top if field(request, "logprobs", bool, False) else None
-        options = chat_options(model.format, request, prompt, hold)
+        options = chat_options(format, request, prompt, hold)
         self.prompt_tokens = 0 if isinstance(options.prompt, str) else len(options.prompt)
+        if self.returns_ids:
+            self.extras["prompt_token_ids"] = [] if isinstance(options.prompt, str) else as_ids(options.prompt)
         fields, count = (
             _REASONING_FIELDS[reasoning_field],
             choice_count(request, as_count(max_choices, "max_choices", "choices")),
@@ -67,8 +70,7 @@ class ChatStream(Envelope):
         super().__init__(model, [(ChatWriter(self, i, fields, model.vocabulary, top), options) for i in range(count)])
 
     def usage(self) -> dict[str, Any]:
-        spans = [span for choice in self.choices for span in choice.generation.message().spans]
-        reasoning = sum([span.end - span.start for span in spans if span.field == "reasoning"])
+        reasoning = sum([reasoning_tokens(choice.generation.message()) for choice in self.choices])
         return super().usage() | {"completion_tokens_details": {"reasoning_tokens": reasoning}}
 
 
@@ -79,7 +81,10 @@ class ChatWriter(Writer):
     def __init__(
         self, envelope: Envelope, index: int, fields: tuple[str, ...], vocabulary: Vocabulary, top: int | None
     ) -> None:
-        super().__init__(top is not None)
+        super().__init__(top is not None or envelope.returns_ids)
+        self._extras = envelope.extras
+        self._ids: Final[list[int] | None] = [] if envelope.returns_ids else None
+        self._ids_sent = 0
         self._head = envelope.head
         self._foot = envelope.foot
         self._index = index
@@ -109,7 +114,9 @@ class ChatWriter(Writer):
 
     def call_start(self, index: int, id: str, name: str) -> None:
         function = f'"function":{{"name":{quote(name)},"arguments":""}}'
-        self._write(f'"tool_calls":[{{"index":{index},"id":{quote(id)},"type":"function",{function}}}]')
+        delta = f'"tool_calls":[{{"index":{index},"id":{quote(id)},"type":"function",{function}}}]'
+        self._close_text()
+        self._ready.append(self._beginning() + encode(delta) + self._ending(None, {}))
         self._kind = -1
 
     def call_arguments(self, index: int, text: str) -> None:
@@ -118,9 +125,14 @@ class ChatWriter(Writer):
         self._add(text)
 
     def start(self) -> bytes:
-        return self._beginning() + b'"role":"assistant","content":""' + _PLAIN_ENDING + self._foot
+        foot = self._foot if self._index or not self._extras else b"]" + members(self._extras) + self._foot[1:]
+        return self._beginning() + b'"role":"assistant","content":""' + _PLAIN_ENDING + foot
 
     def tokens(self, ids: list[int], text: str | None, logprobs: list[TokenLogprobs]) -> None:
+        if self._ids is not None:
+            self._ids.extend(ids)
+        if self._top is None:
+            return
         spelled = self._vocabulary.token_bytes
         for index, item in enumerate(logprobs):
             entry = _entry(spelled(ids[index]) if text is None else text.encode(errors="replace"), item.logprob)
@@ -129,20 +141,19 @@ class ChatWriter(Writer):
         self._unsent += len(logprobs)
 
     def finish(self, generation: Generation) -> None:
-        self._write("", generation.wire_finish_reason())
+        self._close_text()
+        self._ready.append(
+            self._beginning() + self._ending(generation.wire_finish_reason(), report(generation.message()))
+        )
 
     def whole(self, generation: Generation) -> dict[str, Any]:
         message = generation.message()
         body = message.to_dict()
         if body.pop("reasoning_content", None):
             body.update(dict.fromkeys(self._reasoning_fields, message.reasoning))
-        logprobs = {"content": list(self._logprobs)} if self.wants_tokens else None
-        return {"index": self._index, "message": body, "logprobs": logprobs, "finish_reason": message.finish_reason}
-
-    def _write(self, delta: str, finish_reason: str | None = None) -> None:
-        """Add a frame whose delta has these members."""
-        self._close_text()
-        self._ready.append(self._beginning() + encode(delta) + self._ending(finish_reason))
+        logprobs = None if self._top is None else {"content": list(self._logprobs)}
+        choice = {"index": self._index, "message": body, "logprobs": logprobs, "finish_reason": message.finish_reason}
+        return {**choice, **report(message), **({} if self._ids is None else {"token_ids": list(self._ids)})}
 
     def frames(self) -> bytes:
         if not self._ready:
@@ -177,17 +188,19 @@ class ChatWriter(Writer):
         data = escaped(text)
         if self._kind == _REASONING and len(self._reasoning_fields) > 1:
             data += f'","{self._reasoning_fields[1]}":"'.encode() + data
-        after = self._delta_end + self._ending(None) if self._unsent else self._after
+        after = self._delta_end + self._ending(None, {}) if self.wants_tokens else self._after
         return self._before + (data + after)
 
     def _beginning(self) -> bytes:
         return self._head + f'{{"index":{self._index},"delta":{{'.encode()
 
-    def _ending(self, finish_reason: str | None) -> bytes:
+    def _ending(self, finish_reason: str | None, extras: dict[str, Any]) -> bytes:
+        if self._ids is not None:
+            extras["token_ids"], self._ids_sent = self._ids[self._ids_sent :], len(self._ids)
         logprobs = compact({"content": self._logprobs[-self._unsent :]}) if self._unsent else b"null"
         self._unsent = 0
         reason = b"null" if finish_reason is None else quote(finish_reason).encode()
-        return b'},"logprobs":' + logprobs + b',"finish_reason":' + reason + b"}" + self._foot
+        return b'},"logprobs":' + logprobs + b',"finish_reason":' + reason + members(extras) + b"}" + self._foot
 
 
 def _entry(data: bytes, logprob: float) -> dict[str, Any]:

@@ -7,11 +7,12 @@ from unspool.decoding.ids import as_ids
 from unspool.errors import InputError
 from unspool.model import Model
 from unspool.openai.envelope import Envelope
-from unspool.openai.request import choice_count, field, stop_strings
 from unspool.parsing.options import Options
 from unspool.serving.choices import Writer
 from unspool.serving.logprobs import TokenLogprobs, spell
-from unspool.serving.sse import compact, escaped
+from unspool.serving.report import report
+from unspool.serving.request import choice_count, field, stop_strings
+from unspool.serving.sse import compact, escaped, members
 from unspool.stream.generation import Generation
 
 _COLUMNS: Final = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -42,7 +43,10 @@ class CompletionWriter(Writer):
     def __init__(
         self, envelope: Envelope, index: int, vocabulary: Vocabulary, prompt: list[int], echo: str, top: int | None
     ) -> None:
-        super().__init__(top is not None)
+        super().__init__(top is not None or envelope.returns_ids)
+        self._prompt = prompt if envelope.returns_ids else None
+        self._ids: Final[list[int]] = []
+        self._ids_sent = -1
         self._head = envelope.head + f'{{"index":{index},"text":"'.encode()
         self._foot = envelope.foot
         self._index = index
@@ -65,7 +69,8 @@ class CompletionWriter(Writer):
         self._texts.append(text)
 
     def tokens(self, ids: list[int], text: str | None, logprobs: list[TokenLogprobs]) -> None:
-        for index, item in enumerate(logprobs):
+        self._ids.extend(ids)
+        for index, item in enumerate([] if self._top is None else logprobs):
             token = spell(self._vocabulary.token_bytes(ids[index])) if text is None else text
             top: dict[str, float] = {}
             for other, logprob in item.top[: self._top]:
@@ -76,25 +81,36 @@ class CompletionWriter(Writer):
         self._offset += len(text or "")
 
     def finish(self, generation: Generation) -> None:
-        self._reason = compact(generation.wire_finish_reason())
+        self._reason = compact(generation.wire_finish_reason()) + members(report(generation.message()))
 
     def frames(self) -> bytes:
         text = escaped("".join(self._texts))
         self._texts.clear()
         if not text and self._reason == b"null":
             return b""
-        logprobs = compact(self._columns(self._sent)) if self.wants_tokens else b"null"
-        self._sent = len(self._rows)
-        return self._head + text + b'","logprobs":' + logprobs + b',"finish_reason":' + self._reason + b"}" + self._foot
+        logprobs = b"null" if self._top is None else compact(self._columns(self._sent))
+        ending = self._reason if self._prompt is None else self._reason + members(self._token_ids(self._ids_sent))
+        self._sent, self._ids_sent = len(self._rows), len(self._ids)
+        return self._head + text + b'","logprobs":' + logprobs + b',"finish_reason":' + ending + b"}" + self._foot
 
     def whole(self, generation: Generation) -> dict[str, Any]:
-        text, logprobs = self._echo + generation.message().content, self._columns(0) if self.wants_tokens else None
+        message = generation.message()
         return {
             "index": self._index,
-            "text": text,
-            "logprobs": logprobs,
+            "text": self._echo + message.content,
+            "logprobs": None if self._top is None else self._columns(0),
             "finish_reason": generation.wire_finish_reason(),
+            **report(message),
+            **({} if self._prompt is None else self._token_ids(-1)),
         }
+
+    def _token_ids(self, sent: int) -> dict[str, Any]:
+        """Before any frame, `sent` is -1."""
+        return (
+            {"prompt_token_ids": self._prompt, "token_ids": self._ids[:]}
+            if sent < 0
+            else {"token_ids": self._ids[sent:]}
+        )
 
     def _columns(self, start: int) -> dict[str, list[Any]]:
         return {name: [row[column] for row in self._rows[start:]] for column, name in enumerate(_COLUMNS)}

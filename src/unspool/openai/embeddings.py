@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unspool.errors import BackendError, RequestError
-from unspool.openai.request import field
+from unspool.serving.request import field
 
 
 @dataclass(frozen=True, slots=True)

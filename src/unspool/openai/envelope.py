@@ -5,9 +5,9 @@ import time
 from typing import Any
 
 from unspool.errors import InputError
-from unspool.openai.request import field
 from unspool.parsing.characters import quote
 from unspool.serving.choices import Choices
+from unspool.serving.request import field
 from unspool.serving.sse import compact, encode
 
 
@@ -27,21 +27,27 @@ class Envelope(Choices):
         self.head = encode(f'{start}{extra}"choices":[')
         self.foot = b'],"usage":null}\n\n' if self._includes_usage else b"]}\n\n"
         self.prompt_tokens = 0
+        self.returns_ids: bool = field(request, "return_token_ids", bool, False)
+        self.extras: dict[str, Any] = {}  # for the first frame, and the whole response
 
     def usage(self) -> dict[str, Any]:
         prompt, generated = self.prompt_tokens, sum([choice.generation.tokens for choice in self.choices])
-        usage = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
-        cached = {} if self.cached_tokens is None else {"prompt_tokens_details": {"cached_tokens": self.cached_tokens}}
-        return {**usage, **cached}
+        usage: dict[str, Any] = {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+        }
+        cached = self.choices[0].writer.cached_tokens
+        return usage if cached is None else {**usage, "prompt_tokens_details": {"cached_tokens": cached}}
 
     def end(self) -> bytes:
         usage = self.head + b'],"usage":' + compact(self.usage()) + b"}\n\n" if self._includes_usage else b""
         return usage + b"data: [DONE]\n\n"
 
-    def error(self, body: dict[str, Any]) -> bytes:
+    def error(self, status: int, body: dict[str, Any]) -> bytes:
         return b"data: " + compact(body) + b"\n\n"
 
     def whole(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         extra = {} if self._fingerprint is None else {"system_fingerprint": self._fingerprint}
         start = {"id": self._id, "object": self._kind.removesuffix(".chunk"), "created": self._created}
-        return {**start, "model": self._model, **extra, "choices": choices, "usage": self.usage()}
+        return {**start, "model": self._model, **extra, "choices": choices, "usage": self.usage(), **self.extras}

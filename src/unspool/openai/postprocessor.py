@@ -5,14 +5,16 @@ from collections.abc import AsyncIterable, Iterable
 from contextlib import aclosing
 from typing import Any
 
+from unspool.anthropic import MessageStream
 from unspool.formats import Format
 from unspool.model import Model
 from unspool.openai.chat import ChatStream
 from unspool.openai.completions import CompletionStream, as_batch
 from unspool.openai.embeddings import EmbeddingOutput, Embeddings
-from unspool.openai.request import MAX_CHOICES, choice_count
+from unspool.openai.responses.writer import ResponseStream
 from unspool.parsing.options import Options
-from unspool.serving.choices import OnEnd
+from unspool.serving.choices import Choices, OnEnd
+from unspool.serving.request import MAX_CHOICES, choice_count
 from unspool.serving.results import Outputs, Results, Source, respond
 from unspool.serving.steps import PostprocessedResponse, Steps
 from unspool.signatures import Ids, Json, Prompt, Stop, ToolDefinitions
@@ -67,6 +69,30 @@ class Postprocessor:
         """The `chat.completion` that answers a Chat Completions request."""
         return await respond(outputs, self.open_chat(request, prompt), on_end)
 
+    def stream_response(
+        self, outputs: Outputs, request: Json, prompt: Prompt = (), *, on_end: OnEnd = None
+    ) -> Results[bytes]:
+        """The events that answer a Responses request."""
+        return Results(outputs, self.open(ResponseStream, request, prompt, True), on_end)
+
+    async def response(
+        self, outputs: Outputs, request: Json, prompt: Prompt = (), *, on_end: OnEnd = None
+    ) -> dict[str, Any]:
+        """The same as one `response`."""
+        return await respond(outputs, self.open(ResponseStream, request, prompt, False), on_end)
+
+    def stream_message(
+        self, outputs: Outputs, request: Json, prompt: Prompt = (), *, on_end: OnEnd = None
+    ) -> Results[bytes]:
+        """The events that answer a request of Anthropic's Messages."""
+        return Results(outputs, self.open(MessageStream, request, prompt, True), on_end)
+
+    async def message(
+        self, outputs: Outputs, request: Json, prompt: Prompt = (), *, on_end: OnEnd = None
+    ) -> dict[str, Any]:
+        """The same as one `message`."""
+        return await respond(outputs, self.open(MessageStream, request, prompt, False), on_end)
+
     def stream_completion(
         self, outputs: Outputs, request: Json, prompts: Iterable[Ids], *, on_end: OnEnd = None
     ) -> Results[bytes]:
@@ -88,6 +114,10 @@ class Postprocessor:
             async for output in source.iterator:
                 embeddings.add(output)
         return embeddings.response()
+
+    def open(self, kind: type[ResponseStream | MessageStream], request: Json, prompt: Prompt, streams: bool) -> Choices:
+        """A reply that is not streamed holds every call, so that it never has one that broke off."""
+        return kind(self._model, request, prompt, hold=self._options["hold"] if streams else None)
 
     def open_chat(self, request: Json, prompt: Prompt) -> ChatStream:
         return ChatStream(self._model, request, prompt, system_fingerprint=self._checksum, **self._options)

@@ -16,6 +16,7 @@ ToolsPlace = Literal["tools", "bare tools", "functions", "system message"]
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
 REASONING_PLACES = (*REASONING_FIELDS, "thinking part", "think part", "thoughts block")
 SHORT_ID_LENGTH = 9
+_BROKEN = "invalid_json"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Conventions:
     """`reasoning` is one of `REASONING_PLACES`, or "" if the template renders none."""
 
     tools: ToolsPlace = "tools"
+    no_tools: tuple[()] | None = None
     arguments: Literal["object", "text"] = "object"
     reasoning: str = ""
     content: Literal["text", "parts"] = "text"
@@ -45,7 +47,7 @@ class Conventions:
             if not history or history[0].get("role") != "system":
                 history.insert(0, self._message({"role": "system", "content": ""}, names))
             history[0]["tools"] = json.dumps(functions, ensure_ascii=False)
-        return template.render(history, tools or None, prompt, **variables)
+        return template.render(history, tools or self.no_tools, prompt, **variables)
 
     def _message(self, given: Json, names: dict[str, str]) -> dict[str, Any]:
         """`names` gathers the tool of each call, since a result names only the call."""
@@ -84,17 +86,11 @@ class Conventions:
         return adapted
 
     def _arguments(self, function: Json) -> Any:
-        arguments = function.get("arguments") or {}
-        if self.arguments == "text":
-            return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        try:
-            parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError):
-            parsed = None
-        if not isinstance(parsed, Mapping):
-            reason = f"the arguments of the call to {function['name']!r} must be a JSON object"
-            raise RequestError(f"{reason}, but are {str(arguments)[:80]!r}", "messages")
-        return parsed
+        given, arguments = function.get("arguments"), arguments_of(function)
+        if self.arguments == "object":
+            return arguments
+        is_whole = given and isinstance(given, str) and _BROKEN not in arguments
+        return given if is_whole else json.dumps(arguments, ensure_ascii=False)
 
     def _id(self, id: str) -> str:
         """A history that began with another model has ids that this template would refuse."""
@@ -113,6 +109,16 @@ class Conventions:
             kind = self.reasoning.removesuffix(" part")
             parts = [{"type": "text", "text": content}] if content and isinstance(content, str) else content or []
             message["content"] = [{"type": kind, kind: reasoning}, *parts]
+
+
+def arguments_of(function: Json) -> Json:
+    """A call's arguments. Rule 22: text that is no JSON object, as when a call broke off, is shown as what it is."""
+    arguments = function.get("arguments") or {}
+    try:
+        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        parsed = None
+    return parsed if isinstance(parsed, Mapping) else {_BROKEN: arguments}
 
 
 def reasoning_of(message: Json) -> str:

@@ -19,6 +19,7 @@ ASK_AGAIN = {"role": "user", "content": FOLLOW_UP}
 _SWITCH = re.compile(r"think|reason", re.IGNORECASE)
 _SWITCH_VALUES = (True, False, "enabled", "disabled", "high", "none", "thinking", "no_think", 0)
 _MAX_SWITCHES = 12
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def attempt(
@@ -65,6 +66,19 @@ def settings(template: Template, conventions: Conventions) -> list[Json]:
     return list(found.values()) or [{}]
 
 
+@lru_cache(maxsize=128)
+def nearest_effort(template: Template, effort: str) -> str:
+    """The level of reasoning that is nearest to this one, of those that the template takes."""
+    if effort not in _EFFORTS:
+        return effort
+    levels = sorted(_EFFORTS, key=lambda level: (abs(_EFFORTS.index(level) - _EFFORTS.index(effort)), level == "none"))
+    known, setting = conventions_of(template), {"enable_thinking": effort != "none"}
+    tried = (
+        level for level in levels if attempt(template, known, [ASK], None, True, {**setting, "reasoning_effort": level})
+    )
+    return next(tried, effort)
+
+
 @lru_cache(maxsize=32)
 def conventions_of(template: Template) -> Conventions:
     conventions = Conventions()
@@ -74,7 +88,8 @@ def conventions_of(template: Template) -> Conventions:
 
 
 def _content(template: Template, known: Conventions) -> Conventions:
-    options = (known, replace(known, content="parts"))
+    shapes: Any = product((None, ()), ("text", "parts"))
+    options = (replace(known, no_tools=empty, content=form) for empty, form in shapes)
     return next((option for option in options if QUESTION in attempt(template, option, [ASK], prompt=True)), known)
 
 

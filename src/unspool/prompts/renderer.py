@@ -1,8 +1,10 @@
 """From OpenAI's messages and tools to the ids that an engine is given."""
 
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from unspool.decoding import Vocabulary
@@ -12,8 +14,12 @@ from unspool.formats.call_ids import index_after
 from unspool.formats.patterns import fill
 from unspool.formats.writing import call_opener, write_turn
 from unspool.parsing import MessageParser
+from unspool.prompts.conventions import arguments_of
+from unspool.prompts.discovery import nearest_effort
 from unspool.prompts.encoder import Encoder, Guard
+from unspool.prompts.history import PREFILL_FLAGS, History, read_messages, read_tools, refuse
 from unspool.prompts.hooks import json_guard
+from unspool.prompts.recasts import recast
 from unspool.prompts.template import ChatTemplate
 from unspool.signatures import Json
 
@@ -21,6 +27,8 @@ from unspool.signatures import Json
 _CHARACTERS_PER_TOKEN = 64
 _PROMPT_END = 2048
 _RESERVED_VARIABLES = frozenset({"self", "messages", "tools", "add_generation_prompt"})
+# Stands for a text in a message, to find that place again in the rendering. No user can guess it.
+PLACEHOLDER = f"Qz{os.urandom(8).hex()}"
 
 
 class PromptTooLong(RequestError):
@@ -35,64 +43,74 @@ class Renderer:
     """`context` is always the engine's context length, if that is known. Any thread may call these methods."""
 
     def __init__(self, vocabulary: Vocabulary, format: Format) -> None:
-        self._format = format
+        self.vocabulary, self.format = vocabulary, format
         self._size = len(vocabulary)
         self._templates = {tools: ChatTemplate.of(vocabulary.checkpoint, tools) for tools in (False, True)}
 
         syntax = "\n".join([*(t.source for t in self._templates.values() if t), *format.markers])
         special = {spelling for spelling, i in vocabulary.added_tokens.items() if i in vocabulary.special_ids}
         markers = {spelling for spelling in vocabulary.added_tokens if spelling.strip() and spelling in syntax}
-        self._encoder = Encoder(vocabulary, special | markers)
+        self._guarded_tokens = special | markers
         # A system prompt may explain the markers, and templates look for them in an assistant's turn.
         self.guard = Guard(special)
         self._guard_outside = Guard(special | markers)
 
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.vocabulary, self._guarded_tokens)
+
     def render(
         self,
-        messages: list[Json],
-        tools: Sequence[Json] = (),
-        tool_choice: object = "auto",
+        messages: object,
+        tools: object = None,
         variables: Json | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tool_choice: object = "auto",
         answer: bool = False,
         context: int | None = None,
     ) -> list[int]:
         """The prompt goes on into a call if `tool_choice` forces one, and else with `answer` past any reasoning."""
-        template, variables = self._templates[bool(tools)], variables or {}
+        history, offered, variables = read_messages(messages), read_tools(tools), variables or {}
+        if continue_final_message or any(history[-1].get(flag) is True for flag in PREFILL_FLAGS):
+            return self.encode(self._prefilled(history, offered, variables), "messages", context, framed=False)
+        text = self.text(history, offered, variables, add_generation_prompt)
+        if tool_choice not in ("auto", "none"):
+            name = self._guard_outside(forced_name(offered, tool_choice))
+            text = self._continued(text, call_opener(self.format, name, index_after(self.format.call_id, history)))
+        elif answer:
+            text = self._continued(text, self._answer_opener())
+        return self.encode(text, "messages", context, framed=False)  # the template writes its own start token
+
+    def text(self, history: History, tools: list[dict[str, Any]], variables: Json, prompt: bool = True) -> str:
+        """The rendering, with the guards that `encode` takes out again."""
+        template = self._templates[bool(tools)]
         if template is None:
-            raise RequestError("This model has no chat template, so it cannot take messages.", "messages")
+            remedy = "Give one with --chat-template, or with load(source, chat_template=...)."
+            raise RequestError(f"This model has no chat template, so it cannot take messages. {remedy}", "messages")
         if reserved := sorted(variables.keys() & _RESERVED_VARIABLES):
-            raise RequestError(f"chat_template_kwargs cannot set {reserved[0]}.", "chat_template_kwargs")
-        if tools and tool_choice != "none" and not self._format.reads_calls:
-            remedy = "Leave tools out, or start the server with --tool-call-parser."
-            raise RequestError(f"This model's format has no tool calls. {remedy}", "tools")
+            raise RequestError(f"A template variable cannot be called {reserved[0]}.", "chat_template_kwargs")
         outer = json_guard.set(self._guard_outside)
         try:
-            history = [self._guarded(message) for message in messages]
-            text = template.render_request(history, self.guard(list(tools)) or None, **self.guard(dict(variables)))
+            if isinstance(effort := variables.get("reasoning_effort"), str):
+                level = nearest_effort(template, effort)
+                variables = {"enable_thinking": effort != "none", **variables, "reasoning_effort": level}
+            history = recast([self._guarded(message) for message in history], template, self.format, bool(tools))
+            return template.render_request(history, self._guard_outside(tools), prompt, **self.guard(dict(variables)))
         except TemplateError as error:
             raise RequestError(str(error), "messages") from error
+        except RecursionError:
+            raise RequestError("The messages or tools are nested too deeply.", "messages") from None
         finally:
             json_guard.reset(outer)
-        if tool_choice not in ("auto", "none"):
-            name, index = (
-                self._guard_outside(_forced_name(tools, tool_choice)),
-                index_after(self._format.call_id, messages),
-            )
-            text = self._continued(text, call_opener(self._format, name, index))
-        elif answer:
-            text = self._continued(text, write_turn(self._format, content="\0").partition("\0")[0])
-        return self.encode(text, "messages", context, framed=False)  # the template writes its own start token
 
     def encode(self, item: object, param: str, context: int | None, framed: bool = True, room: int = 1) -> list[int]:
         """Text, in which special tokens count unless it is guarded, or ids. It must leave `room` in the context."""
         if isinstance(item, str):
             if context and len(item) > context * _CHARACTERS_PER_TOKEN:
                 raise PromptTooLong(f"{len(item)} characters", param, context)
-            try:
-                item.encode()
-            except UnicodeEncodeError:
-                raise RequestError(f"There is half of a surrogate pair in {param}, which is not text.", param) from None
-            item = self._encoder.encode(item, framed=framed)
+            item = self.ids(item, param, framed)
         elif not isinstance(item, list) or not all(type(i) is int and 0 <= i < self._size for i in item):
             message = f"{param} must be a text, a list of token ids from 0 to {self._size - 1}, or a list of either."
             raise RequestError(message, param)
@@ -102,26 +120,52 @@ class Renderer:
             raise PromptTooLong(f"{len(item)} tokens", param, context)
         return item
 
+    def ids(self, text: str, param: str = "messages", framed: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError(f"There is half of a surrogate pair in {param}, which is not text.", param) from None
+        return self.encoder.encode(text, framed=framed)
+
+    def _prefilled(self, history: History, tools: list[dict[str, Any]], variables: Json) -> str:
+        """Up to the end of the last message's text: as the template writes it or, if it cannot, as the model would."""
+        *earlier, last = history
+        if last["role"] != "assistant" or "tool_calls" in last or not earlier:
+            reason = "one to be continued must be an assistant's, follow another, and have no calls"
+            refuse(f"messages[{len(earlier)}]", reason)
+        with suppress(RequestError):
+            whole = self.text([*earlier, {**last, "content": last["content"] + PLACEHOLDER}], tools, variables, False)
+            if PLACEHOLDER in whole:
+                return whole.partition(PLACEHOLDER)[0]
+        text: str = self.guard(last["content"])
+        return self._continued(self.text(earlier, tools, variables), self._answer_opener()) + text
+
+    def _answer_opener(self) -> str:
+        return write_turn(self.format, content=PLACEHOLDER).partition(PLACEHOLDER)[0]
+
     def _continued(self, prompt: str, opener: str) -> str:
-        reasoning = self._format.reasoning
-        if reasoning and MessageParser(self._format, prompt=prompt[-_PROMPT_END:]).phase == "reasoning":
+        reasoning = self.format.reasoning
+        if reasoning and MessageParser(self.format, prompt=prompt[-_PROMPT_END:]).phase == "reasoning":
             return prompt + fill(reasoning.close) + opener
         # Some templates have already written the opener, or the first of its markers.
         written = next((size for size in range(len(opener), 1, -1) if prompt.endswith(opener[:size])), 0)
         return prompt + opener[written:]
 
-    def _guarded(self, message: Json) -> Any:
-        guarded = (self._guard_outside if message["role"] in ("user", "tool") else self.guard)(dict(message))
-        for call, given in zip(guarded.get("tool_calls") or (), message.get("tool_calls") or (), strict=True):
+    def _guarded(self, message: dict[str, Any]) -> dict[str, Any]:
+        guard = self._guard_outside if message["role"] in ("user", "tool") else self.guard
+        if "tool_calls" not in message:
+            return dict(guard(message))
+        calls = self._guard_outside(message["tool_calls"])
+        for call, given in zip(calls, message["tool_calls"], strict=True):
             # The template gets the value, in which escapes may have become a spelling.
-            with suppress(ValueError, TypeError):
-                value = json.loads(given["function"].get("arguments"))
-                if (safe := self.guard(value)) != value:
+            if isinstance(text := given["function"].get("arguments"), str) and "\\" in text:
+                value = arguments_of(given["function"])
+                if (safe := self._guard_outside(value)) != value:
                     call["function"]["arguments"] = json.dumps(safe, ensure_ascii=False)
-        return guarded
+        return {**guard({**message, "tool_calls": None}), "tool_calls": calls}
 
 
-def _forced_name(tools: Sequence[Json], tool_choice: object) -> str | None:
+def forced_name(tools: Sequence[Json], tool_choice: object) -> str | None:
     """The tool that must be called, if there is no other to choose."""
     names: list[str] = [tool["function"]["name"] for tool in tools]
     if tool_choice == "required" and names:

@@ -1,4 +1,4 @@
-"""An OpenAI server in front of any engine that turns ids into ids. It needs the extra `server`."""
+"""OpenAI's and Anthropic's protocols, in front of any engine that turns ids into ids. It needs the extra `server`."""
 
 from unspool.server.app import create_app
 from unspool.server.engines import Engine, Sampling, open_engine

@@ -3,8 +3,8 @@
 import asyncio
 import hmac
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from starlette.applications import Starlette
@@ -17,50 +17,66 @@ from starlette.routing import Mount, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from unspool.errors import InputError, UnspoolError
+from unspool.formats.writing import write_turn
 from unspool.model import Model
 from unspool.openai import BackendError, Postprocessor
+from unspool.server.archive import Archive
 from unspool.server.constraints import Constrain
 from unspool.server.engines import Engine
-from unspool.server.errors import HttpError, error_body, explain
+from unspool.server.errors import HttpError, error_body, explain, for_route, logger
 from unspool.server.exchange import Exchange
 from unspool.server.limits import Limits
 from unspool.server.metrics import CONTENT_TYPE, Metrics
+from unspool.server.names import Names
 from unspool.server.service import Service
+from unspool.server.store import open_store
 
 Handler = Callable[[bytes, Exchange], Coroutine[Any, Any, dict[str, Any] | None]]
+
+_CARD_SECONDS = 2
 
 
 def create_app(
     model: Model,
     engine: Engine,
     *,
-    name: str,
+    name: str | Sequence[str],
     api_key: str | None = None,
     reasoning_field: str = "reasoning_content",
     hold: int | None = 512,
     limits: Limits | None = None,
     keep_alive: float = 5.0,
     constrain: Constrain = "auto",
+    store_url: str | None = None,
 ) -> Starlette:
-    """An OpenAI server that offers `model`, as run by `engine`, under `name`. It closes the engine as it shuts down.
+    """A server that offers `model`, as run by `engine`. It closes the engine as it shuts down.
 
-    A stream that has been silent for between one and two times `keep_alive` seconds gets a comment.
+    `name` is one name or several; "*" stands for any. A stream that has been silent for between one and two times
+    `keep_alive` seconds gets a sign of life. Responses are stored in memory, or in the Redis or Valkey at `store_url`.
     """
     if api_key is not None and not api_key.strip():
         raise InputError("The API key is empty. Give a key, or leave it out to let everyone in.")
     limits = limits or Limits()
     metrics = Metrics()
     postprocessor = Postprocessor(model, reasoning_field=reasoning_field, hold=hold, max_choices=limits.choices)
-    service = Service(name, model, engine, postprocessor, limits, metrics, constrain)
+    names, store = Names(name), open_store(store_url, limits)
+    service = Service(names, model, engine, postprocessor, Archive(store, limits), limits, metrics, constrain)
     gate = _Gate(limits, metrics, keep_alive)
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "unspool"}
+    created = int(time.time())
+
+    async def cards(ids: list[str]) -> list[dict[str, Any]]:
+        length = None
+        with suppress(UnspoolError, TimeoutError):  # clients list the models before the engine is up
+            length = await asyncio.wait_for(engine.context_length(), _CARD_SECONDS)
+        # vLLM has the first of these names, and OpenRouter the second.
+        rest = {"created": created, "owned_by": "unspool", "max_model_len": length, "context_length": length}
+        return [{"id": id, "object": "model", **rest} for id in ids]
 
     async def models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse({"object": "list", "data": await cards(names.listed)})
 
     async def one_model(request: Request) -> Response:
-        service.check_model(request.path_params["name"])
-        return JSONResponse(card)
+        return JSONResponse((await cards([names.answer_to(request.path_params["name"])]))[0])
 
     async def health(request: Request) -> Response:
         try:
@@ -74,11 +90,20 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        calls = [("NAME", {"KEY": "VALUE"})] if model.format.reads_calls else []
+        example = write_turn(model.format, "REASONING", "ANSWER", calls)
+        logger.info("The format comes from the %s. A turn is written %r.", model.format_source, example)
         yield
         await engine.aclose()
+        await store.aclose()
 
     api = [
         Route("/chat/completions", _Endpoint(gate, service.chat), methods=["POST"]),
+        Route("/responses", _Endpoint(gate, service.responses), methods=["POST"]),
+        Route("/responses/{id}", _Endpoint(gate, service.stored_response), methods=["GET"]),
+        Route("/responses/{id}", _Endpoint(gate, service.delete_response), methods=["DELETE"]),
+        Route("/messages", _Endpoint(gate, service.messages), methods=["POST"]),
+        Route("/messages/count_tokens", _Endpoint(gate, service.count_tokens), methods=["POST"]),
         Route("/completions", _Endpoint(gate, service.completions), methods=["POST"]),
         Route("/embeddings", _Endpoint(gate, service.embeddings), methods=["POST"]),
         Route("/models", models),
@@ -98,12 +123,14 @@ class _RequireKey:
         self._key = key.strip().encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._key):
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if any(hmac.compare_digest(key.strip().encode("latin-1"), self._key) for key in keys):
             await self._app(scope, receive, send)
         else:
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-            body = error_body(message, 401, code="invalid_api_key")
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+            body = for_route(scope["path"], 401, error_body(message, 401, code="invalid_api_key"))
             await JSONResponse(body, 401, {"www-authenticate": "Bearer"})(scope, receive, send)
 
 
@@ -150,7 +177,7 @@ class _Endpoint:
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     body = error_body(f"{error.detail}: {request.method} {request.url.path}", error.status_code)
-    return JSONResponse(body, error.status_code, error.headers)
+    return JSONResponse(for_route(request.url.path, error.status_code, body), error.status_code, error.headers)
 
 
 async def _failed(request: Request, error: Exception) -> Response:

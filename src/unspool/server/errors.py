@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from unspool.anthropic.writer import error_body as anthropic_error
 from unspool.errors import BackendError, RequestError
 from unspool.prompts.renderer import PromptTooLong
 
@@ -21,6 +22,11 @@ class HttpError(RequestError):
 def error_body(message: str, status: int, param: str | None = None, code: str | None = None) -> dict[str, Any]:
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def for_route(path: str, status: int, body: dict[str, Any]) -> dict[str, Any]:
+    """The error in the shape that this route's clients read."""
+    return anthropic_error(status, body) if "/v1/messages/" in f"{path}/" else body
 
 
 def explain(error: BaseException) -> tuple[int, dict[str, Any]]:

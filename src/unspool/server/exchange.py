@@ -2,19 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterable, Coroutine
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine
 from typing import Any
 
-import msgspec
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from unspool.server.errors import HttpError, explain
+from unspool.server.errors import HttpError, explain, for_route
 from unspool.server.limits import Limits
 from unspool.serving.choices import Choices
+from unspool.serving.sse import compact
 
 # nginx's name for a request whose client left. It is never sent, only counted.
 CLIENT_LEFT = 499
+
+Keep = Callable[[dict[str, Any]], Awaitable[None]]
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -32,6 +34,7 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.arrived = time.monotonic()
         self.status = CLIENT_LEFT
+        self.path_params: dict[str, str] = scope.get("path_params", {})
         self._scope = scope
         self._receive = receive
         self._send = send
@@ -65,7 +68,8 @@ class Exchange:
             while not (await asyncio.wait([working, leaving], timeout=keep_alive, return_when="FIRST_COMPLETED"))[0]:
                 if self._choices and not self._latest:
                     await self._start()
-                    await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+                    sign = self._choices.keep_alive()
+                    await self._send({"type": "http.response.body", "body": sign, "more_body": True})
                 self._latest = b""
         finally:
             leaving.cancel()
@@ -81,12 +85,14 @@ class Exchange:
             self.status = 200
             await self._send({"type": "http.response.body"})
 
-    async def stream(self, chunks: AsyncIterable[bytes], choices: Choices) -> None:
+    async def stream(self, chunks: AsyncIterable[bytes], choices: Choices, keep: Keep | None = None) -> None:
         """Each write waits until the client has room for it, and nothing is read from the engine meanwhile."""
         self._choices = choices
         send = self._send
         async for chunk in chunks:
             self._latest = chunk
+            if keep and not choices.left:
+                await keep(choices.response())
             if not self._started:
                 await self._start()
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
@@ -95,9 +101,9 @@ class Exchange:
         """A stream that has begun ends with its protocol's error frame."""
         self.status, body = explain(error)
         if self._started and self._choices:
-            await self._send({"type": "http.response.body", "body": self._choices.error(body)})
+            await self._send({"type": "http.response.body", "body": self._choices.error(self.status, body)})
         else:
-            await self._reply(self.status, body)
+            await self._reply(self.status, for_route(self._scope["path"], self.status, body))
 
     async def _start(self) -> None:
         if not self._started:
@@ -105,7 +111,7 @@ class Exchange:
             await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
 
     async def _reply(self, status: int, reply: dict[str, Any]) -> None:
-        body = msgspec.json.encode(reply)
+        body = compact(reply)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         if status in (429, 503):
             headers.append((b"retry-after", b"1"))

@@ -9,10 +9,12 @@ from dataclasses import replace
 from unspool.message import Message
 from unspool.openai import BackendError, BackendOutput
 from unspool.server.engines import Engine, Sampling
+from unspool.server.errors import logger
 from unspool.server.metrics import Metrics
 
 # Odd and large, so that the choices of one seed are not those of the next.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
+_BROKEN_CALLS = ("truncated", "malformed", "unknown_tool", "invalid")
 
 
 class Fanout:
@@ -38,6 +40,9 @@ class Fanout:
             self._tasks[index].cancel()
         for problem in message.problems:
             self._metrics.problems.labels(problem.kind).inc()
+            if problem.kind in _BROKEN_CALLS:
+                # Its text and detail may hold what a user wrote.
+                logger.warning("The model wrote a broken call: %s, at character %d.", problem.kind, problem.offset)
 
     async def _one(self, index: int) -> AsyncGenerator[BackendOutput, None]:
         prompt, sampling = self._prompts[index // self._n]

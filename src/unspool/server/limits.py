@@ -17,6 +17,9 @@ class Limits:
     stop_strings: int = 16
     stop_length: int = 256
     embedding_inputs: int = 2048
+    # How long a stored response is kept, and how much of them in memory.
+    store_seconds: float = 24 * 3600.0
+    store_bytes: int = 256 * 2**20
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -2,18 +2,20 @@
 
 import gc
 import os
+import pickle
 import signal
 import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import uvicorn
 from pydantic import TypeAdapter
 from starlette.applications import Starlette
+from uvicorn.config import LOGGING_CONFIG
 
-from unspool.formats import Format
-from unspool.model import Model, load
+from unspool.model import Model
 from unspool.server.app import create_app
 from unspool.server.constraints import Constrain
 from unspool.server.engines import open_engine
@@ -22,13 +24,15 @@ from unspool.server.limits import Limits
 
 # How the workers, which are new interpreters, get the settings.
 _SETTINGS_VARIABLE = "UNSPOOL_WORKER_SETTINGS"
-_FORMAT_VARIABLE = "UNSPOOL_WORKER_FORMAT"
+_MODEL_VARIABLE = "UNSPOOL_WORKER_MODEL"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     source: str
-    name: str
+    revision: str | None
+    names: list[str]
+    store_url: str | None = field(repr=False)
     engine: str
     engine_url: str | None
     engine_api_key: str | None = field(repr=False)
@@ -55,6 +59,10 @@ def run(model: Model, settings: Settings, *, host: str, port: int, workers: int,
             port=port,
             workers=workers,
             ws="none",
+            log_config={
+                **LOGGING_CONFIG,
+                "loggers": {**LOGGING_CONFIG["loggers"], "unspool": LOGGING_CONFIG["loggers"]["uvicorn"]},
+            },
             timeout_graceful_shutdown=drain_seconds,
             # Longer than load balancers keep an idle connection, so that they never reuse one as it closes.
             timeout_keep_alive=75,
@@ -67,16 +75,17 @@ def run(model: Model, settings: Settings, *, host: str, port: int, workers: int,
     _app(model, settings)
     gc.unfreeze()
     gc.collect()
-    with tempfile.TemporaryDirectory(prefix="unspool-metrics-") as folder:
+    with tempfile.TemporaryDirectory(prefix="unspool-workers-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-        os.environ[_FORMAT_VARIABLE] = model.format.to_json()
+        os.environ[_MODEL_VARIABLE] = path = os.path.join(folder, "model.pickle")
+        Path(path).write_bytes(pickle.dumps(model))
         os.environ[_SETTINGS_VARIABLE] = TypeAdapter(Settings).dump_json(settings).decode()
         serve(f"{__name__}:worker_app")
 
 
 def worker_app() -> Starlette:
     settings = TypeAdapter(Settings).validate_json(os.environ[_SETTINGS_VARIABLE])
-    return _app(load(settings.source, Format.from_json(os.environ[_FORMAT_VARIABLE])), settings)
+    return _app(pickle.loads(Path(os.environ[_MODEL_VARIABLE]).read_bytes()), settings)
 
 
 def _app(model: Model, settings: Settings) -> Starlette:
@@ -91,7 +100,8 @@ def _app(model: Model, settings: Settings) -> Starlette:
             model=settings.engine_model,
             dialect=settings.dialect,
         ),
-        name=settings.name,
+        name=settings.names,
+        store_url=settings.store_url,
         api_key=settings.api_key,
         reasoning_field=settings.reasoning_field,
         limits=settings.limits,

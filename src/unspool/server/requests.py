@@ -1,14 +1,39 @@
-"""The three request bodies, checked field by field.
+"""The request bodies, checked field by field. Responses and Messages are checked as a `ChatRequest`.
 
-Null means the default. An unknown field is refused, since it may be a sampling parameter that nobody would apply.
+Null means the default. Clients send fields that no server knows, so those are ignored and logged. A known field that
+would change the output, and cannot be honoured, is refused.
 """
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Collection
+from itertools import islice
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from unspool.errors import RequestError
+from unspool.server.errors import logger
+
+_MOST_IDS = 1024
+_MOST_UNKNOWN_FIELDS = 256
+# These do not bear on the output, or are only hints.
+_IGNORED = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+)
+# OpenAI's, Anthropic's and vLLM's fields that are not honoured, each with what to do instead.
+_REFUSED = {
+    **dict.fromkeys(("functions", "function_call"), "Use tools and tool_choice."),
+    "conversation": "Use previous_response_id.",
+    **dict.fromkeys(("structured_outputs", "guided_json", "guided_grammar"), "Use response_format or grammar."),
+    **dict.fromkeys(
+        {"audio", "web_search_options", "suffix", "background", "prompt", "moderation", "container", "mcp_servers"}
+        | {"guided_regex", "guided_choice", "ignore_eos", "use_beam_search", "bad_words", "allowed_token_ids"}
+        | {"prompt_logprobs", "truncate_prompt_tokens", "include_stop_str_in_output", "echo", "documents"}
+        | {"chat_template", "logprobs", "top_logprobs"},
+        "Leave it out.",
+    ),
+}
 
 
 def _as_list(value: object) -> object:
@@ -20,77 +45,24 @@ def _as_batch(value: object) -> object:
     return [value] if isinstance(value, str) or (isinstance(value, list) and value and type(value[0]) is int) else value
 
 
-def _as_text(content: object) -> object:
-    """Text parts are joined, a line apart."""
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for position, part in enumerate(content):
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal"):
-            raise ValueError(f"this server takes only text, but part {position} has the type {kind!r}")
-        if not isinstance(part.get(kind), str):
-            raise ValueError(f"part {position} needs a string under {kind!r}")
-        texts.append(part[kind])
-    return "\n".join(texts)
+def _few(biases: object) -> object:
+    """pydantic would check every entry before it counts them."""
+    if isinstance(biases, dict) and len(biases) > _MOST_IDS:
+        raise ValueError(f"it can have at most {_MOST_IDS} entries")
+    return biases
 
 
 Batch = Annotated[list[Any], BeforeValidator(_as_batch), Field(min_length=1)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class _Part(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
 
 
-class _Function(_Part):
-    name: Name
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-
-
-class _Tool(_Part):
-    type: Literal["function"]
-    function: _Function
-
-
-_TOOLS: TypeAdapter[list[_Tool]] = TypeAdapter(Annotated[list[_Tool], Field(fail_fast=True)])
-
-
-def _checked_tools(tools: object) -> object:
-    """They stay as they came: templates print them as JSON, so the order of their keys is part of the prompt."""
-    _TOOLS.validate_python(tools)
-    return tools
-
-
-class _CalledFunction(_Part):
-    name: Name
-    arguments: Any = None
-
-
-class _ToolCall(_Part):
-    id: str | None = None
-    function: _CalledFunction
-
-
-class _Message(_Part):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(_as_text)] = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
-    tool_call_id: str | None = None
-
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"a {self.role} message needs content")
-        return self
-
-
 class _JsonSchema(_Part):
-    definition: dict[str, Any] = Field(alias="schema")
+    definition: dict[str, Any] | None = Field(None, alias="schema")
 
 
 class _ResponseFormat(_Part):
@@ -104,19 +76,14 @@ class _ResponseFormat(_Part):
         return self
 
 
-class Request(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-    # These say nothing about the output.
-    ignored: ClassVar[frozenset[str]] = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
-    )
+class BodyReader:
+    """Remembers the unknown fields that it has logged, up to a bound."""
 
-    model: str | None = None
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
 
-    @classmethod
-    def read(cls, body: bytes) -> tuple[Self, dict[str, Any]]:
-        """The checked request, and its fields as they came."""
+    def read(self, body: bytes, known: Collection[str]) -> dict[str, Any]:
+        """The known fields that are not null."""
         try:
             # It stops at 200 levels of nesting, which all later code can follow.
             fields = from_json(body, allow_inf_nan=False)
@@ -124,9 +91,29 @@ class Request(BaseModel):
             raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
         if not isinstance(fields, dict):
             raise RequestError("The body must be a JSON object.")
-        fields = {name: value for name, value in fields.items() if value is not None and name not in cls.ignored}
+        for name, remedy in _REFUSED.items():
+            if name not in known and fields.get(name):
+                raise RequestError(f"This server does not support {name}. {remedy}", name)
+        for name in islice(fields, _MOST_UNKNOWN_FIELDS):
+            if name not in known and name not in _IGNORED and name not in _REFUSED:
+                self._log(name[:64])
+        return {name: fields[name] for name in known if fields.get(name) is not None}
+
+    def _log(self, name: str) -> None:
+        if name not in self._logged and len(self._logged) < _MOST_UNKNOWN_FIELDS:
+            self._logged.add(name)
+            logger.warning("The unknown field %a is ignored, now and in later requests.", name)
+
+
+class Request(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    model: str | None = None
+
+    @classmethod
+    def check(cls, fields: dict[str, Any]) -> Self:
         try:
-            return cls.model_validate(fields), fields
+            return cls.model_validate(fields)
         except ValidationError as error:
             raise _first_fault(error) from None
 
@@ -143,9 +130,11 @@ class GenerationRequest(Request):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: float = Field(1.0, ge=0.01, le=2)
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict, max_length=1024)
+    logit_bias: Annotated[dict[str, Bias], BeforeValidator(_few)] = Field(default_factory=dict)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     min_tokens: int = Field(0, ge=0, lt=2**31)
+    stop_token_ids: list[int] = Field(default_factory=list, max_length=_MOST_IDS, fail_fast=True)
+    return_token_ids: bool = False
     response_format: _ResponseFormat | None = None
     grammar: str | None = Field(None, min_length=1)
 
@@ -160,17 +149,24 @@ class GenerationRequest(Request):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[_Message] = Field(min_length=1, fail_fast=True)
+    # The renderer checks the messages and tools, as it does for the library.
+    messages: Any
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
     max_tokens: int | None = Field(None, ge=1, lt=2**31)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: Annotated[list[Any], BeforeValidator(_checked_tools)] = Field(default_factory=list)
+    tools: Any = None
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     modalities: list[Literal["text"]] = Field(default_factory=list, fail_fast=True)
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
 
 
 class CompletionRequest(GenerationRequest):
@@ -179,7 +175,6 @@ class CompletionRequest(GenerationRequest):
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool = False
     best_of: int | None = None
-    suffix: Literal[""] = ""
 
 
 class EmbeddingRequest(Request):
@@ -191,8 +186,6 @@ class EmbeddingRequest(Request):
 def _first_fault(error: ValidationError) -> RequestError:
     fault = error.errors(include_input=False, include_url=False)[0]
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])[1:200]
-    if fault["type"] == "extra_forbidden" or param == "suffix":
-        return RequestError(f"This server does not support {param}. Leave it out.", param)
     if fault["type"] == "missing":
         return RequestError(f"The field {param} is required.", param)
     reason = (

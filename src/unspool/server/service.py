@@ -1,167 +1,213 @@
-"""The three endpoints: from a request's body, through the engine and the Postprocessor, to its reply."""
+"""The endpoints: from a request's body, through the engine and the Postprocessor, to its reply."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+import re
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from unspool.anthropic import MessageStream
+from unspool.anthropic import reader as messages_reader
 from unspool.errors import RequestError
 from unspool.model import Model
-from unspool.openai import EmbeddingOutput, Postprocessor
-from unspool.prompts.renderer import Renderer
+from unspool.openai import EmbeddingOutput, Postprocessor, ResponseStream
+from unspool.openai.responses import reader as responses_reader
+from unspool.prompts.history import read_tools
+from unspool.server.archive import Archive
 from unspool.server.constraints import Constrain, Constrainer
 from unspool.server.engines import Engine, Sampling
-from unspool.server.errors import HttpError
-from unspool.server.exchange import Exchange
+from unspool.server.exchange import Exchange, Keep
 from unspool.server.fanout import Fanout
 from unspool.server.limits import Limits
 from unspool.server.metrics import Metrics
-from unspool.server.requests import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest, Request
+from unspool.server.names import Names
+from unspool.server.requests import BodyReader, ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
+from unspool.server.sampling import sampling_of
 from unspool.serving.choices import Choices
+from unspool.serving.request import field
 from unspool.serving.results import Results, respond
 
 T = TypeVar("T")
-R = TypeVar("R", bound=Request)
+Fields = dict[str, Any]
 
 # A body up to this size is prepared in a millisecond or two. A larger one would hold up the other streams.
 _INLINE_BYTES = 4096
-_PASSED_ON = ("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed", "grammar", "min_tokens")
+
+
+class Job(NamedTuple):
+    """A request that is ready for the engine."""
+
+    request: GenerationRequest
+    prompts: list[list[int]]
+    sampling: Sampling
+    choices: Choices
 
 
 class Service:
     def __init__(
         self,
-        name: str,
+        names: Names,
         model: Model,
         engine: Engine,
         postprocessor: Postprocessor,
+        archive: Archive,
         limits: Limits,
         metrics: Metrics,
         constrain: Constrain,
     ) -> None:
-        self._name = name
-        self._renderer = Renderer(model.vocabulary, model.format)
-        self._size = len(model.vocabulary)
+        self._names = names
+        self._model = model
+        self._renderer = model.renderer
+        _ = self._renderer.encoder  # a model that cannot encode should fail here, and not at the first request
         self._engine = engine
-        self._stop_ids = tuple(model.stop_ids)
         self._constrainer = Constrainer(model, getattr(engine, "dialect", None), constrain)
         self._postprocessor = postprocessor
+        self._archive = archive
         self._limits = limits
         self._metrics = metrics
+        self._bodies = BodyReader()
         # Few, since encoding takes about a hundred times a text's size in memory.
         self._threads = ThreadPoolExecutor(4, "unspool-prompts")
 
-    async def chat(self, body: bytes, exchange: Exchange) -> dict[str, Any] | None:
-        request, fields = await self._read(ChatRequest, body)
-        limit = request.max_completion_tokens or request.max_tokens
-        sampling = self._sampling(request, 1, limit, request.top_logprobs if request.logprobs else None)
-        constrained = request.grammar is None and self._constrainer.applies(fields)
-        if constrained or request.tool_choice not in ("auto", "none"):
-            sampling = replace(sampling, json_schema=None)
-        elif request.tools and request.tool_choice == "auto" and sampling.json_schema is not None:
-            message = (
-                'response_format would rule out every call. With tools, set tool_choice to "none" or force a call.'
-            )
-            raise RequestError(message, "response_format")
-        context = await self._engine.context_length()
-        effort = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
-        variables, answer = effort | request.chat_template_kwargs, request.json_schema is not None
+    async def chat(self, body: bytes, exchange: Exchange) -> Fields | None:
+        fields = await self._read(body, ChatRequest.model_fields)
 
-        steer = "auto" if constrained and request.tool_choice != "none" else request.tool_choice
+        def job(context: int | None) -> Job:
+            request, prompt, sampling = self._turn(fields, context)
+            return Job(request, [prompt], sampling, self._postprocessor.open_chat(fields, prompt))
 
-        def render() -> list[int]:
-            messages: list[Any] = [message.model_dump(exclude_unset=True) for message in request.messages]
-            return self._renderer.render(messages, request.tools, steer, variables, answer and not constrained, context)
+        return await self._run(len(body), job, exchange)
 
-        prompt = await self._prepare(body, render)
-        if constrained:
-            constraint = await self._prepare(body, lambda: self._constrainer.constraint(fields, prompt))
-            sampling = replace(sampling, constraint=constraint)
-        choices = self._postprocessor.open_chat(fields, prompt)
-        return await self._answer(request, choices, [prompt], sampling, context, exchange)
+    async def responses(self, body: bytes, exchange: Exchange) -> Fields | None:
+        fields, size = await self._archive.resolved(await self._read(body, responses_reader.KNOWN), len(body))
+        keep = (lambda whole: self._archive.keep(fields, whole)) if field(fields, "store", bool, True) else None
+        with _calling(responses_reader.PARAMS):
+            return await self._run(size, lambda context: self._job(ResponseStream, fields, context), exchange, keep)
 
-    async def completions(self, body: bytes, exchange: Exchange) -> dict[str, Any] | None:
-        request, fields = await self._read(CompletionRequest, body)
-        if request.best_of not in (None, request.n):
-            raise RequestError("This server does not rank choices, so best_of must equal n.", "best_of")
-        if request.echo and request.logprobs is not None:
-            raise RequestError("The engine does not score prompts, so echo and logprobs cannot go together.", "echo")
-        sampling = self._sampling(request, len(request.prompt), request.max_tokens, request.logprobs)
-        context = await self._engine.context_length()
-        encode = self._renderer.encode  # unguarded: whoever writes a raw prompt writes its special tokens too
-        prompts = await self._prepare(body, lambda: [encode(each, "prompt", context) for each in request.prompt])
-        choices = self._postprocessor.open_completion(fields, prompts)
-        return await self._answer(request, choices, prompts, sampling, context, exchange)
+    async def stored_response(self, body: bytes, exchange: Exchange) -> Fields:
+        return await self._archive.response(exchange.path_params["id"])
 
-    async def embeddings(self, body: bytes, exchange: Exchange) -> dict[str, Any]:
-        request, fields = await self._read(EmbeddingRequest, body)
-        if len(request.input) > self._limits.embedding_inputs:
-            raise RequestError(f"This server takes at most {self._limits.embedding_inputs} inputs at once.", "input")
-        if "" in request.input:
-            raise RequestError("An input cannot be empty.", "input")
-        context, encode = await self._engine.context_length(), self._renderer.encode
-        guarded = (self._renderer.guard(each) if isinstance(each, str) else each for each in request.input)
-        inputs = await self._prepare(body, lambda: [encode(each, "input", context, room=0) for each in guarded])
+    async def delete_response(self, body: bytes, exchange: Exchange) -> Fields:
+        return await self._archive.delete(exchange.path_params["id"])
+
+    async def messages(self, body: bytes, exchange: Exchange) -> Fields | None:
+        fields = await self._read(body, messages_reader.KNOWN)
+        with _calling(messages_reader.PARAMS):
+            return await self._run(len(body), lambda context: self._job(MessageStream, fields, context), exchange)
+
+    async def count_tokens(self, body: bytes, exchange: Exchange) -> Fields:
+        fields = await self._read(body, messages_reader.KNOWN)
+
+        def count() -> int:
+            chat = MessageStream.to_chat(fields)
+            return len(self._prompt(ChatRequest.check(chat), self._is_constrained(chat), None))
+
+        with _calling(messages_reader.PARAMS):
+            return {"input_tokens": await self._prepare(len(body), count)}
+
+    async def completions(self, body: bytes, exchange: Exchange) -> Fields | None:
+        fields = await self._read(body, CompletionRequest.model_fields)
+
+        def job(context: int | None) -> Job:
+            request = CompletionRequest.check(fields)
+            if request.best_of not in (None, request.n):
+                raise RequestError("This server does not rank choices, so best_of must equal n.", "best_of")
+            if request.echo and request.logprobs is not None:
+                message = "The engine does not score prompts, so echo and logprobs cannot go together."
+                raise RequestError(message, "echo")
+            sampling = self._sampling(request, len(request.prompt), request.max_tokens, request.logprobs)
+            # Unguarded: whoever writes a raw prompt writes its special tokens too.
+            prompts = [self._renderer.encode(each, "prompt", context) for each in request.prompt]
+            return Job(request, prompts, sampling, self._postprocessor.open_completion(fields, prompts))
+
+        return await self._run(len(body), job, exchange)
+
+    async def embeddings(self, body: bytes, exchange: Exchange) -> Fields:
+        fields, context = await self._read(body, EmbeddingRequest.model_fields), await self._engine.context_length()
+
+        def encoded() -> list[list[int]]:
+            request, most = EmbeddingRequest.check(fields), self._limits.embedding_inputs
+            if len(request.input) > most:
+                raise RequestError(f"This server takes at most {most} inputs at once.", "input")
+            if "" in request.input:
+                raise RequestError("An input cannot be empty.", "input")
+            guarded = (self._renderer.guard(each) if isinstance(each, str) else each for each in request.input)
+            return [self._renderer.encode(each, "input", context, room=0) for each in guarded]
+
+        inputs = await self._prepare(len(body), encoded)
         return await self._postprocessor.embeddings(self._embed(inputs), fields, inputs)
 
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, self._name):
-            message = f"There is no model {name!r:.200} here. This server has {self._name!r}."
-            raise HttpError(message, "model", status=404, code="model_not_found")
+    async def _read(self, body: bytes, known: Collection[str]) -> Fields:
+        fields = await self._prepare(len(body), lambda: self._bodies.read(body, known))
+        return {**fields, "model": self._names.answer_to(fields.get("model"))}
 
-    async def _read(self, kind: type[R], body: bytes) -> tuple[R, dict[str, Any]]:
-        request, fields = await self._prepare(body, lambda: kind.read(body))
-        self.check_model(request.model)
-        return request, {**fields, "model": self._name}
-
-    async def _prepare(self, body: bytes, work: Callable[[], T]) -> T:
+    async def _prepare(self, size: int, work: Callable[[], T]) -> T:
         try:
-            if len(body) <= _INLINE_BYTES:
+            if size <= _INLINE_BYTES:
                 return work()
             return await asyncio.get_running_loop().run_in_executor(self._threads, work)
         except RecursionError:
             raise RequestError("The request is nested too deeply.") from None
 
+    def _job(self, kind: type[ResponseStream | MessageStream], fields: Fields, context: int | None) -> Job:
+        request, prompt, sampling = self._turn(kind.to_chat(fields), context)
+        return Job(request, [prompt], sampling, self._postprocessor.open(kind, fields, prompt, request.stream))
+
+    def _turn(self, chat: Fields, context: int | None) -> tuple[ChatRequest, list[int], Sampling]:
+        """The prompt and the sampling for an assistant's turn, in any protocol."""
+        request = ChatRequest.check(chat)
+        limit = request.max_completion_tokens or request.max_tokens
+        sampling = self._sampling(request, 1, limit, request.top_logprobs if request.logprobs else None)
+        is_constrained = self._is_constrained(chat)
+        prompt = self._prompt(request, is_constrained, context)
+        if is_constrained:
+            sampling = replace(sampling, json_schema=None, constraint=self._constrainer.constraint(chat, prompt))
+        elif request.forces_call:
+            sampling = replace(sampling, json_schema=None)
+        elif request.tools and request.tool_choice != "none" and sampling.json_schema is not None:
+            remedy = 'With tools, set tool_choice to "none" or force a call.'
+            raise RequestError(f"Without a grammar, response_format rules out every call. {remedy}", "response_format")
+        return request, prompt, sampling
+
+    def _is_constrained(self, chat: Fields) -> bool:
+        return "grammar" not in chat and self._constrainer.applies({**chat, "tools": read_tools(chat.get("tools"))})
+
+    def _prompt(self, request: ChatRequest, is_constrained: bool, context: int | None) -> list[int]:
+        """Where no grammar leads the model into a call or an answer, the prompt does."""
+        if request.tools and request.tool_choice != "none" and not self._model.format.reads_calls:
+            remedy = "Leave tools out, or start the server with --tool-call-parser."
+            raise RequestError(f"This model's format has no tool calls. {remedy}", "tools")
+        effort = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
+        return self._renderer.render(
+            request.messages,
+            request.tools,
+            effort | request.chat_template_kwargs,
+            add_generation_prompt=request.add_generation_prompt,
+            continue_final_message=request.continue_final_message,
+            tool_choice="auto" if is_constrained else request.tool_choice,
+            answer=request.json_schema is not None and not is_constrained,
+            context=context,
+        )
+
     def _sampling(
         self, request: GenerationRequest, prompts: int, max_tokens: int | None, logprobs: int | None
     ) -> Sampling:
-        limits = self._limits
-        if prompts * request.n > limits.choices:
-            message = f"This server makes at most {limits.choices} choices a request, counting n for each prompt."
-            raise RequestError(message, "n" if request.n > 1 else "prompt")
-        if len(request.stop) > limits.stop_strings or any(len(stop) > limits.stop_length for stop in request.stop):
-            message = f"stop can have at most {limits.stop_strings} strings of {limits.stop_length} characters."
-            raise RequestError(message, "stop")
-        if request.grammar is not None and request.json_schema is not None:
-            raise RequestError("Give either grammar or response_format, not both.", "grammar")
         if request.grammar is not None:
             self._constrainer.check_own(request.grammar)
-        if not all(key.isdecimal() and len(key) < 10 and int(key) < self._size for key in request.logit_bias):
-            raise RequestError(f"The keys of logit_bias must be token ids from 0 to {self._size - 1}.", "logit_bias")
-        return Sampling(
-            max_tokens=max_tokens,
-            # A top_p of 0 keeps only the likeliest token, and not every engine takes it.
-            temperature=request.temperature if request.top_p else 0.0,
-            top_p=request.top_p or 1.0,
-            top_k=max(request.top_k, 0),
-            logit_bias={int(key): bias for key, bias in request.logit_bias.items()},
-            logprobs=logprobs,
-            stop_token_ids=self._stop_ids,
-            json_schema=request.json_schema,
-            **{name: getattr(request, name) for name in _PASSED_ON},
-        )
+        if request.return_token_ids and getattr(self._engine, "drops_ids", False):
+            message = "The engine does not give the ids that end inside a character. Leave return_token_ids out."
+            raise RequestError(message, "return_token_ids")
+        return sampling_of(request, self._model, self._limits, prompts, max_tokens, logprobs)
 
-    async def _answer(
-        self,
-        request: GenerationRequest,
-        choices: Choices,
-        prompts: list[list[int]],
-        sampling: Sampling,
-        context: int | None,
-        exchange: Exchange,
-    ) -> dict[str, Any] | None:
+    async def _run(
+        self, size: int, prepare: Callable[[int | None], Job], exchange: Exchange, keep: Keep | None = None
+    ) -> Fields | None:
+        """`keep` has the whole reply before the client has its end, since the next request may refer to it."""
+        context = await self._engine.context_length()
+        request, prompts, sampling, choices = await self._prepare(size, lambda: prepare(context))
+
         def fitted(prompt: list[int]) -> Sampling:
             """Engines differ on a max_tokens that does not fit. Here it means "as many as do"."""
             overflows = context and sampling.max_tokens and len(prompt) + sampling.max_tokens >= context
@@ -171,9 +217,12 @@ class Service:
             self._engine, [(each, fitted(each)) for each in prompts], request.n, self._metrics, exchange.arrived
         )
         if not request.stream:
-            return await respond(fanout.outputs(), choices, fanout.end)
+            whole = await respond(fanout.outputs(), choices, fanout.end)
+            if keep:
+                await keep(whole)
+            return whole
         async with aclosing(Results[bytes](fanout.outputs(), choices, fanout.end)) as chunks:
-            await exchange.stream(chunks, choices)
+            await exchange.stream(chunks, choices, keep)
         return None
 
     async def _embed(self, inputs: list[list[int]]) -> AsyncGenerator[EmbeddingOutput, None]:
@@ -181,3 +230,15 @@ class Service:
         self._metrics.prompt_tokens.inc(sum(map(len, inputs)))
         for index, vector in enumerate(vectors):
             yield EmbeddingOutput(index, vector)
+
+
+@contextmanager
+def _calling(params: Mapping[str, str]) -> Iterator[None]:
+    """Has an error name the field as the client's protocol does."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param and error.param in params:
+            error.args = (re.sub(rf"\b{error.param}\b", params[error.param], str(error), count=1),)
+            error.param = params[error.param]
+        raise

@@ -29,6 +29,7 @@ class Writer(EventSink):
     def __init__(self, wants_tokens: bool = False) -> None:
         super().__init__()
         self.wants_tokens = wants_tokens
+        self.cached_tokens: int | None = None  # of the prompt, if the engine tells
 
     def start(self) -> bytes:
         """What goes out before anything of any choice."""
@@ -65,7 +66,6 @@ class Choices:
         self.choices: Final = [Choice(i, each[0], model.open(each[0], each[1])) for i, each in enumerate(choices)]
         self._first: Final = self.choices[0]
         self.left = len(choices)
-        self.cached_tokens: int | None = None  # of the prompt, if the engine tells
         self._started = False
 
     def feed(self, ids: Ids, index: Index = 0, logprobs: Logprobs = None) -> bytes:
@@ -115,8 +115,8 @@ class Choices:
             return None
         if reason is not None and reason != "stop" and reason != "length":
             raise BackendError(f"The backend ended choice {choice.index} with the reason {reason!r}.")
-        if output.cached_tokens is not None and choice is self._first:
-            self.cached_tokens = as_count(output.cached_tokens, "cached_tokens", "tokens")
+        if output.cached_tokens is not None:
+            choice.writer.cached_tokens = as_count(output.cached_tokens, "cached_tokens", "tokens")
         if output.text is None:
             frames = self.feed(output.token_ids, choice.index, output.logprobs)
         elif as_ids(output.token_ids):
@@ -154,9 +154,21 @@ class Choices:
         """For a protocol to give: what follows the last choice, such as the usage."""
         return b""
 
-    def error(self, body: dict[str, Any]) -> bytes:
-        """For a protocol to give: the last frame of a stream that has failed."""
+    def keep_alive(self) -> bytes:
+        """For a protocol to give: what tells the client of a silent stream that it is still open."""
+        return b": keep-alive\n\n"
+
+    def error(self, status: int, body: dict[str, Any]) -> bytes:
+        """For a protocol to give: the last frame of a stream that has failed. `body` is an error in OpenAI's shape."""
         return b""
+
+    def opening(self) -> bytes:
+        """The frames that start the response, unless they have gone out."""
+        if self._started:
+            return b""
+        # Clients want the choices to first appear in order, whichever the engine starts with.
+        self._started = True
+        return b"".join([each.writer.start() for each in self.choices])
 
     def whole(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         """For a protocol to give: the response that holds these choices."""
@@ -174,8 +186,10 @@ class Choices:
         raise InputError(f"index must be from 0 to {len(self.choices) - 1}, as the request's n says; got {index!r}")
 
     def _frames(self, choice: Choice) -> bytes:
-        if self._started:
-            return choice.writer.frames()
-        # Clients want the choices to first appear in order, whichever the engine starts with.
-        self._started = True
-        return b"".join([each.writer.start() for each in self.choices]) + choice.writer.frames()
+        return choice.writer.frames() if self._started else self.opening() + choice.writer.frames()
+
+
+def as_model(model: object) -> Model:
+    if not isinstance(model, Model):
+        raise InputError(f"model must be what unspool.load returns, not {type(model).__name__}")
+    return model

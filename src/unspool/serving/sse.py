@@ -3,12 +3,15 @@
 import json
 from typing import Any, Final
 
+import msgspec
+
 from unspool.parsing.characters import escape
 
 # Most frames carry one token, and a few thousand tokens make up nearly all text. All streams share this.
 _token_texts: Final[dict[str, bytes]] = {}
 _LONGEST_TOKEN: Final = 16
 _MOST_TOKENS: Final = 1 << 16
+_to_json: Final = msgspec.json.Encoder(enc_hook=dict).encode
 
 
 def encode(text: str) -> bytes:
@@ -30,4 +33,18 @@ def escaped(text: str) -> bytes:
 
 
 def compact(value: Any) -> bytes:
-    return encode(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+    try:
+        data: bytes = _to_json(value)
+        return data
+    except UnicodeEncodeError:
+        return encode(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=dict))
+
+
+def members(fields: dict[str, Any]) -> bytes:
+    """To go after another member of an object."""
+    return b"," + compact(fields)[1:-1] if fields else b""
+
+
+def event(kind: str, members: dict[str, Any]) -> bytes:
+    """A frame that has its type both as the event's name and in its data."""
+    return b"event: " + kind.encode() + b"\ndata: " + compact({"type": kind, **members}) + b"\n\n"

@@ -1,0 +1,93 @@
+"""Stored responses: keeping them, and putting them back into a request that refers to them.
+
+An entry has the fields `response` and `input`, each the JSON of `{"version": 1, "value": ...}`. The input is the whole
+conversation before the response, so an entry does not depend on another, which may expire first.
+"""
+
+import json
+import re
+from typing import Any
+
+from unspool.errors import BackendError
+from unspool.openai.responses.reader import input_items, is_reference
+from unspool.server.errors import HttpError, logger
+from unspool.server.limits import Limits
+from unspool.server.store import Store
+from unspool.serving.fields import text
+from unspool.serving.request import field
+from unspool.serving.sse import compact
+
+VERSION = 1
+
+_RESPONSE_ID = re.compile(r"resp_[0-9a-f]{32}")
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_([0-9]{1,9})")
+
+
+class Archive:
+    def __init__(self, store: Store, limits: Limits) -> None:
+        self._store = store
+        self._limits = limits
+
+    async def keep(self, request: dict[str, Any], response: dict[str, Any]) -> None:
+        """A store that fails must not cost the client its answer."""
+        values = {"response": response, "input": request["input"]}
+        try:
+            entry = {name: compact({"version": VERSION, "value": value}) for name, value in values.items()}
+            await self._store.put(response["id"], entry)
+        except BackendError as error:
+            logger.warning("%s was not stored. %s", response["id"], error)
+
+    async def response(self, id: str) -> dict[str, Any]:
+        response: dict[str, Any] = (await self._read(id, "response", id, "response_id"))[0]
+        return response
+
+    async def delete(self, id: str) -> dict[str, Any]:
+        if not (_RESPONSE_ID.fullmatch(id) and await self._store.delete(id)):
+            raise self._unknown(id, "response_id")
+        return {"id": id, "object": "response", "deleted": True}
+
+    async def resolved(self, request: dict[str, Any], size: int) -> tuple[dict[str, Any], int]:
+        """The request with all its items in `input`, and its size with them, which the limit on bodies holds for."""
+        items: list[Any] = []
+        outputs: dict[str, list[Any]] = {}
+        if previous := field(request, "previous_response_id", str, None):
+            items, count = await self._read(previous, "input", previous, "previous_response_id")
+            items += (await self._read(previous, "response", previous, "previous_response_id"))[0]["output"]
+            size += count
+        for item, param in input_items(request):
+            if is_reference(item):
+                found = _ITEM_ID.fullmatch(id := text(item, "id", param))
+                owner, index = (f"resp_{found[1]}", int(found[2])) if found else ("", 0)
+                if owner not in outputs:
+                    outputs[owner] = (await self._read(owner, "response", id, param))[0]["output"]
+                if index >= len(outputs[owner]) or outputs[owner][index]["id"] != id:
+                    raise self._unknown(id, param)
+                size += len(compact(item := outputs[owner][index]))
+            items.append(item)
+            if size > self._limits.body_bytes:
+                limit = f"this server's limit of {self._limits.body_bytes} bytes"
+                raise HttpError(f"With the stored items that it refers to, the request is over {limit}.", status=413)
+        return {**request, "input": items}, size
+
+    async def _read(self, key: str, name: str, id: str, param: str) -> tuple[Any, int]:
+        """A field's value, and its size."""
+        data = await self._store.get(key, name) if _RESPONSE_ID.fullmatch(key) else None
+        if data is None:
+            raise self._unknown(id, param)
+        try:
+            entry = json.loads(data)
+            version, value = entry["version"], entry["value"]
+        except (ValueError, LookupError, TypeError):
+            raise BackendError(f"The stored entry for {id} is damaged. Send the whole conversation.") from None
+        if version != VERSION:
+            raise BackendError(f"{id} was stored in version {version!r} of the format. Upgrade this server to read it.")
+        return value, len(data)
+
+    def _unknown(self, id: str, param: str) -> HttpError:
+        message = (
+            f"{id!r:.200} is not stored here: it was made with store: false, was deleted, has expired (after "
+            f"{self._limits.store_seconds:g} seconds, or to make room), or was made by another worker or replica. "
+            "Send the whole conversation in input, with store: false, or start the servers with one --store-url."
+        )
+        is_previous = param == "previous_response_id"
+        return HttpError(message, param, status=404, code="previous_response_not_found" if is_previous else "not_found")

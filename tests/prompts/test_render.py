@@ -1,0 +1,164 @@
+"""`model.render`: rules 22 and 23, on small templates that each have one of the real ones' faults."""
+
+import json
+import pickle
+
+import pytest
+
+import unspool
+from tests.support.chat_model import TEMPLATE, WEATHER, write_chat_model
+from tests.support.vocabularies import GRANITE, hub_tokenizer
+
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+
+
+def said(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def calling(*arguments, content=None):
+    functions = [{"name": "weather", "arguments": text} for text in arguments]
+    calls = [{"id": f"call{i}", "type": "function", "function": each} for i, each in enumerate(functions)]
+    return said("assistant", content, tool_calls=calls)
+
+
+def result(content, index=0):
+    return said("tool", content, tool_call_id=f"call{index}")
+
+
+ASK, CALL = said("user", "Weather?"), calling('{"city": "Oslo"}')
+
+
+@pytest.fixture(scope="module")
+def granite():
+    return unspool.load(GRANITE)
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    """The prompt as text, by the tests' template with some Jinja put at the start of each message."""
+    vocabulary = unspool.load_vocabulary(write_chat_model(tmp_path_factory.mktemp("model")))
+
+    def text(messages, tools=None, before="", only="true", **variables):
+        loop = "{%- for message in messages %}"
+        template = TEMPLATE.replace(loop, f"{{%- for message in messages if {only} %}}{before}")
+        model = unspool.load(vocabulary, unspool.get_format("hermes", "think"), chat_template=template)
+        prompt = vocabulary.decode(model.render(messages, tools, **variables), False)
+        return prompt.replace("<|im_start|>", "[").replace("<|im_end|>\n", "]")
+
+    return text
+
+
+def refusing(condition):
+    return f"{{%- if {condition} %}}{{{{ raise_exception('no') }}}}{{% endif %}}"
+
+
+def test_the_ids_are_those_of_the_models_own_template(granite):
+    from unspool.templates import ChatTemplate
+
+    messages = [said("system", "Be brief."), ASK, CALL, result("Snow ❄")]
+    whole = ChatTemplate.of(granite.vocabulary.checkpoint).render_request(messages, [WEATHER])
+    assert granite.render(messages, [WEATHER]) == hub_tokenizer(GRANITE).encode(whole).ids
+    assert pickle.loads(pickle.dumps(granite)).render(messages) == granite.render(messages)
+    assert granite.stop_ids == [granite.vocabulary.added_tokens["<|end_of_text|>"]]
+
+
+@pytest.mark.parametrize("arguments", ['{"a": 1, "b', "[1]", "null x"])
+def test_a_call_that_broke_off_is_history(text, arguments):
+    assert json.dumps({"invalid_json": arguments}) in text([ASK, calling(arguments), result("Bad.")], [WEATHER])
+
+
+def test_a_template_that_takes_a_history_gets_it_as_it_is(text):
+    messages = [said("system", "A"), said("system", "B"), ASK, said("system", "C"), said("user", "D"), ASK]
+    assert text(messages) == "[system\nA][system\nB][user\nWeather?][system\nC][user\nD][user\nWeather?][assistant\n"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"before": refusing("message.role == 'system' and not loop.first")},
+        {"only": "message.role != 'system' or message == messages[0]"},
+    ],
+)
+def test_a_late_system_message_keeps_its_place(text, fault):
+    messages = [said("system", "A"), said("developer", "B"), ASK, said("assistant", "Fine."), said("system", "C")]
+    assert text(messages, **fault) == "[system\nA\n\nB][user\nWeather?][assistant\nFine.][user\nC][assistant\n"
+
+
+def test_roles_that_must_alternate(text):
+    rule = refusing("(message.role == 'user') != (loop.index0 % 2 == 0) or message.role == 'system'")
+    messages = [said("system", "A"), ASK, said("user", "B"), said("assistant", "C"), said("assistant", "D"), ASK]
+    assert text(messages, before=rule) == "[user\nA\n\nWeather?\n\nB][assistant\nC\n\nD][user\nWeather?][assistant\n"
+
+
+def test_one_call_at_a_time_keeps_each_result_with_its_call(text):
+    messages = [ASK, calling('{"city": "Oslo"}', '{"city": "Rome"}'), result("Sun", 1), result("Snow", 0)]
+    prompt = text(messages, before=refusing("(message.tool_calls or []) | length > 1"))
+    assert sorted(["Oslo", "Snow", "Rome", "Sun"], key=prompt.index) == ["Oslo", "Snow", "Rome", "Sun"]
+
+
+def test_older_and_empty_shapes(text):
+    old = [
+        ASK,
+        said("assistant", None, function_call=CALL["tool_calls"][0]["function"]),
+        said("function", None, name="weather"),
+    ]
+    assert text(old) == text([ASK, CALL, result("")])
+    assert text([ASK, said("assistant", None, refusal="No."), ASK]) == text([ASK, said("assistant", "No."), ASK])
+
+
+def test_a_tool_may_leave_out_what_the_template_needs(text):
+    needs = "{{ tools[0].function.description + tools[0].function.parameters.type }}"
+    assert '"name": "now"' in text([ASK], [{"type": "function", "function": {"name": "now"}}], needs)
+
+
+def test_a_picture_is_a_line_in_a_result_and_an_error_from_a_user(text):
+    assert "Here\n[The tool's image is left out" in text([ASK, CALL, result([{"type": "text", "text": "Here"}, IMAGE])])
+    with pytest.raises(unspool.RequestError, match=r"messages\[0\].content.*only text.*image_url"):
+        text([said("user", [IMAGE])])
+
+
+def test_a_final_message_can_be_continued(text):
+    expected = "[user\nWeather?][assistant\nIt is "
+    assert text([ASK, said("assistant", "It is ")], continue_final_message=True) == expected
+    assert text([ASK, said("assistant", "It is ", prefix=True)]) == expected
+    no_last_turn = refusing("loop.last and message.role == 'assistant'")
+    assert text([ASK, said("assistant", "It is ")], before=no_last_turn, continue_final_message=True) == expected
+
+
+@pytest.mark.parametrize(
+    ("variables", "shown"),
+    [
+        ({}, "/"),
+        ({"reasoning_effort": "none"}, "False/low"),
+        ({"reasoning_effort": "high"}, "True/high"),
+        ({"reasoning_effort": "max"}, "True/high"),
+        ({"reasoning_effort": "low", "enable_thinking": False}, "False/low"),
+    ],
+)
+def test_the_effort_switches_thinking_and_is_one_that_the_template_takes(text, variables, shown):
+    check = refusing("reasoning_effort is defined and reasoning_effort not in ('low', 'high')")
+    assert text([ASK], before=check + "{{ enable_thinking }}/{{ reasoning_effort }}", **variables).startswith(
+        f"{shown}["
+    )
+
+
+@pytest.mark.parametrize("marker", ["</tool_call>", "<|end_of_text|>"])
+@pytest.mark.parametrize("sequence", [list, tuple])
+def test_a_marker_in_a_call_or_a_tool_stays_text(granite, marker, sequence):
+    def count(word):
+        schema = {"type": "object", "properties": {"city": {"enum": sequence([word])}}}
+        tools = [{"type": "function", "function": {"name": word, "description": word, "parameters": schema}}]
+        turn = calling(json.dumps({word: word}), json.dumps({"city": word}).replace("<", "\\u003c"), '{"a": "' + word)
+        turn["tool_calls"][0]["function"]["name"] = word
+        return granite.render(sequence([ASK, turn]), sequence(tools)).count(granite.vocabulary.added_tokens[marker])
+
+    assert count(marker) == count("plain")
+
+
+def test_messages_may_be_our_own_or_the_openai_clients(granite):
+    from openai.types.chat import ChatCompletionMessage
+
+    ours = unspool.Message(tool_calls=[unspool.ToolCall("call0", "weather", '{"city": "Oslo"}')])
+    for turn in (ours, ChatCompletionMessage(**CALL)):
+        assert granite.render([ASK, turn, result("Snow")]) == granite.render([ASK, CALL, result("Snow")])
