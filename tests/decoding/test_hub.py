@@ -4,6 +4,7 @@ load runs in a process of its own."""
 import hashlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import pytest
 
 from tests.support.vocabularies import tokenizer_json
 
-COMMIT = "a" * 40
+COMMIT, OLD_COMMIT = "a" * 40, "b" * 40
 MODEL = {
     "tokenizer.json": json.dumps(tokenizer_json(["a"], None)).encode(),
     "tokenizer.model": b"never read",
@@ -25,17 +26,20 @@ MODEL = {
 }
 REPOS = {
     "org/model": MODEL,
+    "org/model@old": {"tokenizer.json": MODEL["tokenizer.json"], "chat_template.jinja": b"old"},
+    "org/configured": MODEL | {"tokenizer_config.json": b"{}"},
     "org/gated": MODEL,
     "org/ranks": {"tiktoken.model": b"Yg== 0\n"},
     "org/gguf": {"m.gguf": b""},
 }
 PROGRAM = """
-import sys
+import sys, warnings
 from unspool.decoding import load_vocabulary
 from unspool.errors import LoadError
+warnings.showwarning = lambda message, *_: print(message)
 for name in sys.argv[1:]:
     try:
-        vocabulary = load_vocabulary(name)
+        vocabulary = load_vocabulary(*name.split("@"))
         print(vocabulary.decode([0]), dict(vocabulary.checkpoint.chat_templates))
     except LoadError as error:
         print(" ".join(str(error).split()))
@@ -51,17 +55,19 @@ class Hub(BaseHTTPRequestHandler):
         repo = "/".join(parts[:2])
         if repo not in REPOS:
             return self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        revision = parts[3] if len(parts) > 3 else "main"
+        if revision not in ("main", COMMIT, "old", OLD_COMMIT):
+            return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        commit, held = (COMMIT, REPOS[repo]) if revision in ("main", COMMIT) else (OLD_COMMIT, REPOS[f"{repo}@old"])
         if "resolve" not in parts:
-            files = [
-                {"type": "file", "path": name, "size": len(data), "oid": sha(data)}
-                for name, data in REPOS[repo].items()
-            ]
-            info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in REPOS[repo]]}
+            files = [{"type": "file", "path": name, "size": len(data), "oid": sha(data)} for name, data in held.items()]
+            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in held]}
             return self.answer(200, json.dumps(files if "tree" in parts else info).encode(), {})
         if repo == "org/gated":
             return self.answer(401, b"{}", {"X-Error-Code": "GatedRepo"})
-        data = REPOS[repo][parts[4].replace("%2F", "/")]
-        self.answer(200, data, {"X-Repo-Commit": COMMIT, "ETag": f'"{sha(data)}"'})
+        if (data := held.get(parts[4].replace("%2F", "/"))) is None:
+            return self.answer(404, b"{}", {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"})
+        self.answer(200, data, {"X-Repo-Commit": commit, "ETag": f'"{sha(data)}"'})
 
     do_HEAD = do_GET
 
@@ -106,6 +112,27 @@ def test_only_small_files_are_fetched_and_then_the_cache_serves_offline(tmp_path
     model, ranks, other = load(tmp_path, hub.server_port, "org/model", "org/ranks", "org/other", HF_HUB_OFFLINE="1")
     assert (model, ranks, hub.paths) == (LOADED, "b {}", [])
     assert "offline mode is on" in other
+
+
+def test_a_revision_is_pinned_online_and_offline(tmp_path, hub):
+    names = ("org/model@old", "org/model", f"org/model@{OLD_COMMIT}", "org/model@unknown")
+    for offline, refusal in (("0", "has no revision 'unknown'"), ("1", "at revision 'unknown' is neither")):
+        *loaded, unknown = load(tmp_path, hub.server_port, *names, HF_HUB_OFFLINE=offline)
+        assert loaded == ["a {'default': 'old'}", LOADED, "a {'default': 'old'}"]
+        assert refusal in unknown
+
+
+@pytest.mark.parametrize("has_listing", [True, False])
+def test_a_cache_with_only_the_tokenizer_is_a_warning_offline(tmp_path, hub, has_listing):
+    assert load(tmp_path, hub.server_port, "org/configured") == [LOADED]
+    for path in list(tmp_path.glob("hub/*/snapshots/*/**/*.*")):
+        if path.name != "tokenizer.json":
+            path.unlink()
+    if not has_listing:
+        for folder in tmp_path.glob("hub/*/trees"):
+            shutil.rmtree(folder)
+    warning, loaded = load(tmp_path, hub.server_port, "org/configured", HF_HUB_OFFLINE="1")
+    assert "end tokens or chat template may be missing" in warning and loaded == "a {}"
 
 
 def test_each_refusal_has_its_own_message(tmp_path, hub):

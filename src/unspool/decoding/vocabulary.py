@@ -1,7 +1,7 @@
 """A tokenizer's tokens, and the rules for turning them into text."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,13 +16,19 @@ class Vocabulary:
     """Get one from `load_vocabulary`. It is immutable: share it between threads, or pickle it for other processes."""
 
     def __init__(
-        self, rules: Rules, added_tokens: Mapping[str, int], end_ids: frozenset[int], checkpoint: Checkpoint
+        self,
+        rules: Rules,
+        added_tokens: Mapping[str, int],
+        end_ids: frozenset[int],
+        checkpoint: Checkpoint,
+        snapshot: bytes = b"",
     ) -> None:
         self._rules = rules
         self._table = Table(rules)
         self._added_tokens = FrozenMap(added_tokens)
         self._end_ids = end_ids
         self._checkpoint = checkpoint
+        self._snapshot = snapshot
 
     def decode(self, ids: Ids, skip_special_tokens: bool = True) -> str:
         """The text of a whole sequence."""
@@ -63,6 +69,16 @@ class Vocabulary:
     def checkpoint(self) -> Checkpoint:
         return self._checkpoint
 
+    @property
+    def snapshot(self) -> bytes:
+        """For unspool's own encoder: a live tokenizer's tokenizer.json, compressed. Empty if there is none."""
+        return self._snapshot
+
+    def with_chat_templates(self, sources: Mapping[str, str]) -> "Vocabulary":
+        """For `load_vocabulary`. A `response_template` describes the templates that are replaced, so it goes too."""
+        checkpoint = replace(self._checkpoint, chat_templates=FrozenMap(sources), response_template=None)
+        return Vocabulary(self._rules, self._added_tokens, self._end_ids, checkpoint, self._snapshot)
+
     @cached_property
     def checksum(self) -> str:
         """A hex digest of all that decoding depends on, the same in every process and wherever the files lie."""
@@ -80,7 +96,7 @@ class Vocabulary:
         return len(self._rules.pieces)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Vocabulary, (self._rules, self._added_tokens, self._end_ids, self._checkpoint)
+        return Vocabulary, (self._rules, self._added_tokens, self._end_ids, self._checkpoint, self._snapshot)
 
     def __repr__(self) -> str:
         return f"<Vocabulary of {len(self):,} tokens>"

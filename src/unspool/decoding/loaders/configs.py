@@ -38,8 +38,12 @@ def _template_files(folder: Path) -> dict[str, str]:
     for name, path in paths.items():
         with reading(path):
             if path.is_file():
-                templates[name] = as_text(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
+                templates[name] = template_text(path)
     return templates
+
+
+def template_text(path: Path) -> str:
+    return as_text(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read_generation_config(config: dict[str, Any], settings: Settings) -> None:
