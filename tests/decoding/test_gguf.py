@@ -10,24 +10,18 @@ from tests.support.vocabularies import (
     hub_tokenizer,
     llama_file,
     streamed,
+    vectors,
     vocabulary_of,
+    write_gguf,
     write_json,
 )
 from unspool.decoding import load_vocabulary
 from unspool.errors import LoadError
 
-SEPARATOR = "\n__ggml_vocab_test__\n"
 WITH_VECTORS = [
     *("command-r", "deepseek-coder", "deepseek-llm", "falcon", "gemma-4", "gpt-2", "llama-bpe", "llama-spm", "mpt"),
     *("phi-3", "qwen2", "qwen35", "refact", "starcoder"),
 ]
-
-
-def vectors(path):
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
-    lines = path.with_suffix(".gguf.out").read_text().splitlines()
-    assert len(texts) > 40
-    return [(text, [int(id) for id in line.split()]) for text, line in zip(texts, lines, strict=True)]
 
 
 @pytest.mark.slow
@@ -80,19 +74,6 @@ def test_those_without_vectors_can_spell_any_text(name, size):
     assert (len(vocabulary), streamed(vocabulary, spelled)) == (size, "Hello world" + MULTILINGUAL)
 
 
-def write_gguf(path, model, tokens, kinds=None, describe=lambda writer: None, **options):
-    writer = need("gguf").GGUFWriter(path, "llama", **options)
-    writer.add_tokenizer_model(model)
-    writer.add_token_list(tokens)
-    if kinds:
-        writer.add_token_types(kinds)
-    describe(writer)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    return path
-
-
 def write_chat_model(path, **options):
     def describe(writer):
         writer.add_bos_token_id(0)
@@ -114,6 +95,19 @@ def test_metadata(tmp_path, byte_order):
     assert checkpoint.chat_templates == {"default": "plain", "tool_use": "tools"}
     assert (checkpoint.bos_token, checkpoint.eos_token, checkpoint.model_type) == ("<s>", "</s>", "llama")
     assert vocabulary.decode([0, 4, 4, 6, 3, 5, 2]) == "a a<think> "
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<|eot_id|>", "<|end_of_text|>", "<|fim_pad|>", "<|end|>", "</s>"], ["<|fim_prefix|>"]),
+        (["<|return|>", "<|call|>"], ["<|end|>"]),
+        (["<turn|>", "<|tool_response>"], ["</s>"]),
+    ],
+)
+def test_end_tokens_are_also_known_by_their_spelling(tmp_path, ends, others):
+    vocabulary = load_vocabulary(write_gguf(tmp_path / "file", "gpt2", [*ends, *others]))
+    assert vocabulary.end_ids == set(range(len(ends))) <= vocabulary.special_ids
 
 
 def test_the_weights_are_not_read(tmp_path):

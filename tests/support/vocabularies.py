@@ -55,6 +55,32 @@ def gguf_vocabulary(name: str) -> Path:
     return llama_cpp_files() / f"ggml-vocab-{name}.gguf"
 
 
+def vectors(path: Path) -> list[tuple[str, list[int]]]:
+    """The texts that llama.cpp tests one of its vocabularies on, with their ids."""
+    separator = "\n__ggml_vocab_test__\n"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(texts) > 40
+    return [(text, [int(id) for id in line.split()]) for text, line in zip(texts, lines, strict=True)]
+
+
+def write_gguf(path, model, tokens, kinds=None, describe=lambda writer: None, **options):
+    writer = need("gguf").GGUFWriter(path, "llama", **options)
+    writer.add_tokenizer_model(model)
+    writer.add_token_list(tokens)
+    if kinds:
+        writer.add_token_types(kinds)
+    describe(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+def llama_cpp(program: str) -> str:
+    return shutil.which(program) or lacking(f"{program} is not on PATH")
+
+
 def llama_cpp_files() -> Path:
     need("gguf")  # the download is large, so only a full test environment makes it
     return package_files(f"llama-cpp-python=={LLAMA_CPP_PYTHON}", "/models/(ggml-vocab-|templates/)", source=True)

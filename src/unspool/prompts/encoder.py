@@ -1,36 +1,40 @@
 """Text to ids, such that text from outside never turns into a control token.
 
-Before a template sees a string, a guard is put inside each token's spelling in it. The tokenizer looks
-for its added tokens in the raw text, where the guard hides them, and only then normalizes, which takes the guard
-out again. So a spelling is encoded as the ordinary text that it is, and all other text exactly as usual.
+Before a template sees a string, a guard is put inside each token's spelling in it. An encoder looks for its added
+tokens in the raw text, where the guard hides them, and only then takes the guard out again. So a spelling is encoded
+as the ordinary text that it is, and all other text exactly as usual.
 """
 
 import re
+import zlib
 from collections.abc import Collection, Iterable
-from typing import Any
-
-from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
+from typing import TYPE_CHECKING, Any
 
 from unspool.decoding import Vocabulary
-from unspool.decoding.loaders.reading import decode_file
+from unspool.decoding.loaders.detect import file_kind
+from unspool.decoding.loaders.reading import Unreadable, as_json, as_text, reading
 from unspool.errors import LoadError
+from unspool.prompts.encoders.fragments import FragmentEncoder
+from unspool.prompts.encoders.spellings import GUARD, starts
 
-# Noncharacters, which Unicode sets aside for a program's internal use.
-_GUARD = "\ufdd0\ufdef"
-# What a template makes of it by writing a value as ASCII JSON or in Python's notation.
-_ESCAPED_GUARD = ascii(_GUARD)[1:-1]
+if TYPE_CHECKING:
+    from unspool.prompts.encoders.tokenizer_json import JsonEncoder
+
+# What a template makes of the guard by writing a value as ASCII JSON or in Python's notation.
+_ESCAPED_GUARD = ascii(GUARD)[1:-1]
+_REMEDY = "Load the model from a hub id or a folder that has its tokenizer.json: the weights need not be there."
 
 
 class Guard:
     """Keeps some added tokens from being read out of a value's strings."""
 
     def __init__(self, spellings: Iterable[str]) -> None:
-        self._pattern = re.compile("|".join(_starts(spellings)) or "(?!)")
+        self._pattern = re.compile("|".join(starts(spellings)) or "(?!)")
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str):
             # Unlike a replacement string, a function lets other threads run between matches.
-            return self._pattern.sub(lambda start: start[0] + _GUARD, value)
+            return self._pattern.sub(lambda start: start[0] + GUARD, value)
         if isinstance(value, list):
             return [self(item) for item in value]
         if isinstance(value, dict):
@@ -39,79 +43,45 @@ class Guard:
 
 
 class Encoder:
-    """Encodes with the model's own `tokenizer.json`. `guarded` are the added tokens that a `Guard` may hide."""
+    """Encodes as the model's own tokenizer does. `guarded` are the added tokens that a `Guard` may hide."""
 
     def __init__(self, vocabulary: Vocabulary, guarded: Collection[str]) -> None:
-        self._tokenizer = tokenizer = _load(vocabulary)
-        # Some files are saved with both turned on.
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
-        # Tokens that only tokenizer_config.json declares are added in the order of their ids, as transformers does.
-        for spelling in sorted(vocabulary.added_tokens, key=vocabulary.added_tokens.__getitem__):
-            token = added.get(spelling)
-            if token is None or (token.normalized and spelling in guarded):
-                flags = {flag: getattr(token, flag, False) for flag in ("single_word", "lstrip", "rstrip", "special")}
-                tokenizer.add_tokens([AddedToken(spelling, normalized=False, **flags)])
-        unguard = normalizers.Replace(_GUARD, "")
-        tokenizer.normalizer = normalizers.Sequence([unguard, *filter(None, [tokenizer.normalizer])])
-        self._guarded_ids = {vocabulary.added_tokens[spelling] for spelling in guarded}
+        name = vocabulary.checkpoint.tokenizer_file or "this tokenizer"
+        with reading(name):
+            try:
+                self._encoder = _encoder_for(vocabulary, frozenset(guarded))
+            except Unreadable as error:
+                raise LoadError(f"Cannot encode prompts with {name}: {error}. {_REMEDY}") from error
 
     def encode(self, text: str, *, framed: bool) -> list[int]:
         """With `framed`, the tokenizer adds what it puts around any text, such as a start token."""
-        text = text.replace(_ESCAPED_GUARD, _GUARD)
-        # Unlike `encode`, the batch methods let other threads run.
-        if _GUARD in text:
-            return self._spelled_out(self._tokenizer.encode_batch([text], add_special_tokens=framed)[0], text)
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids
-        return ids
+        return self._encoder.encode(text.replace(_ESCAPED_GUARD, GUARD), framed)
 
-    def _spelled_out(self, encoding: Encoding, text: str) -> list[int]:
-        """A Unigram model has its special tokens among its pieces too, and would find them again."""
-        ids = []
-        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token_id in self._guarded_ids and _GUARD in text[start:end]:
-                characters = text[start:end].replace(_GUARD, "")
-                ids += [piece.id for character in characters for piece in self._tokenizer.model.tokenize(character)]
-            else:
-                ids.append(token_id)
-        return ids
+    def started(self, prompt: list[int]) -> list[int]:
+        """A chat prompt with its start token. transformers leaves that to the template; llama.cpp sees to it."""
+        start = self._encoder.start if isinstance(self._encoder, FragmentEncoder) else ()
+        return prompt if tuple(prompt[: len(start)]) == start else [*start, *prompt]
 
 
-def _load(vocabulary: Vocabulary) -> Tokenizer:
-    path = vocabulary.checkpoint.tokenizer_file
-    remedy = "Give a hub id or a folder that has one: the engine's weights need not be there."
-    if path is None or path.suffix != ".json":
-        raise LoadError(f"The server needs the model's tokenizer.json to encode prompts. {remedy}")
-    try:
-        return Tokenizer.from_str(decode_file(path.read_bytes()))
-    # tokenizers raises bare Exceptions.
-    except Exception as error:
-        raise LoadError(
-            f"The server cannot encode with {path} ({error}). It needs a tokenizer.json. {remedy}"
-        ) from error
+def _encoder_for(vocabulary: Vocabulary, guarded: Collection[str]) -> "JsonEncoder | FragmentEncoder":
+    # These import `tokenizers`, which those who never encode do not need.
+    from unspool.prompts.encoders.gguf import gguf_encoder
+    from unspool.prompts.encoders.tekken import tekken_encoder
+    from unspool.prompts.encoders.tokenizer_json import JsonEncoder
 
-
-def _starts(spellings: Iterable[str]) -> list[str]:
-    """Patterns for the first character of a spelling, or of the start of one that the next string could complete."""
-    return [
-        f"{re.escape(first)}(?={_rest(rests, cut=not first.isalnum() and not first.isspace())})"
-        for first, rests in _by_first(spelling for spelling in spellings if len(spelling) > 1).items()
-    ]
-
-
-def _rest(spellings: list[str], cut: bool) -> str:
-    """The spellings as a tree of alternatives, so that a thousand of them cost no more to try than one."""
-    if "" in spellings:
-        return ""
-    branches = [re.escape(first) + _rest(rests, cut) for first, rests in _by_first(spellings).items()]
-    if cut:
-        branches.append(r"\s*\Z")
-    return f"(?:{'|'.join(branches)})"
-
-
-def _by_first(spellings: Iterable[str]) -> dict[str, list[str]]:
-    groups: dict[str, list[str]] = {}
-    for spelling in spellings:
-        groups.setdefault(spelling[0], []).append(spelling[1:])
-    return groups
+    if vocabulary.snapshot:
+        return JsonEncoder(zlib.decompress(vocabulary.snapshot).decode(), vocabulary, guarded)
+    if (path := vocabulary.checkpoint.tokenizer_file) is None:
+        raise Unreadable("of tokenizer objects, only those that the tokenizers library backs tell how they encode")
+    match file_kind(path):
+        case "gguf":
+            return gguf_encoder(path, vocabulary, guarded)
+        case "sentencepiece":
+            raise Unreadable("a SentencePiece model does not say whether a space follows a control token")
+        case "ranks":
+            raise Unreadable("a tiktoken rank file does not say how text is split into words")
+    text = as_text(path.read_bytes())
+    # A tokenizer.json is slow to parse, and this key rules out nearly all of them.
+    if '"token_bytes"' in text and "model" not in (document := as_json(text)):
+        return tekken_encoder(document, vocabulary)
+    return JsonEncoder(text, vocabulary, guarded)

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Literal
 
 from unspool.decoding.loaders.gguf import read_gguf
 from unspool.decoding.loaders.ranks import read_ranks, read_tekken
@@ -44,21 +45,33 @@ _RANK_LINE = re.compile(r"[A-Za-z0-9+/]+=*[ \t]+[0-9]+[ \t]*(\r|\n|$)")
 
 
 def read_tokenizer(path: Path, settings: Settings) -> Rules:
+    match file_kind(path):
+        case "gguf":
+            return read_gguf(path, settings)
+        case "json":
+            return _read_json(path, settings)
+        case "ranks":
+            return read_ranks(as_text(path.read_bytes()), settings)
+        case "sentencepiece":
+            return read_sentencepiece(path.read_bytes(), settings)
+
+
+def file_kind(path: Path) -> Literal["gguf", "json", "ranks", "sentencepiece"]:
     with path.open("rb") as file:
         head = file.read(1024)
     if not head:
         raise Unreadable("it is empty. Download or copy it again")
     if head.startswith(b"GGUF"):
-        return read_gguf(path, settings)
+        return "gguf"
     start = decode_file(head, "ignore").lstrip()
     refuse_lfs_pointer(start)
     if start.startswith("{"):
-        return _read_json(path, settings)
+        return "json"
     if _RANK_LINE.match(start):
-        return read_ranks(as_text(path.read_bytes()), settings)
+        return "ranks"
     # Field 1 of the model, a length, and field 1 of its first piece.
     if head[0:3:2] == b"\n\n":
-        return read_sentencepiece(path.read_bytes(), settings)
+        return "sentencepiece"
     if start.lower().startswith(("<!doctype html", "<html")):
         raise Unreadable("it is a web page. Download the file itself, not the page that shows it")
     raise Unreadable(f"it is not {_KINDS}")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from unspool.decoding.loaders.decoder_chain import chain_rules
+from unspool.decoding.loaders.gguf_roles import role_ids, settle_roles
 from unspool.decoding.loaders.reading import Unreadable, cut_short, expect, optional
 from unspool.decoding.loaders.sentencepiece import Kind, without_first_mark
 from unspool.decoding.loaders.settings import AddedToken, Settings
@@ -16,41 +17,41 @@ from unspool.decoding.rules import Rules
 
 _TEMPLATE = "tokenizer.chat_template"
 _ROLES = {
-    "bos_token": "bos_token_id",
-    "eos_token": "eos_token_id",
-    "unk_token": "unknown_token_id",
-    "sep_token": "seperator_token_id",  # the format's own spelling
-    "pad_token": "padding_token_id",
-    "cls_token": "cls_token_id",
-    "mask_token": "mask_token_id",
+    "bos_token": "bos",
+    "eos_token": "eos",
+    "unk_token": "unknown",
+    "sep_token": "seperator",
+    "pad_token": "padding",
+    "cls_token": "cls",
+    "mask_token": "mask",
 }
-_ENDS = ("eos_token_id", "eot_token_id", "eom_token_id")
 _ADDED = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
 
 
 def read_gguf(path: Path, settings: Settings) -> Rules:
     metadata = read_metadata(path)
-    tokenizer = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    tokens = optional(tokenizer, "tokens", list[Any]())
-    if not tokens:
-        raise Unreadable("it has no vocabulary. Pass the language model's GGUF file, or the first of its parts")
-    kinds = optional(tokenizer, "token_type", [int(Kind.NORMAL)] * len(tokens))
-    if type(tokens[0]) is not bytes or len(kinds) != len(tokens):
-        raise Unreadable("its tokens should be strings, with a type for each")
-    texts = [token.decode(errors="replace") for token in tokens]
-    _note_tokens(tokenizer, texts, kinds, settings)
-    settings.chat_templates = settings.chat_templates or _chat_templates(metadata)
-    settings.model_type = settings.model_type or optional(metadata, "general.architecture", "")
-    return _rules(tokenizer, texts, kinds)
-
-
-def _note_tokens(tokenizer: dict[str, Any], texts: list[str], kinds: list[int], settings: Settings) -> None:
+    texts = token_texts(metadata)
+    kinds = optional(metadata, "token_type", [int(Kind.NORMAL)] * len(texts))
+    if len(kinds) != len(texts):
+        raise Unreadable("its tokens should each have a type")
+    roles = role_ids(metadata, texts)
+    settings.end_ids |= settle_roles(roles, texts, kinds)
     settings.added_tokens = {
         id: AddedToken(texts[id], special=kind != Kind.USER_DEFINED) for id, kind in enumerate(kinds) if kind in _ADDED
     }
-    ids = {key: id for key in (*_ROLES.values(), *_ENDS) if 0 <= (id := optional(tokenizer, key, -1)) < len(texts)}
-    settings.suggested_tokens = {role: texts[ids[key]] for role, key in _ROLES.items() if key in ids}
-    settings.end_ids |= {ids[key] for key in _ENDS if key in ids}
+    settings.suggested_tokens = {name: texts[roles[role]] for name, role in _ROLES.items() if role in roles}
+    settings.chat_templates = settings.chat_templates or _chat_templates(metadata)
+    settings.model_type = settings.model_type or optional(metadata, "general.architecture", "")
+    return _rules(metadata, texts, kinds)
+
+
+def token_texts(metadata: dict[str, Any]) -> list[str]:
+    tokens = optional(metadata, "tokens", list[Any]())
+    if not tokens:
+        raise Unreadable("it has no vocabulary. Pass the language model's GGUF file, or the first of its parts")
+    if type(tokens[0]) is not bytes:
+        raise Unreadable("its tokens should be strings")
+    return [token.decode(errors="replace") for token in tokens]
 
 
 def _chat_templates(metadata: dict[str, Any]) -> dict[str, str]:
@@ -61,19 +62,19 @@ def _chat_templates(metadata: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _rules(tokenizer: dict[str, Any], texts: list[str], kinds: list[int]) -> Rules:
+def _rules(metadata: dict[str, Any], texts: list[str], kinds: list[int]) -> Rules:
     unused_ids = frozenset(id for id, kind in enumerate(kinds) if kind == Kind.UNUSED)
-    model = optional(tokenizer, "model", "")
+    model = optional(metadata, "model", "")
     if model == "bert":
         words = [_word_piece(text) if kind == Kind.NORMAL else text for text, kind in zip(texts, kinds, strict=True)]
         return replace(chain_rules(words, {"type": "WordPiece"}), unused_ids=unused_ids)
     spell = _spelling(model, texts)
     pieces = [_piece(text, kind, spell) for text, kind in zip(texts, kinds, strict=True)]
-    adds_space = optional(tokenizer, "add_space_prefix", model == "llama") and spell is _from_marked
+    adds_space = optional(metadata, "add_space_prefix", model == "llama") and spell is _from_marked
     return Rules(
         pieces,
         first_pieces=without_first_mark(pieces, texts) if adds_space else None,
-        first_until_text=optional(tokenizer, "remove_extra_whitespaces", False),
+        first_until_text=optional(metadata, "remove_extra_whitespaces", False),
         unused_ids=unused_ids,
         replace_each_byte=Kind.BYTE in kinds,
     )
@@ -127,7 +128,7 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
-    """Strings in arrays stay bytes, since a token need not be valid UTF-8."""
+    """Keys lose "tokenizer.ggml.". Strings in arrays stay bytes, since a token need not be valid UTF-8."""
     with path.open("rb") as file:
         return _Reader(file, path.stat().st_size).metadata()
 
@@ -148,7 +149,7 @@ class _Reader:
         _tensors, pairs = self._numbers("Q", 2)
         metadata = {}
         for _ in range(pairs):
-            key = self._strings(1)[0].decode(errors="replace")
+            key = self._strings(1)[0].decode(errors="replace").removeprefix("tokenizer.ggml.")
             (value,) = self._values(self._numbers("I", 1)[0], 1)
             metadata[key] = value.decode(errors="replace") if isinstance(value, bytes) else value
         return metadata

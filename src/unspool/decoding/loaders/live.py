@@ -1,5 +1,6 @@
 """Tokenizer objects of other libraries. They are known by their methods, so that none of those is imported."""
 
+import zlib
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,8 @@ def _read_tokenizers(tokenizer: Any, settings: Settings) -> Rules:
         serialized = tokenizer.to_str()
     except Exception as error:  # the library raises nothing narrower
         raise Unreadable(f"it has a part written in Python, which cannot be read ({error})") from error
+    # The object may change or be gone by the time that a prompt is encoded.
+    settings.snapshot = zlib.compress(serialized.encode(), 1)
     return read_tokenizer_json(as_json(serialized), settings)
 
 

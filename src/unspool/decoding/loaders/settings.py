@@ -36,6 +36,7 @@ class Settings:
     model_type: str = ""
     # Roles that only the tokenizer file gives. Unlike the config files', they make no token special.
     suggested_tokens: dict[str, str] = field(default_factory=dict)
+    snapshot: bytes = b""
 
     def special_ids(self) -> frozenset[int]:
         listed = {*self.named_tokens.values(), *self.unnamed_tokens}
@@ -56,4 +57,4 @@ class Settings:
             response_template=self.response_template,
             tokenizer_file=tokenizer_file,
         )
-        return Vocabulary(rules, added, frozenset(end_ids), checkpoint)
+        return Vocabulary(rules, added, frozenset(end_ids), checkpoint, self.snapshot)

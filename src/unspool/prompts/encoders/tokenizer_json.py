@@ -1,0 +1,52 @@
+"""Encoding with a tokenizer.json.
+
+`tokenizers` looks for its added tokens in the raw text, where the guard hides them, and only then normalizes. So a
+first step of normalizing takes the guard out again.
+"""
+
+from collections.abc import Collection
+
+from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
+
+from unspool.decoding import Vocabulary
+from unspool.decoding.loaders.reading import Unreadable
+from unspool.prompts.encoders.spellings import GUARD
+
+
+class JsonEncoder:
+    def __init__(self, document: str, vocabulary: Vocabulary, guarded: Collection[str]) -> None:
+        try:
+            self._tokenizer = tokenizer = Tokenizer.from_str(document)
+        except Exception as error:  # the library raises nothing narrower
+            raise Unreadable(f"the tokenizers library cannot read it ({error})") from error
+        # Some files are saved with both turned on.
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+        # Tokens that only tokenizer_config.json declares are added in the order of their ids, as transformers does.
+        for spelling in sorted(vocabulary.added_tokens, key=vocabulary.added_tokens.__getitem__):
+            token = added.get(spelling)
+            if token is None or (token.normalized and spelling in guarded):
+                flags = {flag: getattr(token, flag, False) for flag in ("single_word", "lstrip", "rstrip", "special")}
+                tokenizer.add_tokens([AddedToken(spelling, normalized=False, **flags)])
+        unguard = normalizers.Replace(GUARD, "")
+        tokenizer.normalizer = normalizers.Sequence([unguard, *filter(None, [tokenizer.normalizer])])
+        self._guarded_ids = {vocabulary.added_tokens[spelling] for spelling in guarded}
+
+    def encode(self, text: str, framed: bool) -> list[int]:
+        # Unlike `encode`, the batch methods let other threads run.
+        if GUARD in text:
+            return self._spelled_out(self._tokenizer.encode_batch([text], add_special_tokens=framed)[0], text)
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids
+        return ids
+
+    def _spelled_out(self, encoding: Encoding, text: str) -> list[int]:
+        """A Unigram model has its special tokens among its pieces too, and would find them again."""
+        ids = []
+        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token_id in self._guarded_ids and GUARD in text[start:end]:
+                characters = text[start:end].replace(GUARD, "")
+                ids += [piece.id for character in characters for piece in self._tokenizer.model.tokenize(character)]
+            else:
+                ids.append(token_id)
+        return ids
