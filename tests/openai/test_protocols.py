@@ -85,6 +85,11 @@ def without_ids(parts):
     return [{key: value for key, value in part.items() if key not in ("id", "call_id")} for part in parts]
 
 
+def has_malformed_call(stream):
+    """One that begins and breaks off in a single feed is never sent, so there the cut matters."""
+    return any(problem.kind == "malformed" for problem in stream.message().problems)
+
+
 def is_json(text):
     try:
         json.loads(text)
@@ -119,9 +124,8 @@ def test_a_responses_events_add_up_for_any_cut(model):
         assert (
             "".join(text for item, text in zip(done, texts, strict=True) if "role" in item) == stream.message().content
         )
-        assert without_ids(done) == without_ids(
-            run(ResponseStream, model, request, ids, reason, None, hold)[1].response()["output"]
-        )
+        uncut = run(ResponseStream, model, request, ids, reason, None, hold)[1].response()["output"]
+        assert without_ids(done) == without_ids(uncut) or has_malformed_call(stream)
         assert ResponseStream.to_chat({"input": done})["messages"] or not done
         broken += "incomplete" in calls
     assert broken > 10
@@ -146,9 +150,8 @@ def test_a_messages_events_add_up_for_any_cut(model):
         *_, last, stop = events
         summed = {**events[0]["message"], "content": complete, **last["delta"], "usage": last["usage"], **stop}
         assert {**summed, "type": "message"} == whole and stopped == len(blocks)
-        assert without_ids(complete) == without_ids(
-            run(MessageStream, model, request, ids, reason, None, hold)[1].response()["content"]
-        )
+        uncut = run(MessageStream, model, request, ids, reason, None, hold)[1].response()["content"]
+        assert without_ids(complete) == without_ids(uncut) or has_malformed_call(stream)
         assert whole["stop_reason"] != "tool_use" or complete == blocks
         broken += complete != blocks
     assert broken > 10

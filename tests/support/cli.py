@@ -38,8 +38,10 @@ def run(*arguments: object, stdin: str | bytes = b"") -> Result:
     return Result(stopped.value.code or 0, out.buffer.getvalue().decode(), err.getvalue())
 
 
-def _load_once(source):
-    return vocabulary_of(source) if source in (GRANITE, SMOLLM) else load_vocabulary(source)
+def _load_once(source, *options):
+    return (
+        vocabulary_of(source) if source in (GRANITE, SMOLLM) and not any(options) else load_vocabulary(source, *options)
+    )
 
 
 def parse_lines(*records: object, flags=HERMES, model=SMOLLM) -> tuple[list[dict], Result]:

@@ -35,6 +35,10 @@ def search(vocabulary: Vocabulary) -> Finding:
     checkpoint = vocabulary.checkpoint
     template = ChatTemplate.of(checkpoint, tools=True)
     shown = _by_template(template)
+    if shown.source == "default" and shown.problem and (plain := ChatTemplate.of(checkpoint)) != template:
+        # Such as one that wants tools in a shape of its own. Requests without tools never use it.
+        problem = "The model's tool_use template cannot render OpenAI tools. To offer any, pass a chat_template."
+        shown = replace(_by_template(plain), problem=problem)
     if checkpoint.response_template is not None:
         try:
             return _declared(from_response_template(checkpoint.response_template), shown)

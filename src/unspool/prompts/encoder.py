@@ -7,7 +7,7 @@ as the ordinary text that it is, and all other text exactly as usual.
 
 import re
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from unspool.decoding import Vocabulary
@@ -35,9 +35,9 @@ class Guard:
         if isinstance(value, str):
             # Unlike a replacement string, a function lets other threads run between matches.
             return self._pattern.sub(lambda start: start[0] + GUARD, value)
-        if isinstance(value, list):
+        if isinstance(value, list | tuple):
             return [self(item) for item in value]
-        if isinstance(value, dict):
+        if isinstance(value, dict | Mapping):
             return {self(key): self(item) for key, item in value.items()}
         return value
 

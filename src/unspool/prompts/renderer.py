@@ -74,14 +74,13 @@ class Renderer:
         """The prompt goes on into a call if `tool_choice` forces one, and else with `answer` past any reasoning."""
         history, offered, variables = read_messages(messages), read_tools(tools), variables or {}
         if continue_final_message or any(history[-1].get(flag) is True for flag in PREFILL_FLAGS):
-            return self.encode(self._prefilled(history, offered, variables), "messages", context, framed=False)
-        text = self.text(history, offered, variables, add_generation_prompt)
-        if tool_choice not in ("auto", "none"):
-            name = self._guard_outside(forced_name(offered, tool_choice))
-            text = self._continued(text, call_opener(self.format, name, index_after(self.format.call_id, history)))
-        elif answer:
-            text = self._continued(text, self._answer_opener())
-        return self.encode(text, "messages", context, framed=False)  # the template writes its own start token
+            text = self._prefilled(history, offered, variables)
+        else:
+            text = self._opened(
+                self.text(history, offered, variables, add_generation_prompt), history, offered, tool_choice, answer
+            )
+        # The template writes its own start token.
+        return self.encoder.started(self.encode(text, "messages", context, framed=False))
 
     def text(self, history: History, tools: list[dict[str, Any]], variables: Json, prompt: bool = True) -> str:
         """The rendering, with the guards that `encode` takes out again."""
@@ -139,6 +138,15 @@ class Renderer:
                 return whole.partition(PLACEHOLDER)[0]
         text: str = self.guard(last["content"])
         return self._continued(self.text(earlier, tools, variables), self._answer_opener()) + text
+
+    def _opened(self, prompt: str, history: History, tools: Sequence[Json], tool_choice: object, answer: bool) -> str:
+        if tool_choice not in ("auto", "none"):
+            name, index = (
+                self._guard_outside(forced_name(tools, tool_choice)),
+                index_after(self.format.call_id, history),
+            )
+            return self._continued(prompt, call_opener(self.format, name, index))
+        return self._continued(prompt, self._answer_opener()) if answer else prompt
 
     def _answer_opener(self) -> str:
         return write_turn(self.format, content=PLACEHOLDER).partition(PLACEHOLDER)[0]

@@ -42,9 +42,9 @@ def settings(request: Json, toolbox: Toolbox) -> dict[str, Any]:
 
 
 def to_chat(request: Json) -> dict[str, Any]:
+    instructions = field(request, "instructions", str, "")
     if "message.output_text.logprobs" in included(request):
         raise RequestError("Responses have no logprobs here. Use /v1/chat/completions for them.", "include")
-    instructions = field(request, "instructions", str, "")
     messages = [{"role": "system", "content": instructions}] if instructions else []
     return {**settings(request, Toolbox(request)), "messages": messages + _messages(input_items(request))}
 
@@ -112,7 +112,7 @@ def _message(kind: str, item: Json, param: str) -> dict[str, Any]:
     if kind == "item_reference":
         raise RequestError(f"{param} refers to a stored item. Put the item itself in its place.", param)
     if kind != "message":
-        raise RequestError(f"{param} has the type {kind!r:.80}, which is not supported. Leave it out.", f"{param}.type")
+        raise RequestError(f"{param}.type is {kind!r:.80}, which is not supported. Leave it out.", f"{param}.type")
     if item.get("role") not in ("user", "system", "developer"):
         raise RequestError(f"{param}.role must be user, assistant, system or developer.", f"{param}.role")
     return {"role": item["role"], "content": text_of(item.get("content"), f"{param}.content")}
