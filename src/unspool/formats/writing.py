@@ -23,7 +23,7 @@ def write_turn(format: Format, reasoning: str = "", content: str = "", calls: Se
     written = write_calls(spelling(format), format.call_id, calls) if calls else ""
     if channels := format.channels:
         texts = [("".join(channels.reasoning[:1]), reasoning), (channels.content, content)]
-        messages = [_header(channels, name, not channels.channel) + text for name, text in texts if text]
+        messages = [text_header(channels, name) + text for name, text in texts if text]
         return (channels.ends[0] + channels.start).join(filter(None, [*messages, written]))
     thought = (
         fill(format.reasoning.open) + reasoning + fill(format.reasoning.close) if reasoning and format.reasoning else ""
@@ -84,6 +84,11 @@ def usual_syntax(format: Format) -> CallSyntax:
     tagged = [syntax for syntax in format.calls if isinstance(syntax.arguments, Tagged)]
     is_special = isinstance(first.arguments, HeaderJson) and tagged and first.head.startswith(tagged[0].head)
     return next((syntax for syntax in format.calls if syntax.written), tagged[0] if is_special else first)
+
+
+def text_header(channels: Channels, name: str) -> str:
+    """What starts a message of reasoning or content."""
+    return _header(channels, name, addressed=not channels.channel)
 
 
 def _fill(form: Spelling, pattern: str, call_id: str, name: str, index: int) -> str:

@@ -7,7 +7,7 @@ from unspool.errors import InputError, RequestError
 from unspool.formats.call_ids import index_after
 from unspool.formats.format import Format
 from unspool.parsing.options import Options, as_stop_strings
-from unspool.parsing.tools import Tools
+from unspool.parsing.tools import Tools, chosen_tools, tools_among
 
 MAX_CHOICES: Final = 128
 
@@ -45,14 +45,18 @@ def chat_options(format: Format, request: Any, prompt: Any, hold: Any) -> Option
     """How to read the output of a Chat Completions request. The other protocols' requests are put in that shape."""
     max_calls = None if field(request, "parallel_tool_calls", bool, True) else 1
     index = index_after(format.call_id, request.get("messages"))
-    return Options(_offered_tools(request), prompt, stop_strings(request), hold, False, None, max_calls, index)
+    wanted = request.get("response_format")
+    is_json = isinstance(wanted, dict) and wanted.get("type") in ("json_object", "json_schema")
+    return Options(_offered_tools(request), prompt, stop_strings(request), hold, False, None, max_calls, index, is_json)
 
 
 def _offered_tools(request: Any) -> Tools:
     choice, definitions = request.get("tool_choice"), request.get("tools")
     if not isinstance(choice, dict) and choice not in (None, "none", "auto", "required"):
         raise RequestError(f"tool_choice must be none, auto, required or an object, not {choice!r}.", "tool_choice")
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools" and isinstance(definitions, (list, tuple)):
+        definitions = tools_among(definitions, chosen_tools(choice)[1] or [])
     try:
-        return Tools([] if definitions is None or choice == "none" else definitions)
+        return Tools([] if definitions is None or choice == "none" else definitions, strict=True)
     except InputError as error:
         raise RequestError(str(error), "tools") from None

@@ -23,6 +23,7 @@ from typing import Final, final
 from unspool.formats.call_ids import CallIds
 from unspool.formats.checks import MAX_PATTERN_LENGTH
 from unspool.message import FinishReason, Phase, Problem
+from unspool.parsing.answer import JsonAnswer
 from unspool.parsing.builder import MessageBuilder
 from unspool.parsing.markers import Marker
 from unspool.parsing.options import Options
@@ -51,7 +52,8 @@ class Machine:
         self.finish_reason: FinishReason | None = None
         self._rules: Final = rules
         self._tools: Final = options.tools
-        self._turn: Final = TurnReader(rules, self.scanner, self.builder, options.tools)
+        self._answer: Final = JsonAnswer(self.scanner, self.builder.content) if options.json_answer else None
+        self._turn: Final = TurnReader(rules, self.scanner, self.builder, options.tools, self._answer)
         self._reading: Final = self._turn.read(prompt is None and rules.may_start_open)
         self._allow_markers(markers, -len(markers))
         if replay:
@@ -109,11 +111,13 @@ class Machine:
     def problems(self, output: str) -> list[Problem]:
         problems, segments = self.builder.problems(output), self.builder.content.segments()
         leftovers = self._rules.leftovers
+        answered = self._answer.end(segments[-1].end) if self._answer is not None and segments else 0
         for segment in segments:
-            for found in self._find(self._rules.misplaced, output, segment.start, segment.end):
+            start = max(segment.start, answered)
+            for found in self._find(self._rules.misplaced, output, start, segment.end):
                 problems.append(Problem("stray", found[0], "a reasoning marker is in the answer", found.start()))
             # A call that failed leaves these too, and has its own problem.
-            for found in leftovers.find(output, segment.start, segment.end, self._tools) if leftovers else []:
+            for found in leftovers.find(output, start, segment.end, self._tools) if leftovers else []:
                 word = leftovers.words.get(found[0]) if leftovers else None
                 if not problems and (word is None or self.scanner.stood_at(word, found.start(), found[0])):
                     problems.append(Problem("stray", found[0], "a part of a call is in the answer", found.start()))

@@ -39,6 +39,7 @@ class Marker:
     """A pattern as steps. `tokens` are the spellings of the vocabulary's tokens that are parts of markers."""
 
     def __init__(self, pattern: str, tokens: tuple[str, ...] = ()) -> None:
+        self.pattern = pattern
         starts = token_starts(pattern, tokens)
         self.steps: list[Step] = []
         for offset, piece in patterns.pieces(pattern):

@@ -14,7 +14,7 @@ ANY: Final = 127
 _MAX_DEPTH: Final = 64
 
 # JSON Schema's names, and the Python ones that tool authors write in their place.
-_TYPES: Final = {
+TYPES: Final = {
     "string": STRING,
     "str": STRING,
     "integer": INTEGER,
@@ -154,12 +154,12 @@ def _own_types(node: dict[Any, Any]) -> int:
     declared = 0
     if "type" in node:
         for name in _listed(node, "type") or [node["type"]]:
-            declared |= _TYPES.get(name.lower(), ANY) if isinstance(name, str) else NULL if name is None else ANY
+            declared |= TYPES.get(name.lower(), ANY) if isinstance(name, str) else NULL if name is None else ANY
     elif "properties" in node:
         declared = OBJECT
     elif "items" in node:
         declared = ARRAY
     listed = 0
     for value in [node["const"]] if "const" in node else _listed(node, "enum"):
-        listed |= _TYPES.get(type(value).__name__.lower(), ANY)
+        listed |= TYPES.get(type(value).__name__.lower(), ANY)
     return (declared or ANY) & (listed or ANY) or declared

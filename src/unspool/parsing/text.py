@@ -99,6 +99,10 @@ class TextField:
         self._release_stops()
         self.marker()
 
+    def start(self) -> int:
+        """The offset of the first text, once it has `started`."""
+        return self._segments[0].start
+
     def unsent(self, otherwise: int) -> int:
         """The offset of the first text that is held back, as part of a stop string or as possible padding."""
         held, index = self._written - self._sent, len(self._segments)

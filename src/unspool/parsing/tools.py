@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Final, final
 
-from unspool.errors import InputError
+from unspool.errors import InputError, RequestError
 from unspool.parsing.schema import Schema
 
 _UNKNOWN: Final = Schema([], None, {})
@@ -13,9 +13,13 @@ _UNKNOWN: Final = Schema([], None, {})
 
 @final
 class Tools:
-    """OpenAI tool definitions. Most streams call no tool, so nothing is built until one is looked up."""
+    """OpenAI tool definitions. Most streams call no tool, so nothing is built until one is looked up.
 
-    def __init__(self, tools: Any, validate: bool = False) -> None:
+    With `validate` every call is held to its schema, and with `strict` those of the tools that ask for it.
+    """
+
+    def __init__(self, tools: Any, validate: bool = False, strict: bool = False) -> None:
+        self._strict = strict
         self.known = tools is not None
         self._definitions: Any = tools if isinstance(tools, (list, tuple)) else ()
         self._parameters: dict[str, Any] | None = None
@@ -29,25 +33,27 @@ class Tools:
             elif not _is_mapping(tool) or tool.get("type", "function") == "function":
                 example = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
                 raise InputError(f"tools[{index}] has no function name; a tool looks like {example}")
-        self._validators = {name: validator(name, each) for name, each in self._by_name().items()} if validate else None
+        self._validators = (
+            {name: validator(name, each) for name, each in self.parameters().items()} if validate else None
+        )
 
     def offers(self, name: str) -> bool:
-        return name in self._by_name()
+        return name in self.parameters()
 
     def have_argument(self, key: str) -> bool:
-        return any([self.schema(name).declares(key) for name in self._by_name()])
+        return any([self.schema(name).declares(key) for name in self.parameters()])
 
     def named_in(self, text: str) -> bool:
-        return any([name in text for name in self._by_name()])
+        return any([name in text for name in self.parameters()])
 
     def named_at_end(self, text: str) -> bool:
-        return any([text.endswith(name) and not text[: -len(name)][-1:].isalnum() for name in self._by_name()])
+        return any([text.endswith(name) and not text[: -len(name)][-1:].isalnum() for name in self.parameters()])
 
     def allows(self, name: str) -> bool:
         return not self.known or self.offers(name)
 
     def schema(self, name: str) -> Schema:
-        parameters = self._by_name().get(name)
+        parameters = self.parameters().get(name)
         if parameters is None:
             return _UNKNOWN
         if self._schemas is None:
@@ -63,14 +69,50 @@ class Tools:
                 _decode_strictly(arguments)
             except KeyError as repeated:
                 return f"a key is repeated: {repeated}"
-        checker = None if self._validators is None else self._validators.get(name)
+        checker = self._strict_validator(name) if self._validators is None else self._validators.get(name)
         return "" if checker is None else violation(checker, arguments)
 
-    def _by_name(self) -> dict[str, Any]:
+    def _strict_validator(self, name: str) -> Any:
+        """None also if the validator cannot read the schema: that is no fault of the call."""
+        for tool in self._definitions if self._strict else ():
+            function = _function(tool)
+            if function is not None and function["name"] == name and function.get("strict") is True:
+                try:
+                    return validator(name, function.get("parameters"))
+                except InputError:
+                    return None
+        return None
+
+    def parameters(self) -> dict[str, Any]:
+        """Each tool's schema, by its name."""
         if self._parameters is None:
             functions = [_function(tool) for tool in self._definitions]
             self._parameters = {function["name"]: function.get("parameters") for function in functions if function}
         return self._parameters
+
+
+def tools_among(tools: Any, names: list[str]) -> list[Any]:
+    return [tool for tool in tools if (_function(tool) or {}).get("name") in names]
+
+
+def chosen_tools(tool_choice: Any) -> tuple[str, list[str] | None]:
+    """Whether calls are "none", "auto" or "required", and the names to which they are limited, if any."""
+    if tool_choice is None or tool_choice in ("none", "auto", "required"):
+        return tool_choice or "auto", None
+    kind = tool_choice.get("type") if _is_mapping(tool_choice) else None
+    allowed = {"mode": "required", "tools": [tool_choice]} if kind == "function" else None
+    if kind == "allowed_tools":
+        allowed = tool_choice.get("allowed_tools")
+    if allowed is not None and _is_mapping(allowed) and isinstance(allowed.get("tools"), (list, tuple)):
+        mode: Any = allowed.get("mode", "auto")
+        functions = [_function(tool) for tool in allowed["tools"]]
+        if mode in ("auto", "required") and None not in functions:
+            return mode, [function["name"] for function in functions]
+    raise RequestError(
+        'tool_choice must be "none", "auto", "required", {"type": "function", "function": {"name": ...}} or '
+        '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [...]}}.',
+        "tool_choice",
+    )
 
 
 def _refuse_repeats(members: list[tuple[str, Any]]) -> None:

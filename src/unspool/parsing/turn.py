@@ -13,7 +13,7 @@ A marker counts only in some places, and is text in the others. They are tried f
     end of the turn     ends it, if last       ends it              ends it                ends it
 
 In a code fence, too, a call is only a rehearsal (rule 13); `router` has how those are settled. In a code
-span it is text.
+span it is text, and so is every marker in the strings of a JSON answer.
 """
 
 from typing import Final, final
@@ -21,6 +21,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from unspool.message import Phase
+from unspool.parsing.answer import JsonAnswer
 from unspool.parsing.builder import MessageBuilder
 from unspool.parsing.calls import SectionReader
 from unspool.parsing.characters import END, NEWLINE
@@ -38,13 +39,16 @@ _SPAN_ENDS: Final = MarkerStarts([_BACKTICK, Word("\n")])
 
 @final
 class TurnReader:
-    def __init__(self, rules: ParseRules, scanner: Scanner, builder: MessageBuilder, tools: Tools) -> None:
+    def __init__(
+        self, rules: ParseRules, scanner: Scanner, builder: MessageBuilder, tools: Tools, answer: JsonAnswer | None
+    ) -> None:
         self.ended = False  # by an end marker
         self.end = 0
         self._rules: Final = rules
         self._scanner: Final = scanner
         self._builder: Final = builder
         self._tools: Final = tools
+        self._answer: Final = answer
         self._router: Final = TextRouter(rules, scanner, builder)
         self._malformed: ProblemSpan | None = None  # the last such call, and its closer
         self._closer: Word | None = None
@@ -138,6 +142,8 @@ class TurnReader:
         scanner, router = self._scanner, self._router
         start = scanner.offset()
         scanner.hit_end = False
+        if self._answer is not None and self._answer.encloses(start, chr(scanner.peek()) not in "{["):
+            return False
         if router.in_reasoning and (yield from self._read_in_reasoning(start)):
             return True
         if router.fresh() and (yield from self._read_before_text(start)):

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from typing import Final, final
+from typing import Any, Final, final
 
 from mypy_extensions import i64
 
@@ -44,6 +44,8 @@ class TokenRoles:
         spelled_ends = [spelling for spelling in candidates if added[spelling] in ends]
         going_on = [spelling for spelling in in_markers if added[spelling] in vocabulary.end_ids]
         format = replace(format, end=tuple(dict.fromkeys([*format.end, *spelled_ends, *going_on])))
+        self.format = format
+        self.grammars: Any = None  # the cache of `unspool.grammars`, which lives as long as the model
         tokens_in_format = tuple(in_markers | in_ends | set(spelled_ends))
         self._with_calls = ParseRules(format, True, tokens_in_format)
         self._without_calls = ParseRules(format, False, tokens_in_format)

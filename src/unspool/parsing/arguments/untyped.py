@@ -10,7 +10,7 @@ from unspool.parsing.scanner import MalformedCall, Reading, Scanner, resume
 from unspool.parsing.schema import ANY, ARRAY, BOOLEAN, FRACTION, INTEGER, NULL, OBJECT, STRING, Schema
 
 _NUMBER: Final = INTEGER | FRACTION
-_TYPE_BY_FIRST_CHARACTER: Final = {
+TYPE_BY_FIRST_CHARACTER: Final = {
     "{": OBJECT,
     **dict.fromkeys("[(", ARRAY),
     **dict.fromkeys("tTfF", BOOLEAN),
@@ -73,7 +73,7 @@ class UntypedValue(RawText):
         while scanner.skip_space():
             yield
         first = scanner.peek()
-        kind = 0 if first == END else _TYPE_BY_FIRST_CHARACTER.get(chr(first), 0)
+        kind = 0 if first == END else TYPE_BY_FIRST_CHARACTER.get(chr(first), 0)
         if not kind & self._literals:
             raise MalformedCall("no allowed literal starts like this")
         yield from read_only_value(scanner, self._literal, PYTHON if self._python else JSON)

@@ -40,9 +40,11 @@ class Constraints:
         self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, size, end_ids or None)
 
     def start(self, sampling: Sampling) -> Constraint:
-        param = "response_format" if sampling.grammar is None else "grammar"
+        param = "grammar" if sampling.grammar else "tools" if sampling.constraint else "response_format"
         try:
-            if sampling.grammar is None:
+            if sampling.constraint is not None:
+                grammar = llguidance.LLMatcher.grammar_from_lark(sampling.constraint)
+            elif sampling.grammar is None:
                 # Given free whitespace, a small model can fill its whole output with it.
                 grammar = llguidance.LLMatcher.grammar_from_json_schema(
                     json.dumps(sampling.json_schema),
@@ -57,4 +59,5 @@ class Constraints:
 
 
 def _unusable(param: str, reason: str) -> RequestError:
-    return RequestError(f"The engine cannot follow this {param}: {reason[:500]}", param)
+    what = "the grammar for these schemas" if param == "tools" else f"this {param}"
+    return RequestError(f"The engine cannot follow {what}: {reason[:500]}", param)

@@ -31,6 +31,8 @@ _PROMPT_PIECE = 128
 class TransformersEngine:
     """Loads a hub id or a folder. A causal language model generates; any other model embeds."""
 
+    dialect = "lark"
+
     def __init__(self, source: str | Path) -> None:
         self._source = str(source)
         accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -79,8 +81,9 @@ class TransformersEngine:
 
     def _steps(self, prompt: list[int], sampling: Sampling, index: int) -> Iterator[BackendOutput | None]:
         """An item for each pass through the model: None for a piece of the prompt, then the tokens."""
-        constrained = sampling.json_schema is not None or sampling.grammar is not None
-        sampler = Sampler(prompt, sampling, self._constraints.start(sampling) if constrained else None)
+        constrained = any(each is not None for each in (sampling.constraint, sampling.json_schema, sampling.grammar))
+        ends = {*self._end_ids, *sampling.stop_token_ids}
+        sampler = Sampler(prompt, sampling, self._constraints.start(sampling) if constrained else None, ends)
         cache = None
         for start in range(0, len(prompt), _PROMPT_PIECE):
             logits, cache = self._forward(prompt[start : start + _PROMPT_PIECE], cache)
@@ -89,7 +92,7 @@ class TransformersEngine:
         while True:
             token, logprobs = sampler.choose(logits)
             left -= 1
-            reason = "stop" if token in self._end_ids else "length" if left <= 0 else None
+            reason = "stop" if token in ends else "length" if left <= 0 else None
             yield BackendOutput(index, [token], logprobs and [logprobs], None, reason)
             logits, cache = self._forward([token], cache)
 

@@ -15,9 +15,10 @@ _LEAST_TEMPERATURE = 1e-5
 class Sampler:
     """Chooses the tokens of one output. Its random state is its own, so other requests cannot disturb a seed."""
 
-    def __init__(self, prompt: list[int], sampling: Sampling, constraint: Constraint | None) -> None:
+    def __init__(self, prompt: list[int], sampling: Sampling, constraint: Constraint | None, ends: set[int]) -> None:
         self._sampling = sampling
         self._constraint = constraint
+        self._ends = sorted(ends)
         self._prompt = set(prompt)
         self._output: Counter[int] = Counter()
         self._random = torch.Generator()
@@ -31,6 +32,8 @@ class Sampler:
         scores = self._adjusted(logits.clone())
         if self._constraint:
             scores[~self._constraint.allowed()] = -torch.inf
+        if self._output.total() < self._sampling.min_tokens:
+            scores = self._without_ends(scores)
         token = int(scores.argmax()) if self._sampling.temperature < _LEAST_TEMPERATURE else self._draw(scores)
         self._output[token] += 1
         if self._constraint:
@@ -52,6 +55,12 @@ class Sampler:
             counts = torch.tensor(list(self._output.values()))
             scores[list(self._output)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
         return scores
+
+    def _without_ends(self, scores: torch.Tensor) -> torch.Tensor:
+        """Unless nothing else is left, as when a grammar is complete."""
+        others = scores.clone()
+        others[[token for token in self._ends if token < len(scores)]] = -torch.inf
+        return others if others.isfinite().any() else scores
 
     def _draw(self, scores: torch.Tensor) -> int:
         sampling = self._sampling

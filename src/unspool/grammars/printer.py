@@ -1,0 +1,41 @@
+"""What the notations share: naming rules, and the operators."""
+
+from collections import deque
+from collections.abc import Callable
+
+from unspool.grammars.nodes import Choice, Node, Repeat
+
+Show = Callable[[Node], str]
+
+
+class Printer:
+    """Names never hold a caller's text."""
+
+    def __init__(self, assignment: str) -> None:
+        self._assignment = assignment
+        self._names: dict[object, str] = {}
+        self._pending: deque[tuple[str, Callable[[], str]]] = deque()
+
+    def print(self, name: str, body: Callable[[], str]) -> str:
+        self._pending.append((name, body))
+        lines = []
+        while self._pending:
+            name, body = self._pending.popleft()
+            lines.append(f"{name}{self._assignment}{body()}\n")
+        return "".join(lines)
+
+    def name(self, key: object, stem: str, body: Callable[[], str]) -> str:
+        if key not in self._names:
+            self._names[key] = f"{stem}{len(self._names)}"
+            self._pending.append((self._names[key], body))
+        return self._names[key]
+
+
+def alternatives(node: Node, show: Show) -> str:
+    """A rule's body, which needs no parentheses."""
+    return " | ".join(map(show, node.items)) if isinstance(node, Choice) else show(node)
+
+
+def suffix(node: Repeat) -> str:
+    usual = {(0, 1): "?", (0, None): "*", (1, None): "+"}.get((node.least, node.most))
+    return usual or f"{{{node.least},{'' if node.most is None else node.most}}}"

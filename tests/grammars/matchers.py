@@ -1,0 +1,204 @@
+"""The engines' own matchers, on a made-up vocabulary in which a random walk soon meets every marker and half of one."""
+
+import re
+import shutil
+import tempfile
+from contextlib import contextmanager
+from functools import cache
+from json import loads
+from pathlib import Path
+
+import numpy
+from tokenizers import AddedToken, Tokenizer, decoders, models
+
+import unspool
+from tests.support.needs import lacking, need
+from tests.support.serving import fetch, free_port, running
+
+EOS = "<|the_end|>"
+SPECIAL = ["<|reserved_7|>", "<image>", "[INST]"]
+CLOSERS = ['"', "'", "}", "]", ")", '"}', '",', ",", "\n"]
+SCRAPS = ["<", "</", ">", "[", "{", "(", "\\", "\\n", "\\u", "`", "```", " ", "0", "1", "9", ".", "-", "é", "東", "🦀"]
+_TAG = re.compile(r"\]<\]minimax\[>\[|｜[A-Z]{4}｜|<\|\"\|>|<[^<>{}\s]+>|\[/?[A-Z_ ]{3,}\]")
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_SHOWN = {byte: chr(byte) for byte in _PRINTABLE} | {
+    byte: chr(256 + index) for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
+}
+
+
+def _words(format):
+    return sorted(
+        {word for marker in (*format.markers, *format.end) for word in re.split(r"\s|\{\w+\}", marker) if word}
+    )
+
+
+def _pieces(format):
+    cut = [(word[:size], word[size:]) for word in _words(format) for size in {len(word) // 2, len(word) - 1, 1}]
+    return sorted({piece for pair in cut for piece in pair if piece})
+
+
+class World:
+    """A vocabulary for some formats. With `tokens`, their tags are special tokens; otherwise they are spelled out."""
+
+    def __init__(self, formats, tokens, names=()):
+        markers = [marker for format in formats for marker in (*format.markers, *format.end)]
+        tags = sorted({tag for marker in markers for tag in _TAG.findall(marker)}) if tokens else []
+        added = list(dict.fromkeys([EOS, *SPECIAL, *tags]))
+        texts = [*CLOSERS, *SCRAPS, *names, *(each for format in formats for each in _words(format) + _pieces(format))]
+        texts += [char for marker in markers for char in marker]
+        ordinary = [text.encode() for text in texts if not any(tag in text for tag in added)]
+        self.tokens = list(dict.fromkeys([*(bytes([byte]) for byte in range(256)), *ordinary]))
+        self.shown = ["".join(_SHOWN[byte] for byte in token) for token in self.tokens]
+        self.added = {text: index for index, text in enumerate(added, len(self.tokens))}
+        self.tokens += [text.encode() for text in added]
+        self.eos, self.names = self.added[EOS], names
+        tokenizer = Tokenizer(models.WordLevel({text: index for index, text in enumerate(self.shown)}, self.shown[0]))
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.add_special_tokens([AddedToken(text, normalized=False) for text in added])
+        self.vocabulary = unspool.load_vocabulary(tokenizer)
+
+    def model(self, format):
+        return unspool.Model(self.vocabulary, unspool.get_format(format, unspool.Format(end=[EOS])))
+
+    def encode(self, text):
+        """Tags as their tokens, and all else byte by byte."""
+        parts = re.split(f"({'|'.join(map(re.escape, sorted(self.added, key=len, reverse=True)))})", text)
+        return [token for part in parts for token in ([self.added[part]] if part in self.added else part.encode())]
+
+    def text(self, ids):
+        return b"".join(self.tokens[token] for token in ids).decode(errors="replace")
+
+    def weights(self, format):
+        """Whatever closes something is likely, so that walks end."""
+        own = {tag for marker in (*format.markers, *format.end) for tag in _TAG.findall(marker)}
+        by_text = dict.fromkeys(map(chr, range(128)), 0.3) | dict.fromkeys([*SCRAPS, *self.names, *_pieces(format)], 2)
+        by_text |= dict.fromkeys([*SPECIAL, EOS], 8) | dict.fromkeys([*CLOSERS, *_words(format), *own], 20)
+        return numpy.array([by_text.get(token.decode(errors="replace"), 0.01) for token in self.tokens])
+
+
+class Llguidance:
+    def __init__(self, world):
+        self._library = library = need("llguidance")
+
+        class Tokens:
+            eos_token_id, bos_token_id, tokens = world.eos, None, world.tokens
+            special_token_ids = tuple(world.added.values())
+
+            def __call__(self, text):
+                return list(text)
+
+        self._world, self._tokenizer = world, library.LLTokenizer(library.TokenizerWrapper(Tokens()))
+
+    def load(self, grammar):
+        self._start = self._library.LLMatcher(self._tokenizer, grammar.lark(), log_level=0)
+        assert not self._start.is_error(), self._start.get_error()[:2000]
+        return self
+
+    def reset(self):
+        self._matcher = self._start.deep_copy()
+
+    def allowed(self):
+        mask = numpy.frombuffer(self._matcher.compute_logit_bias(), numpy.uint8) > 0
+        assert not self._matcher.is_error(), self._matcher.get_error()[:2000]
+        return mask
+
+    def accept(self, token):
+        return self._matcher.consume_token(token)
+
+
+class Xgrammar:
+    def __init__(self, world):
+        self._library = library = need("xgrammar")
+        tokens = library.TokenizerInfo(world.tokens, library.VocabType.RAW, stop_token_ids=[world.eos])
+        self._compiler = library.GrammarCompiler(tokens, max_threads=1)
+        self._size, self._mask = len(world.tokens), library.allocate_token_bitmask(1, len(world.tokens))
+
+    def load(self, grammar):
+        self._compiled = self._compiler.compile_structural_tag(grammar.structural_tag())
+        return self
+
+    def reset(self):
+        self._matcher = self._library.GrammarMatcher(self._compiled)
+
+    def allowed(self):
+        self._matcher.fill_next_token_bitmask(self._mask)
+        return numpy.unpackbits(self._mask.numpy().view(numpy.uint8), bitorder="little")[: self._size] > 0
+
+    def accept(self, token):
+        return self._matcher.accept_token(token)
+
+
+def walk(matcher, world, weights, rng, longest=600):
+    """Random ids under the matcher's mask, and whether they came to an end."""
+    matcher.reset()
+    ids = []
+    while len(ids) < longest and ids[-1:] != [world.eos]:
+        sums = (weights * matcher.allowed()).cumsum()
+        assert sums[-1], f"no token can follow {world.text(ids)!r}"
+        ids.append(int(sums.searchsorted(rng.random() * sums[-1], "right")))
+        assert matcher.accept(ids[-1])
+    return ids, ids[-1] == world.eos
+
+
+def refusal(matcher, world, ids):
+    """The text up to the first token that the matcher refuses; None if it admits them all, and then the end."""
+    matcher.reset()
+    for index, token in enumerate([*ids, world.eos]):
+        if not matcher.accept(token):
+            return world.text([*ids, world.eos][: index + 1])
+    return None
+
+
+@contextmanager
+def llama_cpp(world):
+    """A function that walks under a GBNF: llama-server runs a model to which all tokens are alike."""
+    if not shutil.which("llama-server"):
+        lacking("llama-server is not on PATH")
+    port = free_port()
+
+    def walk(grammar, weights, seed, longest=600):
+        # The server leaves out of its reply each token that ends inside a character.
+        whole = [len(token) > 1 or token[0] < 128 for token in world.tokens]
+        bias = [[token, float(numpy.log(weight)) if whole[token] else False] for token, weight in enumerate(weights)]
+        body = {"prompt": [65], "grammar": grammar.gbnf(), "logit_bias": bias, "n_predict": longest, "seed": seed}
+        body |= {"samplers": [], "return_tokens": True, "response_fields": ["tokens", "stop_type"]}
+        status, reply = fetch(f"http://127.0.0.1:{port}/completion", body)
+        assert status == 200, reply[:2000]
+        return loads(reply)["tokens"], loads(reply)["stop_type"] == "eos"
+
+    with tempfile.TemporaryDirectory() as folder:
+        _write_blank_model(Path(folder, "blank.gguf"), world)
+        command = ["llama-server", "-m", Path(folder, "blank.gguf"), "--host", "127.0.0.1", "--port", port]
+        with running([*command, "--no-webui", "--offline", "-t", 1, "-np", 1, "-c", 1024, "--cache-ram", 0], port):
+            yield walk
+
+
+def _write_blank_model(path, world, width=32):
+    gguf = need("gguf")
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(1024)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(width)
+    writer.add_block_count(1)
+    writer.add_head_count(1)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("default")
+    writer.add_token_list([*world.shown, *world.added])
+    writer.add_token_types([gguf.TokenType.NORMAL] * len(world.shown) + [gguf.TokenType.CONTROL] * len(world.added))
+    writer.add_token_merges(["< /"])
+    writer.add_eos_token_id(world.eos)
+    shapes = {"token_embd": (len(world.tokens), width)}
+    shapes |= dict.fromkeys(["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"], (width,))
+    matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+    for name, shape in (shapes | {f"blk.0.{name}": (width, width) for name in matrices}).items():
+        writer.add_tensor(f"{name}.weight", numpy.zeros(shape, "float32"))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@cache
+def world_of(format, tokens, names=()):
+    return World([format], tokens, names)
