@@ -51,7 +51,9 @@ def test_prefill_and_decode_workers_share_a_request(fleet):
     fleet.add_mocker("--disaggregation-mode", "prefill", DYN_SYSTEM_HOST="127.0.0.1", DYN_SYSTEM_PORT="9090")
     fleet.add_mocker("--disaggregation-mode", "decode")
     fleet.wait_for_workers(2)
-    replica = fleet.add_replica().ready()
+    replica = fleet.add_replica()
+    # No health check comes first, so that the first request meets a router that has only just started.
+    wait_for(lambda: any(each.status == "LISTEN" for each in psutil.Process(replica.process.pid).net_connections()), 60)
 
     def prefills():
         assert replica.chat(max_tokens=5).usage.completion_tokens > 0
@@ -129,13 +131,13 @@ def test_an_empty_fleet_is_a_503_until_a_worker_comes(fleet):
 
 def test_a_frozen_worker_is_a_504(fleet):
     worker = fleet.add_scripted()
-    replica = fleet.add_replica("--engine-timeout", 1.5).ready()
+    replica = fleet.add_replica("--engine-timeout", 2).ready()
     # The limit is on silence, not on the whole reply.
-    fleet.say("one two three four five six seven", delay=0.3)
+    fleet.say("one two three four five six seven", delay=0.35)
     assert replica.post()[0] == 200
     stream = replica.chat(stream=True)
     worker.send_signal(signal.SIGSTOP)
-    with pytest.raises(openai.APIError, match=r"no progress for 1\.5 seconds"):
+    with pytest.raises(openai.APIError, match="no progress for 2 seconds"):
         text_of(stream)
     assert replica.post()[0] == 504
     worker.send_signal(signal.SIGCONT)

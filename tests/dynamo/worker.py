@@ -35,7 +35,7 @@ async def generate(request, context):
     note("request", request=request)
     # A request that has migrated ends with what was written so far.
     start = max(count for count in range(len(ids)) if prompt[len(prompt) - count :] == ids[:count])
-    end = min(len(ids), start + request["stop_conditions"]["max_tokens"])
+    end = min(len(ids), start + (request["stop_conditions"]["max_tokens"] or len(ids)))
     for position in range(start, end):
         if not start and position == script["at"] and (fault := script["fault"]):
             if fault in ERRORS:

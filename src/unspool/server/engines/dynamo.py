@@ -9,14 +9,20 @@ import asyncio
 import logging
 import os
 import re
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 import msgspec
 from dynamo import llm, runtime  # type: ignore[import-not-found, unused-ignore]
-from dynamo.llm import exceptions  # type: ignore[import-not-found, unused-ignore]
+from dynamo.llm import (  # type: ignore[attr-defined, import-not-found, unused-ignore]
+    EngineType,
+    exceptions,
+    make_engine,
+    run_input,
+)
 
 from unspool.errors import BackendError, InputError, RequestError, UnspoolError
 from unspool.openai import BackendOutput, TokenLogprobs
@@ -50,11 +56,10 @@ class DynamoEngine:
 
     async def generate(self, prompt: list[int], sampling: Sampling, index: int) -> AsyncGenerator[BackendOutput, None]:
         route, context = await self._fleet.route(), runtime.Context()
-        opening = route.send(_request(route, prompt, sampling, self.dialect), context)
-        first = True
+        request = _request(route, prompt, sampling, self.dialect)
         try:
             async with asyncio.timeout(self._timeout):
-                stream = await opening
+                stream = await route.open(request, context)
             while True:
                 # Time spent on a slow client is not the worker's.
                 async with asyncio.timeout(self._timeout):
@@ -63,9 +68,7 @@ class DynamoEngine:
                     raise ValueError("; ".join(item.comments() or ()))
                 if (frame := item.data()) is None:
                     continue
-                # After a migration, the count is of another worker's cache, and of a prompt that includes output.
-                output = _output(frame, sampling, index, with_cached=first)
-                first = first and not output.token_ids
+                output = _output(frame, len(prompt), sampling, index)
                 if output.finish_reason is not None:
                     break
                 yield output
@@ -106,13 +109,22 @@ class _Route:
     context_length: int | None
     is_sglang: bool
 
-    def send(self, request: dict[str, Any], context: Any) -> Awaitable[Any]:
-        try:
-            opening: Awaitable[Any] = self.engine.generate(request, context=context)
-        except Exception as error:
-            # It converts the request at once, and only a schema can hold what does not convert: a huge integer.
-            raise RequestError(f"Dynamo cannot carry this schema: {error}.", "response_format") from error
-        return opening
+    async def open(self, request: dict[str, Any], context: Any) -> Any:
+        """The stream of a worker's frames."""
+        deadline = monotonic() + _DISCOVERY_SECONDS
+        while True:
+            try:
+                opening = self.engine.generate(request, context=context)
+            except Exception as error:
+                # It converts the request at once, and only a schema can hold what does not convert: a huge integer.
+                raise RequestError(f"Dynamo cannot carry this schema: {error}.", "response_format") from error
+            try:
+                return await opening
+            except Exception as error:
+                # We get the engine a moment before its prefill router is ready, and nothing else tells when it is.
+                if not str(error).endswith("is still activating") or monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.05)
 
 
 class _Fleet:
@@ -166,7 +178,7 @@ class _Fleet:
         try:
             self._client = await self._runtime.endpoint(".".join(self._endpoint)).client()
             arguments = llm.EntrypointArgs(
-                llm.EngineType.Dynamic,
+                EngineType.Dynamic,
                 namespace=self._endpoint[0],
                 http_host="127.0.0.1",
                 http_port=0,
@@ -174,7 +186,7 @@ class _Fleet:
                 migration_limit=_MIGRATIONS,
                 chat_engine_factory=self._add_route,
             )
-            await llm.run_input(self._runtime, "http", await llm.make_engine(self._runtime, arguments))
+            await run_input(self._runtime, "http", await make_engine(self._runtime, arguments))
         except Exception:
             logger.exception("Dynamo's runtime failed.")
 
@@ -238,7 +250,7 @@ def _request(route: _Route, prompt: list[int], sampling: Sampling, dialect: Dial
     }
 
 
-def _output(frame: dict[str, Any], sampling: Sampling, index: int, *, with_cached: bool) -> BackendOutput:
+def _output(frame: dict[str, Any], prompt_tokens: int, sampling: Sampling, index: int) -> BackendOutput:
     ids, reason, logprobs, cached = frame["token_ids"], frame["finish_reason"], None, None
     if reason is not None:
         # An error is an object, with its message.
@@ -254,7 +266,8 @@ def _output(frame: dict[str, Any], sampling: Sampling, index: int, *, with_cache
             for top in frame["top_logprobs"] or [()] * len(ids)
         )
         logprobs = [TokenLogprobs(logprob, top) for logprob, top in zip(frame["log_probs"], tops, strict=True)]
-    if with_cached and (usage := frame.get("completion_usage")):
+    # After a migration, a worker counts a longer prompt, which has the output so far.
+    if (usage := frame.get("completion_usage")) and usage["prompt_tokens"] == prompt_tokens:
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     return BackendOutput(index, ids, logprobs, None, reason, cached_tokens=cached)
 
