@@ -186,6 +186,8 @@ def test_no_port_generates_without_the_key_and_sigterm_drains(fleet):
     addresses = wait_for(other_ports, 60)
     assert [address.ip for address in addresses] == ["127.0.0.1"] * 4
     fleet.say("one two three four five six seven", delay=0.2)
+    # Until Dynamo has loaded the model, its API refuses requests for another reason.
+    wait_for(lambda: 404 not in {post_without_key(address.port, "/v1/completions", b"{}") for address in addresses}, 60)
     text, chat = (
         b'{"model": "tiny", "prompt": "Hi"}',
         b'{"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}',
@@ -193,7 +195,7 @@ def test_no_port_generates_without_the_key_and_sigterm_drains(fleet):
     # A list is sent in chunks, with no length.
     for path, body in [("/v1/completions", text), ("/v1/completions", [text]), ("/v1/chat/completions", chat)]:
         assert post_without_key(replica.port, path, body) == 401
-        assert {post_without_key(address.port, path, body) for address in addresses} <= {413, None}
+        assert {post_without_key(address.port, path, body) for address in addresses} == {413, None}
     assert fleet.events("request") == []
 
     stream = replica.chat(stream=True)
