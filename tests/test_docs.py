@@ -19,6 +19,7 @@ def python_in(page):
     [
         "docs/architecture.md",
         "docs/library.md",
+        "docs/prompts.md",
         "docs/custom-formats.md",
         "docs/tokenizers.md",
         "docs/integrations/streamers.md",

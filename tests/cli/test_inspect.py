@@ -6,6 +6,7 @@ import pytest
 import unspool
 from tests.support.cli import run
 from tests.support.templates import CONTENT, HERMES, JSON, POSITIONAL, calls, chat, model_folder
+from tests.support.vocabularies import GRANITE
 
 NEW = chat(CONTENT + calls("<do={{ c.name }}>" + JSON + "</do>"))
 
@@ -73,3 +74,23 @@ def test_a_bad_file_is_one_line(tmp_path, data, reason):
     result = run("inspect", tmp_path / "t.jinja")
     assert (result.status, result.out, result.err.count("\n")) == (1, "", 1)
     assert reason in result.err
+
+
+@pytest.mark.parametrize(
+    ("template", "verdict"),
+    [
+        (HERMES, "left alone"),
+        (HERMES.replace("if m.reasoning_content", "if m.reasoning_content and loop.last"), "drops a turn's reasoning"),
+        (HERMES.replace("for m in messages", "for m in messages[-2:] | reverse"), "cannot be extended"),
+    ],
+)
+def test_it_says_whether_earlier_turns_are_left_alone(tmp_path, template, verdict):
+    (tmp_path / "chat.jinja").write_text(template)
+    out = run("inspect", GRANITE, "--chat-template", tmp_path / "chat.jinja").out
+    assert verdict in next(line for line in out.splitlines() if "earlier turns" in line)
+
+
+def test_it_prints_a_grammar(tmp_path):
+    (tmp_path / "tools.json").write_text(json.dumps([{"name": "tide_table"}]))
+    result = run("inspect", GRANITE, "--grammar", "gbnf", "--tools", tmp_path / "tools.json")
+    assert result.out.startswith("root ::=") and "tide_table" in result.out

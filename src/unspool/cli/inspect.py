@@ -126,12 +126,13 @@ def _summary(finding: Finding) -> Iterator[str]:
 
 def _turns(model: Model) -> Iterator[str]:
     """Whether a conversation that is built turn by turn is the same as its whole rendering."""
-    if not model.vocabulary.checkpoint.chat_templates:
+    if (template := ChatTemplate.of(model.vocabulary.checkpoint, tools=True)) is None:
         return
     tools = Turn().tools() if model.format.reads_calls else []
     seams = Seams(lambda history: model.renderer.text(history, tools, {}), model.format)
     try:
-        change = seams.rewrites()
+        own = examine(template).format  # tokens for reasoning, of which the template knows nothing, do not count
+        change = seams.rewrites(thinks=bool(own.reasoning or own.channels))
         yield _row("earlier turns", f"rewritten by the template: {change}" if change else "left alone by the template")
     except (TemplateError, RequestError) as error:
         yield _row("earlier turns", f"cannot be extended: {error}")

@@ -50,9 +50,8 @@ class Seams:
             self._looks_back = self._counts_earlier_turns()
         return self._seam(history if len(history) <= _SHORT or self._looks_back else _shortened(history), added)
 
-    def rewrites(self) -> str:
+    def rewrites(self, thinks: bool) -> str:
         """What the template changes in a turn once more follows; "" if it leaves earlier turns alone."""
-        thinks = bool(self._format.reasoning or self._format.channels)
         history = _loop(self._format, 1, REASONING if thinks else "")
         for turns, count in enumerate(range(1, len(history), 2), 1):
             self.after(history[: count + 1], [history[count + 1]])
