@@ -27,8 +27,9 @@ from tests.support.vocabularies import (
 )
 from unspool.decoding import load_vocabulary
 from unspool.errors import LoadError
-from unspool.prompts.encoder import Encoder, Guard
+from unspool.prompts.encoder import Encoder
 from unspool.prompts.encoders.pre_tokenizers import PRE_TOKENIZERS
+from unspool.prompts.values import Guard
 
 BITS = [
     *("a", "the", "The", "HTTP", "camelCase", "É", "é", "ß", "ǅ", "ſ", "İ", "Привет", "مرحبا", "नमस्ते", "สวัสดี", "ʰ"),

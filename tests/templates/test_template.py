@@ -274,9 +274,6 @@ def test_text_suits_a_template_that_knows_only_parts():
     assert ChatTemplate(source).render_request([ASK]) == ASK["content"]
 
 
-@pytest.mark.parametrize(
-    "function", [{"name": "tide", "arguments": '{"port": '}, {"name": "tide", "arguments": "[1]"}, {}]
-)
-def test_a_broken_call_in_the_history_is_the_callers_error(function):
-    with pytest.raises(RequestError, match=r"must be a JSON object|needs a `function`"):
-        ChatTemplate(HERMES).render_request([ASK, {"role": "assistant", "tool_calls": [{"function": function}]}])
+def test_a_call_without_a_name_is_the_callers_error():
+    with pytest.raises(RequestError, match="needs a `function`"):
+        ChatTemplate(HERMES).render_request([ASK, {"role": "assistant", "tool_calls": [{"function": {}}]}])

@@ -54,7 +54,8 @@ def serve(
     if engine == "transformers" and engine_url is not None:
         raise InputError("--engine-url needs --engine to say what listens there: llamacpp, vllm, sglang or dynamo.")
     if engine != "transformers" and engine_url is None:
-        raise InputError(f"--engine {engine} needs --engine-url, such as http://127.0.0.1:8080.")
+        example = "dyn://dynamo.backend.generate" if engine == "dynamo" else "http://127.0.0.1:8080"
+        raise InputError(f"--engine {engine} needs --engine-url, such as {example}.")
     try:
         from unspool.server import Limits
         from unspool.server.process import Settings, run

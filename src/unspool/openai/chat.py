@@ -4,6 +4,7 @@ Making objects and serialising them is over half of what other servers spend on 
 its text is made once, so a token's frame is three byte strings joined.
 """
 
+import json
 from typing import Any, Final, final
 
 from mypy_extensions import i64
@@ -12,6 +13,7 @@ from unspool.decoding import Vocabulary
 from unspool.decoding.ids import as_ids
 from unspool.errors import InputError
 from unspool.model import Model
+from unspool.openai.chat_logprobs import LogprobEntries
 from unspool.openai.envelope import Envelope
 from unspool.parsing.characters import quote
 from unspool.parsing.options import as_count
@@ -19,7 +21,7 @@ from unspool.serving.choices import Writer, as_model
 from unspool.serving.logprobs import TokenLogprobs
 from unspool.serving.report import reasoning_tokens, report
 from unspool.serving.request import chat_options, choice_count, field
-from unspool.serving.sse import compact, encode, escaped, members
+from unspool.serving.sse import encode, escaped, members
 from unspool.signatures import Checked, Json, Prompt
 from unspool.stream.generation import Generation
 
@@ -39,7 +41,8 @@ _REASONING_FIELDS: Final[dict[str, tuple[str, ...]]] = {
 class ChatStream(Envelope):
     """The response to one Chat Completions `request`, as server-sent events and as a whole.
 
-    `reasoning_field` is "reasoning_content", "reasoning" or "both": clients differ in which they read.
+    `reasoning_field` is "reasoning_content", "reasoning" or "both": clients differ in which they read. Without
+    `keep_logprobs` they are forgotten once sent, and `response()` lacks them.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class ChatStream(Envelope):
         hold: Checked[int | None] = 512,
         system_fingerprint: Checked[str | None] = None,
         max_choices: Checked[int] = 128,
+        keep_logprobs: Checked[bool] = True,
     ) -> None:
         format = as_model(model).format
         if not isinstance(reasoning_field, str) or reasoning_field not in _REASONING_FIELDS:
@@ -67,7 +71,10 @@ class ChatStream(Envelope):
             _REASONING_FIELDS[reasoning_field],
             choice_count(request, as_count(max_choices, "max_choices", "choices")),
         )
-        super().__init__(model, [(ChatWriter(self, i, fields, model.vocabulary, top), options) for i in range(count)])
+        super().__init__(
+            model,
+            [(ChatWriter(self, i, fields, model.vocabulary, top, bool(keep_logprobs)), options) for i in range(count)],
+        )
 
     def usage(self) -> dict[str, Any]:
         reasoning = sum([reasoning_tokens(choice.generation.message()) for choice in self.choices])
@@ -79,7 +86,13 @@ class ChatWriter(Writer):
     """`top` is how many alternatives go with each token's logprob, or None for no logprobs."""
 
     def __init__(
-        self, envelope: Envelope, index: int, fields: tuple[str, ...], vocabulary: Vocabulary, top: int | None
+        self,
+        envelope: Envelope,
+        index: int,
+        fields: tuple[str, ...],
+        vocabulary: Vocabulary,
+        top: int | None,
+        keeps_logprobs: bool,
     ) -> None:
         super().__init__(top is not None or envelope.returns_ids)
         self._extras = envelope.extras
@@ -89,9 +102,9 @@ class ChatWriter(Writer):
         self._foot = envelope.foot
         self._index = index
         self._reasoning_fields = fields
-        self._vocabulary = vocabulary
-        self._top = top
-        self._logprobs: Final[list[dict[str, Any]]] = []
+        self._entries = None if top is None else LogprobEntries(vocabulary, top)
+        self._keeps_logprobs = keeps_logprobs
+        self._logprobs: Final[list[bytes]] = []
         self._unsent = 0  # of those, the last that no frame has reported yet
         self._ready: Final[list[bytes]] = []
         # The text of the frame being filled, and what goes around it. Text of one kind in one feed is one frame.
@@ -131,13 +144,10 @@ class ChatWriter(Writer):
     def tokens(self, ids: list[int], text: str | None, logprobs: list[TokenLogprobs]) -> None:
         if self._ids is not None:
             self._ids.extend(ids)
-        if self._top is None:
+        if self._entries is None:
             return
-        spelled = self._vocabulary.token_bytes
         for index, item in enumerate(logprobs):
-            entry = _entry(spelled(ids[index]) if text is None else text.encode(errors="replace"), item.logprob)
-            entry["top_logprobs"] = [_entry(spelled(token), logprob) for token, logprob in item.top[: self._top]]
-            self._logprobs.append(entry)
+            self._logprobs.append(self._entries.entry(ids[index] if text is None else text, item[0], item[1]))
         self._unsent += len(logprobs)
 
     def finish(self, generation: Generation) -> None:
@@ -151,7 +161,7 @@ class ChatWriter(Writer):
         body = message.to_dict()
         if body.pop("reasoning_content", None):
             body.update(dict.fromkeys(self._reasoning_fields, message.reasoning))
-        logprobs = None if self._top is None else {"content": list(self._logprobs)}
+        logprobs = None if self._entries is None else json.loads(_content(self._logprobs))
         choice = {"index": self._index, "message": body, "logprobs": logprobs, "finish_reason": message.finish_reason}
         return {**choice, **report(message), **({} if self._ids is None else {"token_ids": list(self._ids)})}
 
@@ -197,11 +207,13 @@ class ChatWriter(Writer):
     def _ending(self, finish_reason: str | None, extras: dict[str, Any]) -> bytes:
         if self._ids is not None:
             extras["token_ids"], self._ids_sent = self._ids[self._ids_sent :], len(self._ids)
-        logprobs = compact({"content": self._logprobs[-self._unsent :]}) if self._unsent else b"null"
+        logprobs = _content(self._logprobs[-self._unsent :]) if self._unsent else b"null"
+        if not self._keeps_logprobs:
+            self._logprobs.clear()
         self._unsent = 0
         reason = b"null" if finish_reason is None else quote(finish_reason).encode()
         return b'},"logprobs":' + logprobs + b',"finish_reason":' + reason + members(extras) + b"}" + self._foot
 
 
-def _entry(data: bytes, logprob: float) -> dict[str, Any]:
-    return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+def _content(entries: list[bytes]) -> bytes:
+    return b'{"content":[' + b",".join(entries) + b"]}"

@@ -61,13 +61,13 @@ class Postprocessor:
         self, outputs: Outputs, request: Json, prompt: Prompt = (), *, on_end: OnEnd = None
     ) -> Results[bytes]:
         """The server-sent events that answer a Chat Completions request. Each item is one or more whole frames."""
-        return Results(outputs, self.open_chat(request, prompt), on_end)
+        return Results(outputs, self.open_chat(request, prompt, True), on_end)
 
     async def chat(
         self, outputs: Outputs, request: Json, prompt: Prompt = (), *, on_end: OnEnd = None
     ) -> dict[str, Any]:
         """The `chat.completion` that answers a Chat Completions request."""
-        return await respond(outputs, self.open_chat(request, prompt), on_end)
+        return await respond(outputs, self.open_chat(request, prompt, False), on_end)
 
     def stream_response(
         self, outputs: Outputs, request: Json, prompt: Prompt = (), *, on_end: OnEnd = None
@@ -119,8 +119,10 @@ class Postprocessor:
         """A reply that is not streamed holds every call, so that it never has one that broke off."""
         return kind(self._model, request, prompt, hold=self._options["hold"] if streams else None)
 
-    def open_chat(self, request: Json, prompt: Prompt) -> ChatStream:
-        return ChatStream(self._model, request, prompt, system_fingerprint=self._checksum, **self._options)
+    def open_chat(self, request: Json, prompt: Prompt, streams: bool) -> ChatStream:
+        return ChatStream(
+            self._model, request, prompt, system_fingerprint=self._checksum, keep_logprobs=not streams, **self._options
+        )
 
     def open_completion(self, request: Json, prompts: Iterable[Ids]) -> CompletionStream:
         return CompletionStream(self._plain, request, prompts, self._checksum, self._options["max_choices"])

@@ -1,18 +1,21 @@
 """What one rendering may spend. A template is a stranger's program, and Jinja's sandbox bounds no time or size."""
 
 import re
+import sys
 import time
-from collections.abc import Iterator, Mapping, MappingView, Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
 from unspool.errors import TemplateError
+from unspool.prompts.hooks import abandoned
+from unspool.prompts.values import measure
 
 BASE_STEPS = 100_000
 BASE_SIZE = 8_000_000
 BASE_SECONDS = 5.0
 STEPS_A_SECOND = 200_000
 MAX_INTEGER_BITS = 4096
-CONTAINERS = (list, dict, tuple, set, Mapping, MappingView)
+_TRIFLE = 4096  # characters, on which no one operation takes long enough to look at the clock
 
 _WIDTH = re.compile(r"[%:][^%{}\d]{0,3}(\d*)\.?(\d*)")
 
@@ -29,7 +32,7 @@ class Budget:
     """Steps, processor time and the size of any one value. All grow with the input, so that long prompts fit."""
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
-        given = sum(_sizes(variables))
+        given = measure(variables, sys.maxsize, sys.maxsize)[0]
         # Templates look ahead or back from each message, which takes quadratic time.
         self._steps = BASE_STEPS + 8 * (given + len(variables["messages"]) ** 2)
         seconds = BASE_SECONDS + self._steps / STEPS_A_SECOND
@@ -37,11 +40,14 @@ class Budget:
         self._earliest = time.monotonic() + seconds  # this clock is cheap enough to read at every step
         self._size = BASE_SIZE + 16 * given
         self._stored = 0
+        self._abandoned = abandoned.get()
 
     def step(self, count: int = 1) -> None:
         self._steps -= count
         if self._steps < 0 or (time.monotonic() > self._earliest and time.thread_time() > self._deadline):
             raise TemplateError("the chat template was stopped because it runs too long; look for a runaway loop in it")
+        if self._abandoned:
+            raise TemplateError("the chat template was stopped because nobody waits for its prompt")
 
     def allow(self, size: int) -> None:
         if size > self._size:
@@ -53,17 +59,13 @@ class Budget:
 
     def weigh(self, value: object) -> int:
         """About how long `value` is when written out, which for shared parts is far more than it takes to hold."""
-        self.step(0)
-        if isinstance(value, str):
-            self.allow(len(value))
-            return len(value)
-        total = 0
-        for count, size in enumerate(_sizes(value)):
-            total += size
-            self.allow(total)
-            if count % 16 == 15:
-                self.step()
-        return total
+        size, count = (len(value), 0) if isinstance(value, str) else measure(value, self._size, 16 * (self._steps + 1))
+        # This is called for nearly every value, so it looks before it calls.
+        if size > self._size:
+            self.allow(size)
+        if count > 15 or size > _TRIFLE:
+            self.step(count // 16)
+        return size
 
     def store(self, values: object) -> None:
         """Count what is put into lists and dicts as one sum, since weighing them at each change would be quadratic."""
@@ -141,18 +143,3 @@ SLOW = frozenset(
 
 def _is_method_join(subject: object, arguments: tuple[Any, ...]) -> bool:
     return isinstance(subject, str) and len(arguments) == 1 and isinstance(arguments[0], Sized)
-
-
-def _sizes(value: object) -> Iterator[int]:
-    """A container counts its items up front, so one that holds itself is too large before `pending` is."""
-    pending: list[Any] = [value]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, str | bytes):
-            yield len(part)
-        elif isinstance(part, CONTAINERS):
-            waiting = len(pending)
-            pending += (*part.keys(), *part.values()) if isinstance(part, Mapping) else part  # type: ignore[arg-type]
-            yield len(pending) - waiting
-        else:
-            yield part.bit_length() // 4 if isinstance(part, int) else 0

@@ -6,61 +6,102 @@ as the ordinary text that it is, and all other text exactly as usual.
 """
 
 import re
+import threading
 import zlib
-from collections.abc import Collection, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from itertools import pairwise
+from operator import itemgetter
+from sys import getsizeof
+from typing import TYPE_CHECKING
+
+from cachetools import LRUCache
 
 from unspool.decoding import Vocabulary
 from unspool.decoding.loaders.detect import file_kind
 from unspool.decoding.loaders.reading import Unreadable, as_json, as_text, reading
 from unspool.errors import LoadError
 from unspool.prompts.encoders.fragments import FragmentEncoder
-from unspool.prompts.encoders.spellings import GUARD, starts
+from unspool.prompts.encoders.spellings import GUARD, any_of
 
 if TYPE_CHECKING:
     from unspool.prompts.encoders.tokenizer_json import JsonEncoder
 
 # What a template makes of the guard by writing a value as ASCII JSON or in Python's notation.
 _ESCAPED_GUARD = ascii(GUARD)[1:-1]
+_CACHE_BYTES = 64 * 2**20
+_ENTRY_BYTES = 320
+_SAMPLE = 2**16  # characters
 _REMEDY = "Load the model from a hub id or a folder that has its tokenizer.json: the weights need not be there."
 
 
-class Guard:
-    """Keeps some added tokens from being read out of a value's strings."""
-
-    def __init__(self, spellings: Iterable[str]) -> None:
-        self._pattern = re.compile("|".join(starts(spellings)) or "(?!)")
-
-    def __call__(self, value: Any) -> Any:
-        if isinstance(value, str):
-            # Unlike a replacement string, a function lets other threads run between matches.
-            return self._pattern.sub(lambda start: start[0] + GUARD, value)
-        if isinstance(value, list | tuple):
-            return [self(item) for item in value]
-        if isinstance(value, dict | Mapping):
-            return {self(key): self(item) for key, item in value.items()}
-        return value
-
-
 class Encoder:
-    """Encodes as the model's own tokenizer does. `guarded` are the added tokens that a `Guard` may hide."""
+    """Encodes as the model's own tokenizer does. `guarded` are the added tokens that a `Guard` may hide.
 
-    def __init__(self, vocabulary: Vocabulary, guarded: Collection[str]) -> None:
+    An agent sends its whole history with every turn. So a prompt is cut before each of the `markers` at which that
+    changes no id, and the ids of each piece are remembered.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, guarded: Collection[str], markers: Collection[str] = ()) -> None:
         name = vocabulary.checkpoint.tokenizer_file or "this tokenizer"
         with reading(name):
             try:
                 self._encoder = _encoder_for(vocabulary, frozenset(guarded))
             except Unreadable as error:
                 raise LoadError(f"Cannot encode prompts with {name}: {error}. {_REMEDY}") from error
+        cuts = [each for each in markers if self._encoder.stands_alone(each) and _is_whole(each, vocabulary)]
+        self._cuts = re.compile(any_of(cuts) if cuts else "(?!)")
+        self._pieces: LRUCache[str, tuple[list[int], int]] = LRUCache(_CACHE_BYTES, getsizeof=itemgetter(1))
+        self._lock = threading.Lock()
+        self._numbers = list(range(len(vocabulary)))  # shared by all pieces, so that an id takes 8 bytes and not 40
 
     def encode(self, text: str, *, framed: bool) -> list[int]:
         """With `framed`, the tokenizer adds what it puts around any text, such as a start token."""
+        text.encode()  # half a surrogate pair gets this error, and not one that differs by encoder
         return self._encoder.encode(text.replace(_ESCAPED_GUARD, GUARD), framed)
+
+    def encode_prompt(self, text: str, limit: int | None = None) -> list[int] | None:
+        """The same ids, unframed. It may give None in their place if there are more than `limit`."""
+        bounds = [0, *(cut.start() for cut in self._cuts.finditer(text)), len(text)]
+        ids: list[int] = []
+        for start, end in pairwise(bounds):
+            with self._lock:
+                known = self._pieces.get(piece := text[start:end])
+            if limit and (len(ids) > limit or (known is None and self.exceeds(piece, limit - len(ids)))):
+                return None
+            ids += self._remember(piece) if known is None else known[0]
+        return ids
+
+    def exceeds(self, text: str, limit: int) -> bool:
+        """Whether the text is sure to have more tokens. One that is far too long is not encoded to its end."""
+        for start in range(0, len(text), _SAMPLE) if len(text) > 6 * limit + _SAMPLE else ():
+            # To cut a text just anywhere adds a few tokens.
+            limit -= len(self.encode(text[start : start + _SAMPLE], framed=False)) - 64
+            if limit < 0:
+                return True
+        return False
 
     def started(self, prompt: list[int]) -> list[int]:
         """A chat prompt with its start token. transformers leaves that to the template; llama.cpp sees to it."""
         start = self._encoder.start if isinstance(self._encoder, FragmentEncoder) else ()
         return prompt if tuple(prompt[: len(start)]) == start else [*start, *prompt]
+
+    def _remember(self, piece: str) -> list[int]:
+        ids = list(map(self._numbers.__getitem__, self.encode(piece, framed=False)))
+        if (size := getsizeof(piece) + getsizeof(ids) + _ENTRY_BYTES) < _CACHE_BYTES:
+            with self._lock:
+                self._pieces[piece] = ids, size
+        return ids
+
+
+def _is_whole(marker: str, vocabulary: Vocabulary) -> bool:
+    """Whether no added token can begin before this one and reach into it, or begin with it and be longer."""
+    # A space could be swallowed by the token before it, and a letter could make that token part of a word.
+    return not re.match(r"[\s\w]", marker) and not any(
+        (marker in other and other != marker)
+        or any(other.endswith(marker[:size]) and len(other) > size for size in range(1, len(marker)))
+        for other in vocabulary.added_tokens
+        if marker[0] in other[1:] or other.startswith(marker)
+    )
 
 
 def _encoder_for(vocabulary: Vocabulary, guarded: Collection[str]) -> "JsonEncoder | FragmentEncoder":

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -16,15 +16,14 @@ from unspool.formats.writing import call_opener, write_turn
 from unspool.parsing import MessageParser
 from unspool.prompts.conventions import arguments_of
 from unspool.prompts.discovery import nearest_effort
-from unspool.prompts.encoder import Encoder, Guard
+from unspool.prompts.encoder import Encoder
 from unspool.prompts.history import PREFILL_FLAGS, History, read_messages, read_tools, refuse
 from unspool.prompts.hooks import json_guard
 from unspool.prompts.recasts import recast
 from unspool.prompts.template import ChatTemplate
+from unspool.prompts.values import Guard
 from unspool.signatures import Json
 
-# No tokenizer averages this many characters a token, so a longer text need not be encoded to be refused.
-_CHARACTERS_PER_TOKEN = 64
 _PROMPT_END = 2048
 _RESERVED_VARIABLES = frozenset({"self", "messages", "tools", "add_generation_prompt"})
 # Stands for a text in a message, to find that place again in the rendering. No user can guess it.
@@ -51,13 +50,14 @@ class Renderer:
         special = {spelling for spelling, i in vocabulary.added_tokens.items() if i in vocabulary.special_ids}
         markers = {spelling for spelling in vocabulary.added_tokens if spelling.strip() and spelling in syntax}
         self._guarded_tokens = special | markers
+        self._markers = markers | (special & {vocabulary.checkpoint.eos_token})
         # A system prompt may explain the markers, and templates look for them in an assistant's turn.
         self.guard = Guard(special)
         self._guard_outside = Guard(special | markers)
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.vocabulary, self._guarded_tokens)
+        return Encoder(self.vocabulary, self._guarded_tokens, self._markers)
 
     def render(
         self,
@@ -72,6 +72,8 @@ class Renderer:
         context: int | None = None,
     ) -> list[int]:
         """The prompt goes on into a call if `tool_choice` forces one, and else with `answer` past any reasoning."""
+        if context and isinstance(messages, list) and len(messages) > context:
+            raise PromptTooLong(f"{len(messages)} items", "messages", context)
         history, offered, variables = read_messages(messages), read_tools(tools), variables or {}
         if continue_final_message or any(history[-1].get(flag) is True for flag in PREFILL_FLAGS):
             text = self._prefilled(history, offered, variables)
@@ -79,8 +81,9 @@ class Renderer:
             text = self._opened(
                 self.text(history, offered, variables, add_generation_prompt), history, offered, tool_choice, answer
             )
-        # The template writes its own start token.
-        return self.encoder.started(self.encode(text, "messages", context, framed=False))
+        with _whole_characters("messages"):
+            ids = self.encoder.encode_prompt(text, context)
+        return _fitting(ids and self.encoder.started(ids), "messages", context)
 
     def text(self, history: History, tools: list[dict[str, Any]], variables: Json, prompt: bool = True) -> str:
         """The rendering, with the guards that `encode` takes out again."""
@@ -104,27 +107,23 @@ class Renderer:
         finally:
             json_guard.reset(outer)
 
-    def encode(self, item: object, param: str, context: int | None, framed: bool = True, room: int = 1) -> list[int]:
+    def encode(self, item: object, param: str, context: int | None, room: int = 1) -> list[int]:
         """Text, in which special tokens count unless it is guarded, or ids. It must leave `room` in the context."""
         if isinstance(item, str):
-            if context and len(item) > context * _CHARACTERS_PER_TOKEN:
-                raise PromptTooLong(f"{len(item)} characters", param, context)
-            item = self.ids(item, param, framed)
-        elif not isinstance(item, list) or not all(type(i) is int and 0 <= i < self._size for i in item):
+            with _whole_characters(param):
+                is_long = context and self.encoder.exceeds(item, context)
+                return _fitting(None if is_long else self.encoder.encode(item, framed=True), param, context, room)
+        if not isinstance(item, list) or (
+            item and not (set(map(type, item)) == {int} and 0 <= min(item) <= max(item) < self._size)
+        ):
             message = f"{param} must be a text, a list of token ids from 0 to {self._size - 1}, or a list of either."
             raise RequestError(message, param)
-        if not item:
-            raise RequestError(f"There must be at least one token in {param}.", param)
-        if context and len(item) + room > context:
-            raise PromptTooLong(f"{len(item)} tokens", param, context)
-        return item
+        return _fitting(item, param, context, room)
 
-    def ids(self, text: str, param: str = "messages", framed: bool = False) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError(f"There is half of a surrogate pair in {param}, which is not text.", param) from None
-        return self.encoder.encode(text, framed=framed)
+    def ids(self, text: str) -> list[int]:
+        """Of a part of what `text` gave."""
+        with _whole_characters("messages"):
+            return self.encoder.encode(text, framed=False)
 
     def _prefilled(self, history: History, tools: list[dict[str, Any]], variables: Json) -> str:
         """Up to the end of the last message's text: as the template writes it or, if it cannot, as the model would."""
@@ -171,6 +170,23 @@ class Renderer:
                 if (safe := self._guard_outside(value)) != value:
                     call["function"]["arguments"] = json.dumps(safe, ensure_ascii=False)
         return {**guard({**message, "tool_calls": None}), "tool_calls": calls}
+
+
+@contextmanager
+def _whole_characters(param: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeEncodeError:
+        raise RequestError(f"There is half of a surrogate pair in {param}, which is not text.", param) from None
+
+
+def _fitting(ids: list[int] | None, param: str, context: int | None, room: int = 1) -> list[int]:
+    """None stands for more ids than fit."""
+    if ids is None or (context and len(ids) + room > context):
+        raise PromptTooLong(f"{'more' if ids is None else len(ids)} tokens", param, context or 0)
+    if not ids:
+        raise RequestError(f"There must be at least one token in {param}.", param)
+    return ids
 
 
 def forced_name(tools: Sequence[Json], tool_choice: object) -> str | None:

@@ -4,9 +4,8 @@ As in llama.cpp and OpenVINO, a template may also change lists and dicts. So it 
 value is weighed where it is read in depth, since it may have grown after it was built.
 """
 
-import copy
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cache, lru_cache, wraps
@@ -19,12 +18,13 @@ from jinja2.ext import Extension, do, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
+from jinja2.utils import Namespace, missing
 from jinja2.visitor import NodeTransformer
 
 from unspool.errors import TemplateError
-from unspool.prompts.budget import CONTAINERS, Budget, RefusalError, RenderError
+from unspool.prompts.budget import Budget, RefusalError, RenderError
 from unspool.prompts.hooks import json_guard
+from unspool.prompts.values import CONTAINERS, copied
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 
@@ -35,6 +35,12 @@ _CHANGING = _STORING | {"clear", "pop", "popitem", "remove", "reverse", "sort"}
 _SELECTING = frozenset({"map", "reject", "rejectattr", "select", "selectattr"})
 _SHALLOW = _SELECTING | {"attr", "count", "d", "default", "first", "items", "last", "length", "list", "reverse"}
 _ITERATING = _SELECTING | {"batch", "groupby", "join", "max", "min", "sort", "sum", "unique"}
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_HARMLESS = frozenset(
+    {(dict, name) for name in ("get", "items", "keys", "values")}
+    | {(str, name) for name in dir(str) if not name.startswith(("_", "format"))}
+    | {(LoopContext, name) for name in ("first", "last", "index", "index0", "length")}
+)
 _REMAINDERS = frozenset({"divisibleby", "even", "odd"})
 
 
@@ -50,7 +56,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     template = compiled(source).template
     token = _budget.set(Budget(variables))
     try:
-        return _concat(template.generate(_copied(variables)))
+        return _concat(template.generate(copied(variables)))
     except TemplateError:
         raise
     except RecursionError:
@@ -59,18 +65,6 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
         raise RenderError(f"the chat template cannot render these messages: {error}") from error
     finally:
         _budget.reset(token)
-
-
-def _copied(value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, Mapping):
-        return {key: _copied(item) for key, item in value.items()}
-    if type(value) is tuple:
-        return tuple(map(_copied, value))
-    if isinstance(value, list | MappingView | Iterator):
-        return list(map(_copied, value))  # type: ignore[arg-type]
-    return copy.deepcopy(value)
 
 
 @lru_cache(maxsize=32)
@@ -127,14 +121,30 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return False
         return (type(obj) in (list, dict) and attr in _CHANGING) or super().is_safe_attribute(obj, attr, value)
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Nearly always a message's field or a string's method, for which Jinja's general checks are slow."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if (type(obj), attribute) in _HARMLESS:
+            return getattr(obj, attribute)
+        if (
+            type(obj) is _Namespace
+            and attribute[0] != "_"
+            and (value := getattr(obj, attribute, missing)) is not missing
+        ):
+            return value
+        return super().getattr(obj, attribute)
+
     def getitem(self, obj: Any, argument: Any) -> Any:
         # An error would spell the key out.
-        return super().getitem(obj, argument if isinstance(argument, str | int) else _weighed(argument))
+        return super().getitem(obj, argument if isinstance(argument, (str, int)) else _weighed(argument))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        budget = _budget.get()
         if operator != "+":
-            _budget.get().before_operator(operator, left, right)
-        return _weighed(self.binop_table[operator](left, right))
+            budget.before_operator(operator, left, right)
+        budget.weigh(result := self.binop_table[operator](left, right))
+        return result
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()

@@ -151,10 +151,9 @@ class _Gate:
                 message = f"The server is at its limit of {self._limits.concurrent_requests} requests. Try again soon."
                 raise HttpError(message, status=429, code="rate_limit_exceeded")
             if (body := await exchange.read(self._limits)) is not None:
-                await exchange.run(handler(body, exchange), self._keep_alive)
-        except asyncio.CancelledError:
+                await exchange.run(handler(body, exchange), self._keep_alive, self._limits.send_seconds)
+        except asyncio.CancelledError:  # the task ends here all the same, and uvicorn would log a traceback for each
             await exchange.fail(BackendError("The server shut down before the generation ended.", 503))
-            raise
         except Exception as error:
             await exchange.fail(error)
         finally:

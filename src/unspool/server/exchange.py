@@ -40,6 +40,7 @@ class Exchange:
         self._send = send
         self._choices: Choices | None = None  # set if the reply is a stream
         self._started = False
+        self._is_sending = False
         self._latest = b""  # written since the last keep-alive was due
 
     async def read(self, limits: Limits) -> bytes | None:
@@ -59,14 +60,22 @@ class Exchange:
             raise HttpError(f"The body did not arrive within {limits.body_seconds:g} seconds.", status=408) from None
         raise HttpError(f"The body is over this server's limit of {limits.body_bytes} bytes.", status=413)
 
-    async def run(self, work: Coroutine[Any, Any, dict[str, Any] | None], keep_alive: float) -> None:
-        """Runs `work`, which either returns the reply or calls `stream`. It is cancelled if the client leaves."""
+    async def run(self, work: Coroutine[Any, Any, dict[str, Any] | None], keep_alive: float, patience: float) -> None:
+        """Runs `work`, which either returns the reply or calls `stream`.
+
+        It is cancelled if the client leaves, or reads nothing for `patience` seconds.
+        """
         working = asyncio.create_task(work)
         # `send` does not fail once the client has gone; only `receive` tells.
         leaving = asyncio.ensure_future(self._receive())
+        stalled = 0.0
         try:
-            while not (await asyncio.wait([working, leaving], timeout=keep_alive, return_when="FIRST_COMPLETED"))[0]:
-                if self._choices and not self._latest:
+            while (
+                stalled < patience
+                and not (await asyncio.wait([working, leaving], timeout=keep_alive, return_when="FIRST_COMPLETED"))[0]
+            ):
+                stalled = stalled + keep_alive if self._is_sending and not self._latest else 0.0
+                if self._choices and not (self._latest or self._is_sending):
                     await self._start()
                     sign = self._choices.keep_alive()
                     await self._send({"type": "http.response.body", "body": sign, "more_body": True})
@@ -95,7 +104,9 @@ class Exchange:
                 await keep(choices.response())
             if not self._started:
                 await self._start()
+            self._is_sending = True
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            self._is_sending = False
 
     async def fail(self, error: BaseException) -> None:
         """A stream that has begun ends with its protocol's error frame."""

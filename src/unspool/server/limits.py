@@ -11,6 +11,8 @@ class Limits:
 
     body_bytes: int = 8 * 2**20
     body_seconds: float = 60.0
+    # How long a stream waits for a client that has stopped reading.
+    send_seconds: float = 120.0
     concurrent_requests: int = 2048
     # `n` times the number of prompts. Each choice is a request to the engine.
     choices: int = 128

@@ -110,6 +110,8 @@ def _app(model: Model, settings: Settings) -> Starlette:
     # Otherwise each full collection would go through all that is loaded by now, while every stream waits.
     gc.collect()
     gc.freeze()
+    # The loop gives up the GIL at each socket call, and by default would wait 5 ms for a busy thread to give it back.
+    sys.setswitchinterval(0.0002)
     return app
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
+from contextvars import copy_context
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from unspool.model import Model
 from unspool.openai import EmbeddingOutput, Postprocessor, ResponseStream
 from unspool.openai.responses import reader as responses_reader
 from unspool.prompts.history import read_tools
+from unspool.prompts.hooks import abandoned
 from unspool.server.archive import Archive
 from unspool.server.constraints import Constrain, Constrainer
 from unspool.server.engines import Engine, Sampling
@@ -76,7 +78,7 @@ class Service:
 
         def job(context: int | None) -> Job:
             request, prompt, sampling = self._turn(fields, context)
-            return Job(request, [prompt], sampling, self._postprocessor.open_chat(fields, prompt))
+            return Job(request, [prompt], sampling, self._postprocessor.open_chat(fields, prompt, request.stream))
 
         return await self._run(len(body), job, exchange)
 
@@ -144,12 +146,16 @@ class Service:
         return {**fields, "model": self._names.answer_to(fields.get("model"))}
 
     async def _prepare(self, size: int, work: Callable[[], T]) -> T:
+        left: list[bool] = []
         try:
             if size <= _INLINE_BYTES:
                 return work()
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            (context := copy_context()).run(abandoned.set, left)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, context.run, work)
         except RecursionError:
             raise RequestError("The request is nested too deeply.") from None
+        finally:
+            left.append(True)  # if the client has left, this stops a template that is still running
 
     def _job(self, kind: type[ResponseStream | MessageStream], fields: Fields, context: int | None) -> Job:
         request, prompt, sampling = self._turn(kind.to_chat(fields), context)

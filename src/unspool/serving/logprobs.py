@@ -28,13 +28,27 @@ def as_logprobs(logprobs: Any, count: int) -> list[TokenLogprobs]:
         items = logprobs.tolist() if hasattr(logprobs, "tolist") else logprobs
         if isinstance(items, TokenLogprobs | float | int):
             items = [items]
-        pairs = [item if isinstance(item, tuple) else (item, ()) for item in items]
-        checked = [TokenLogprobs(_finite(own), [(as_id(i), _finite(p)) for i, p in top]) for own, top in pairs]
+        checked = [_checked(item) for item in items]
     except (TypeError, ValueError) as error:
         raise InputError(f"logprobs must have a float or a TokenLogprobs for each token: {error}") from None
     if len(checked) != count:
         raise InputError(f"logprobs must have one item for each token, but has {len(checked)} for {count}.")
     return checked
+
+
+def _checked(item: Any) -> TokenLogprobs:
+    own, top = item if isinstance(item, tuple) else (item, ())
+    if type(item) is TokenLogprobs and _is_finite(own) and isinstance(top, (list, tuple)):
+        for token, logprob in top:
+            if not (type(token) is int and token >= 0 and _is_finite(logprob)):
+                break
+        else:
+            return item
+    return TokenLogprobs(_finite(own), [(as_id(token), _finite(logprob)) for token, logprob in top])
+
+
+def _is_finite(value: Any) -> bool:
+    return type(value) is float and math.isfinite(value)
 
 
 def for_text(logprobs: Any) -> list[TokenLogprobs]:

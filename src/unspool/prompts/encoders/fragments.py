@@ -31,6 +31,9 @@ class FragmentEncoder:
         by_size = groupby(sorted(added, key=_size, reverse=True), _size)
         self._patterns = [re.compile(f"({any_of(list(spellings))})") for _, spellings in by_size]
 
+    def stands_alone(self, spelling: str) -> bool:
+        return spelling in self._added
+
     def encode(self, text: str, framed: bool) -> list[int]:
         parts: list[str | int] = [text]
         for pattern in self._patterns:

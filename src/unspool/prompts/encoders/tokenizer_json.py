@@ -32,6 +32,12 @@ class JsonEncoder:
         unguard = normalizers.Replace(GUARD, "")
         tokenizer.normalizer = normalizers.Sequence([unguard, *filter(None, [tokenizer.normalizer])])
         self._guarded_ids = {vocabulary.added_tokens[spelling] for spelling in guarded}
+        self._added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+
+    def stands_alone(self, spelling: str) -> bool:
+        """Whether this added token is found, and what comes before it is encoded, whatever stands on its other side."""
+        token = self._added.get(spelling)
+        return token is not None and not (token.normalized or token.lstrip or token.single_word)
 
     def encode(self, text: str, framed: bool) -> list[int]:
         # Unlike `encode`, the batch methods let other threads run.

@@ -1,0 +1,60 @@
+"""Work that nobody waits for stops, and what is far past a limit is refused without being gone through."""
+
+import json
+import socket
+import threading
+from urllib.parse import urlsplit
+
+import pytest
+
+import unspool
+from tests.support.chat_model import encode
+from tests.support.serving import metric, wait_for
+from unspool.server import Limits
+
+
+def sent(server, body):
+    """A connection on which this request has gone out, and from which nothing is read."""
+    connection, data = socket.socket(), json.dumps(body).encode()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect(("127.0.0.1", urlsplit(server.url).port))
+    connection.sendall(
+        b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%b" % (len(data), data)
+    )
+    return connection
+
+
+def test_a_template_stops_when_its_client_leaves(start, chat_model):
+    cubic = "{% for a in messages %}{% for b in messages %}{% for c in messages[:4] %}{% endfor %}{% endfor %}"
+    model = unspool.load(chat_model, unspool.Format(), chat_template=cubic + "{{ a.content }}{% endfor %}")
+    with start(model=model) as server:
+        clients = [sent(server, {"messages": [{"role": "user", "content": "a"}] * 8000}) for _ in range(4)]
+        wait_for(lambda: sum(each.name.startswith("unspool-prompts") for each in threading.enumerate()) >= 4)
+        wait_for(lambda: metric(server.url, "active_requests") == 4)
+        for client in clients:
+            client.close()
+        # Each would keep its thread for minutes.
+        assert server.post(messages=[{"role": "user", "content": "word " * 1000}])[0] == 200
+
+
+def test_a_client_that_stops_reading_loses_its_generation(start):
+    with start(keep_alive=0.05, limits=Limits(send_seconds=0.2)) as server:
+        server.engine.script = [*encode(" a") * 7000, "hang"]
+        with sent(server, {"messages": [{"role": "user", "content": "Hi"}], "stream": True, "n": 4}):
+            wait_for(lambda: server.engine.bodies)
+            wait_for(lambda: metric(server.url, 'requests_total{endpoint="chat",status="499"}') == 1)
+            wait_for(lambda: not server.engine.active)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": [{"role": "user", "content": "word " * 1_000_000}]}, "more tokens in messages"),
+        ({"messages": [{"role": "user", "content": ""}] * 9000}, "9000 items in messages"),
+        ({"messages": [{"role": "assistant", "tool_calls": [1] * 800_000}]}, "tool_calls[0]"),
+        ({"logit_bias": dict.fromkeys(map(str, range(100_000)), "x")}, "at most 1024 entries"),
+    ],
+)
+def test_what_is_far_too_much_is_refused_at_its_start(server, fields, cause):
+    status, body = server.post(**fields)
+    assert status == 400 and cause in body["error"]["message"]
