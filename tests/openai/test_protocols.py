@@ -1,5 +1,6 @@
 """Responses and Messages: for any cut, the events add up to the whole reply, and the official SDKs' types hold."""
 
+import asyncio
 import json
 import random
 
@@ -46,6 +47,10 @@ PIECES = [
     *['<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}} or so</tool_call>', WEATHER_CALL[:-20]],
 ]
 
+# Calls that break off: with no arguments yet, in a function's, in a custom tool's and in a search's.
+ENDINGS = ["", "", "", "", call("weather").partition("{}")[0] + " " * 40]
+ENDINGS += [call(name, input="x " * 30)[:-20] for name in ("weather", "patch", "tool_search")]
+
 
 @pytest.fixture(scope="module")
 def model():
@@ -75,7 +80,8 @@ def run(kind, model, request, text, reason="stop", chance=None, hold=512):
 def outputs(seed):
     chance = random.Random(seed)
     for _ in range(120):
-        ids = encode(chance.choice(["", "<think>Hm, é."]) + "".join(chance.choices(PIECES, k=chance.randrange(5))))
+        opening = chance.choice(["", "", "<think>Hm, é.</think>", "<think>Hm, é."])
+        ids = encode(opening + "".join(chance.choices(PIECES, k=chance.randrange(5)) + chance.choices(ENDINGS)))
         is_cut = chance.random() < 0.3
         ids = ids[: chance.randint(len(ids) // 2, len(ids))] if is_cut else ids
         yield ids, "length" if is_cut else "stop", chance, chance.choice([0, 40, 512])
@@ -118,6 +124,8 @@ def test_a_responses_events_add_up_for_any_cut(model):
             filled = item["content"][0]["text"] if "content" in item else item.get("input", item.get("arguments"))
             assert text == filled or item["type"] == "tool_search_call"
             # Some clients go by the arguments, and not by the status.
+            if "call_id" in item and item["status"] != "completed":
+                assert item["type"] == "function_call" and text and not is_json(text)
             assert item["type"] != "function_call" or is_json(text) == (item["status"] == "completed")
         calls = [item["status"] for item in done if "call_id" in item]
         assert calls.count("completed") == len(stream.message().tool_calls)
@@ -144,7 +152,7 @@ def test_a_messages_events_add_up_for_any_cut(model):
             for key, text in event["delta"].items() if event["type"] == "content_block_delta" else ():
                 blocks[-1][key] = blocks[-1].get(key, "") + text if key != "type" else blocks[-1][key]
             stopped += event["type"] == "content_block_stop"
-        complete = [block for block in blocks if block["type"] != "tool_use" or is_json(block.get("partial_json", ""))]
+        complete = [block for block in blocks if block["type"] != "tool_use" or is_json(block["partial_json"])]
         for block in complete:
             block.update({"input": json.loads(block.pop("partial_json"))} if "input" in block else {})
         *_, last, stop = events
@@ -155,6 +163,16 @@ def test_a_messages_events_add_up_for_any_cut(model):
         assert whole["stop_reason"] != "tool_use" or complete == blocks
         broken += complete != blocks
     assert broken > 10
+
+
+@pytest.mark.parametrize(("kind", "request_"), [(ResponseStream, RESPONSES), (MessageStream, MESSAGES)])
+def test_the_whole_reply_is_there_once_the_output_has_ended(model, kind, request_):
+    stream = kind(model, request_)
+    wire = stream.feed(encode("Hello<|im_end|>"))
+    early = json.dumps(stream.response())
+    events = events_in(wire + stream.keep_alive() + stream.finish())
+    assert "Hello" in early and json.loads(early) == stream.response()
+    assert [event.get("sequence_number", index) for index, event in enumerate(events)] == list(range(len(events)))
 
 
 def test_sequence_numbers_go_on_past_a_thousand(model):
@@ -176,6 +194,35 @@ def test_each_kind_of_tool_comes_back_as_its_own(model):
     assert (turn["reasoning_content"], turn["content"]) == ("Hm.", "See.")
     assert [each["function"]["name"] for each in turn["tool_calls"]] == ["mcp__demo__ping", "patch", "tool_search"]
     assert whole["usage"]["output_tokens_details"]["reasoning_tokens"] > 0
+
+
+def test_where_an_assistants_items_start_another_message():
+    said, thought = {"role": "assistant", "content": "a"}, {"type": "reasoning", "summary": [{"text": "b"}]}
+    called = {"type": "function_call", "call_id": "1", "name": "weather", "arguments": "{"}
+    for items, contents in (
+        ([thought, said, thought, said], ["a", "a"]),
+        ([said, said, called], ["a", "a"]),
+        ([said, called, said, said, thought], ["aaa"]),
+    ):
+        assert [each["content"] for each in ResponseStream.to_chat({"input": items})["messages"]] == contents
+
+
+def test_the_default_namespace_is_no_part_of_a_name(model):
+    request = {"input": "Hi", "tools": [{**DEMO, "name": "functions"}]}
+    (item,) = run(ResponseStream, model, request, call("ping"))[1].response()["output"]
+    assert names(ResponseStream.to_chat(request)) == ["ping"] and item["namespace"] == "functions"
+
+
+def test_system_text_and_messages():
+    ask, effort = (
+        {"role": "user", "content": "Hi"},
+        {"role": "system", "content": [], "output_config": {"effort": "low"}},
+    )
+    old, new = ({"role": "system", "content": text, "clear_at": "next_user_message"} for text in ("Old", "New"))
+    request = {"system": "x-anthropic-billing-header: 1\nBe brief.", "output_config": {"effort": "high"}}
+    chat = MessageStream.to_chat({**request, "messages": [ask, old, effort, ask, new]})
+    assert [each["content"] for each in chat["messages"]] == ["Be brief.", "Hi", "Hi", "New"]
+    assert chat["reasoning_effort"] == "low"
 
 
 def names(chat):
@@ -222,8 +269,6 @@ def test_no_value_in_a_call_raises(model, value, expected):
 
 @pytest.mark.parametrize("method", ["response", "message"])
 def test_the_postprocessor_gives_no_broken_call_where_it_need_not(model, method):
-    import asyncio
-
     async def backend():
         yield BackendOutput(0, encode(call("weather", city="x " * 400))[:-9], finish_reason="length", cached_tokens=2)
 

@@ -124,6 +124,8 @@ def test_an_unknown_field_is_logged_once_and_only_so_many_are(start, route, capl
         ("responses", {"tool_choice": {"type": "web_search"}}, "tool_choice"),
         ("messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content"),
         ("messages", {"stop_sequences": ["a"] * 17}, "stop_sequences"),
+        ("messages", {"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread"),
+        ("messages", {"compaction": {"type": "summarize"}}, "compaction"),
         ("messages", {"mcp_servers": [{}]}, "mcp_servers"),
         ("messages", {"tool_choice": {"type": "tool", "name": "other"}}, "tool_choice"),
         ("messages/count_tokens", {"messages": []}, "messages"),

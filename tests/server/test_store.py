@@ -75,6 +75,9 @@ def test_a_conversation_by_id_and_by_reference(start, store_url):
         ask(server, [{"role": "user", "content": "Two"}, reference, {"role": "user", "content": "More"}])
         assert turns(server) == ["Two", "Dos", "More"]
 
+        wrong = server.post("responses", input=[{"role": "other"}], previous_response_id=second.id)[1]
+        assert wrong["error"]["param"] == "input[0].role"
+
         assert not is_stored(server, first.id) and not is_stored(server, ask(server, "Hi", store=False).id)
         for fields in (
             {"previous_response_id": first.id},
@@ -100,6 +103,12 @@ def test_memory_is_bounded_and_so_is_what_a_request_refers_to(start, caplog):
         assert [is_stored(server, each.id) for each in made] == [False, False, False, True, True]
         assert server.post("responses", input=[{"id": made[-1].output[0].id}] * 40)[0] == 413
         assert not is_stored(server, ask(server, "word " * 3000).id) and "--store-bytes" in caplog.text
+
+
+def test_the_limit_on_bodies_holds_for_an_earlier_response_alone(start):
+    with start(limits=Limits(body_bytes=1000)) as server:
+        id = ask(server, "Hi", "word " * 300).id
+        assert server.post("responses", previous_response_id=id)[0] == 413
 
 
 def test_replicas_share_a_store_that_may_restart(start):

@@ -12,11 +12,13 @@ from unspool.signatures import Json
 
 KNOWN = SHARED | (
     {"messages", "system", "tools", "tool_choice", "max_tokens", "stop_sequences", "thinking", "output_config"}
-    | {"output_format", "context_management", "cache_control"}
+    | {"output_format", "context_management", "cache_control", "thread", "compaction"}
 )
 # For errors: what this protocol calls a field of Chat Completions.
 PARAMS = {"stop": "stop_sequences", "response_format": "output_config.format"}
 
+# To ignore one of these would lose the conversation, or give an answer where a summary is due.
+_REFUSED = {"thread": "Send the whole conversation.", "compaction": "Ask for a summary in a message."}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 # Claude Code starts with this line, which can differ each time and would then spoil the engine's cache.
@@ -26,6 +28,9 @@ _BILLING = "x-anthropic-billing-header:"
 def settings(request: Json) -> dict[str, Any]:
     """All but the messages."""
     choice, config = field(request, "tool_choice", dict, {}), field(request, "output_config", dict, {})
+    for name, remedy in _REFUSED.items():
+        if request.get(name):
+            raise RequestError(f"{name} is not supported. {remedy}", name)
     kind = text(choice, "type", "tool_choice", "auto")
     if kind != "tool" and kind not in _CHOICES:
         raise RequestError("tool_choice.type must be auto, any, tool or none.", "tool_choice.type")
@@ -41,7 +46,7 @@ def settings(request: Json) -> dict[str, Any]:
         parallel_tool_calls=not choice.get("disable_parallel_tool_use"),
         max_tokens=request.get("max_tokens"),
         stop=request.get("stop_sequences") or request.get("stop"),
-        reasoning_effort=field(config, "effort", str, None, "output_config."),
+        reasoning_effort=_effort(request),
         response_format=format and {"type": "json_schema", "json_schema": {"schema": format.get("schema")}},
         chat_template_kwargs=variables or None,
     )
@@ -49,19 +54,34 @@ def settings(request: Json) -> dict[str, Any]:
 
 def to_chat(request: Json) -> dict[str, Any]:
     chat = settings(request)
-    system = [pair for pair in _blocks(request, "system", "") if not str(pair[0].get("text")).startswith(_BILLING)]
-    messages = [{"role": "system", "content": _text(system, "system")}] if system else []
+    system = _text(_blocks(request, "system", ""), "system")
+    system = system.partition("\n")[2] if system.startswith(_BILLING) else system
+    messages = [{"role": "system", "content": system}] if system else []
     given = objects(request.get("messages"), "messages")
     if not given:
         raise RequestError("messages must have at least one message.", "messages")
-    for message, param in given:
-        messages += _messages(message, param)
+    asked = max((index for index, (message, _) in enumerate(given) if message.get("role") == "user"), default=0)
+    for index, (message, param) in enumerate(given):
+        if index >= asked or message.get("clear_at") != "next_user_message":
+            messages += _messages(message, param)
     is_prefill = given[-1][0]["role"] == "assistant" and "tool_calls" not in messages[-1]
     return {**chat, "messages": messages, **({"continue_final_message": True} if is_prefill else {})}
 
 
 def call_ids(request: Json) -> list[str]:
     return [str(block.get("id")) for block, _ in _all_blocks(request) if block.get("type") == "tool_use"]
+
+
+def _effort(request: Json) -> str | None:
+    """A system message can change it."""
+    effort = None
+    for holder, parent in [
+        (request, ""),
+        *((each, f"{at}.") for each, at in objects(request.get("messages"), "messages")),
+    ]:
+        config = field(holder, "output_config", dict, {}, parent)
+        effort = field(config, "effort", str, effort, f"{parent}output_config.")
+    return effort
 
 
 def _tools(request: Json, forced: str) -> list[dict[str, Any]]:
@@ -94,7 +114,7 @@ def _messages(message: Json, param: str) -> Iterator[dict[str, Any]]:
     elif role in ("user", "system"):
         yield from (_result(block, path) for block, path in blocks if block.get("type") == "tool_result")
         said = [pair for pair in blocks if pair[0].get("type") not in ("tool_result", *_TOOL_CHANGES)]
-        if said or not blocks:
+        if said or (role == "user" and not blocks):
             yield {"role": role, "content": _text(said, f"{param}.content")}
     else:
         raise RequestError(f"{param}.role must be user, assistant or system.", f"{param}.role")

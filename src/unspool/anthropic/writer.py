@@ -59,7 +59,10 @@ class MessageStream(Choices):
 def error_body(status: int, body: dict[str, Any]) -> dict[str, Any]:
     """Anthropic's shape for an error that is in OpenAI's."""
     kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
+    error = {"type": kind, "message": body["error"]["message"]}
+    if body["error"].get("param") == "thread":  # on this code, Anthropic's clients go on without a thread
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error}
 
 
 @final
@@ -112,6 +115,7 @@ class MessageWriter(PartWriter):
         self.ready.append(event("message_stop", self._extras(generation)))
 
     def whole(self, generation: Generation) -> dict[str, Any]:
+        self.end_parts(generation)
         content, usage = [_filled(block, text) for block, text in self._blocks], self._usage(generation.tokens)
         return {**self._head, "content": content, **_stop(generation), "usage": usage, **self._extras(generation)}
 

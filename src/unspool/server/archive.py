@@ -4,12 +4,13 @@ An entry has the fields `response` and `input`, each the JSON of `{"version": 1,
 conversation before the response, so an entry does not depend on another, which may expire first.
 """
 
+import asyncio
 import json
 import re
 from typing import Any
 
 from unspool.errors import BackendError
-from unspool.openai.responses.reader import input_items, is_reference
+from unspool.openai.responses.reader import input_list, is_reference, to_chat
 from unspool.server.errors import HttpError, logger
 from unspool.server.limits import Limits
 from unspool.server.store import Store
@@ -48,26 +49,35 @@ class Archive:
 
     async def resolved(self, request: dict[str, Any], size: int) -> tuple[dict[str, Any], int]:
         """The request with all its items in `input`, and its size with them, which the limit on bodies holds for."""
-        items: list[Any] = []
+        items = list(input_list(request))
         outputs: dict[str, list[Any]] = {}
+        for index, item in enumerate(items):
+            if isinstance(item, dict) and is_reference(item):
+                items[index] = await self._item(item, f"input[{index}]", outputs)
+                size = self._checked(size + len(compact(items[index])))
         if previous := field(request, "previous_response_id", str, None):
-            items, count = await self._read(previous, "input", previous, "previous_response_id")
-            items += (await self._read(previous, "response", previous, "previous_response_id"))[0]["output"]
-            size += count
-        for item, param in input_items(request):
-            if is_reference(item):
-                found = _ITEM_ID.fullmatch(id := text(item, "id", param))
-                owner, index = (f"resp_{found[1]}", int(found[2])) if found else ("", 0)
-                if owner not in outputs:
-                    outputs[owner] = (await self._read(owner, "response", id, param))[0]["output"]
-                if index >= len(outputs[owner]) or outputs[owner][index]["id"] != id:
-                    raise self._unknown(id, param)
-                size += len(compact(item := outputs[owner][index]))
-            items.append(item)
-            if size > self._limits.body_bytes:
-                limit = f"this server's limit of {self._limits.body_bytes} bytes"
-                raise HttpError(f"With the stored items that it refers to, the request is over {limit}.", status=413)
+            # Now, while an error can still name an item by its place in the request.
+            await asyncio.to_thread(to_chat, {"input": items})
+            earlier, count = await self._read(previous, "input", previous, "previous_response_id")
+            output = (await self._read(previous, "response", previous, "previous_response_id"))[0]["output"]
+            items, size = earlier + output + items, self._checked(size + count + len(compact(output)))
         return {**request, "input": items}, size
+
+    async def _item(self, reference: dict[str, Any], param: str, outputs: dict[str, list[Any]]) -> Any:
+        """`outputs` are those of the responses that have been read so far."""
+        found = _ITEM_ID.fullmatch(id := text(reference, "id", param))
+        owner, index = (f"resp_{found[1]}", int(found[2])) if found else ("", 0)
+        if owner not in outputs:
+            outputs[owner] = (await self._read(owner, "response", id, param))[0]["output"]
+        if index >= len(outputs[owner]) or outputs[owner][index]["id"] != id:
+            raise self._unknown(id, param)
+        return outputs[owner][index]
+
+    def _checked(self, size: int) -> int:
+        if size > self._limits.body_bytes:
+            limit = f"this server's limit of {self._limits.body_bytes} bytes"
+            raise HttpError(f"With the stored items that it refers to, the request is over {limit}.", status=413)
+        return size
 
     async def _read(self, key: str, name: str, id: str, param: str) -> tuple[Any, int]:
         """A field's value, and its size."""

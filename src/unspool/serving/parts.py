@@ -77,6 +77,8 @@ class PartWriter(Writer):
     def call_end(self, index: int, complete: bool) -> None:
         if self._holds_brace and complete:
             self._pieces.append("}")
+        elif not self._pieces:  # clients take no arguments at all for an empty object
+            self._pieces.append("{")
         self._holds_brace = False
         self._end(complete)
 
@@ -84,8 +86,12 @@ class PartWriter(Writer):
         self.ids["token_ids"] += ids
 
     def finish(self, generation: Generation) -> None:
-        self._end(generation.wire_finish_reason() != "length")
+        self.end_parts(generation)
         self.conclude(generation)
+
+    def end_parts(self, generation: Generation) -> None:
+        """`whole` needs this too, since it may come between an end token and `finish`."""
+        self._end(generation.wire_finish_reason() != "length")
 
     def frames(self) -> bytes:
         if not self.ready:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -49,9 +50,15 @@ def to_chat(request: Json) -> dict[str, Any]:
     return {**settings(request, Toolbox(request)), "messages": messages + _messages(input_items(request))}
 
 
-def input_items(request: Json) -> list[tuple[Json, str]]:
+def input_list(request: Json) -> Sequence[Any]:
     given = request.get("input")
-    return objects([{"role": "user", "content": given}] if isinstance(given, str) else given, "input")
+    if not isinstance(given, str | list | tuple | None):
+        raise RequestError("input must be a string or a list.", "input")
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given or ()
+
+
+def input_items(request: Json) -> list[tuple[Json, str]]:
+    return objects(input_list(request), "input")
 
 
 def included(request: Json) -> list[Any]:
@@ -74,7 +81,10 @@ def seal(reasoning: str) -> str:
 
 
 def _messages(items: list[tuple[Json, str]]) -> list[dict[str, Any]]:
-    """The reasoning, text and calls that stand in a row are one assistant's message."""
+    """The reasoning, text and calls that stand in a row are one assistant's message.
+
+    More reasoning or text straight after text starts another, unless that would part calls from their results.
+    """
     messages: list[dict[str, Any]] = []
     turn: dict[str, list[Any]] = {}
     previous = ""
@@ -86,13 +96,14 @@ def _messages(items: list[tuple[Json, str]]) -> list[dict[str, Any]]:
 
     for item, param in items:
         kind = "item_reference" if is_reference(item) else text(item, "type", param, "message")
+        is_said = kind == "message" and item.get("role") == "assistant"
+        if (is_said or kind == "reasoning") and previous == "message" and "tool_calls" not in turn:
+            end_turn()
         if kind == "reasoning":
             turn.setdefault("reasoning_content", []).append(_reasoning(item, param))
         elif kind in _CALLS:
             turn.setdefault("tool_calls", []).append(_call(kind, item, param))
-        elif kind == "message" and item.get("role") == "assistant":
-            if previous == "message":
-                end_turn()
+        elif is_said:
             turn.setdefault("content", []).append(text_of(item.get("content"), f"{param}.content"))
         elif kind not in _WITHOUT_TEXT:
             end_turn()

@@ -87,4 +87,5 @@ class Toolbox:
 
 
 def flat_name(name: str, namespace: str) -> str:
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+    """`functions` is the default namespace, and prompts call those by their bare names."""
+    return name if namespace in ("", "functions") else f"{namespace.rstrip('_')}__{name}"

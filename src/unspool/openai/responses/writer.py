@@ -14,7 +14,7 @@ from unspool.serving.choices import Choices, as_model
 from unspool.serving.parts import CALL, CONTENT, PartWriter, decode_arguments
 from unspool.serving.report import reasoning_tokens, report
 from unspool.serving.request import chat_options, field
-from unspool.serving.sse import event
+from unspool.serving.sse import escaped, event
 from unspool.signatures import Checked, Json, Prompt
 from unspool.stream.generation import Generation
 
@@ -99,22 +99,17 @@ class ResponseWriter(PartWriter):
         self._thousands = b""
         # The open item, and how an event refers to it. A call whose input is no JSON text is held, and has no place.
         self._item: dict[str, Any] = {}
+        self._call: dict[str, Any] = {}
         self._place: dict[str, Any] = {}
         self._before = b""
 
     def start(self) -> bytes:
-        response: Any = {
-            **self._response,
-            "status": "in_progress",
-            "incomplete_details": None,
-            "output": [],
-            "usage": None,
-        }
+        response: Any = {**self._response, "output": []}
         created = event("response.created", {"response": response, "sequence_number": 0})
         return created + event("response.in_progress", {"response": response, "sequence_number": 1})
 
     def state(self, kind: str, changes: dict[str, Any]) -> bytes:
-        return self._event(kind, {"response": {**self._response, **changes}})
+        return self.frames() + self._event(kind, {"response": {**self._response, **changes}})
 
     def open(self, kind: i64, id: str, name: str) -> None:
         if kind == CALL:
@@ -149,40 +144,49 @@ class ResponseWriter(PartWriter):
         elif complete:
             self._write_held(decode_arguments(text), text)
         else:
-            return
+            # Any text is a custom tool's valid input. As broken JSON it cannot be run, and the model gets told.
+            self._open_function()
+            self.ready.append(self.delta(escaped(text)))
+            self._item["arguments"] = text
         self._item["status"] = "completed" if complete else "incomplete"
         self._send_item("response.output_item.done")
         self._output.append(self._item)
 
     def conclude(self, generation: Generation) -> None:
-        message, response = generation.message(), self._response
-        is_cut = message.finish_reason == "length"
-        response["status"] = "incomplete" if is_cut else "completed"
-        response["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
-        response["usage"] = {
-            "input_tokens": self.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": self.cached_tokens or 0, "cache_write_tokens": 0},
-            "output_tokens": generation.tokens,
-            "output_tokens_details": {"reasoning_tokens": reasoning_tokens(message)},
-            "total_tokens": self.prompt_tokens + generation.tokens,
-        }
-        self.ready.append(self.state("response." + response["status"], self._extras(generation)))
+        response = self.whole(generation)
+        self.ready.append(self._event("response." + response["status"], {"response": response}))
 
     def whole(self, generation: Generation) -> dict[str, Any]:
-        return {**self._response, **self._extras(generation)}
-
-    def _extras(self, generation: Generation) -> dict[str, Any]:
-        return {**report(generation.message()), **self.ids}
+        self.end_parts(generation)
+        message = generation.message()
+        is_cut = message.finish_reason == "length"
+        return {
+            **self._response,
+            "status": "incomplete" if is_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "usage": {
+                "input_tokens": self.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": self.cached_tokens or 0, "cache_write_tokens": 0},
+                "output_tokens": generation.tokens,
+                "output_tokens_details": {"reasoning_tokens": reasoning_tokens(message)},
+                "total_tokens": self.prompt_tokens + generation.tokens,
+            },
+            **report(message),
+            **self.ids,
+        }
 
     def _open_call(self, id: str, tool: Tool) -> None:
-        item = {"call_id": id, "name": tool.name, **({"namespace": tool.namespace} if tool.namespace else {})}
+        self._call = {"call_id": id, "name": tool.name, **({"namespace": tool.namespace} if tool.namespace else {})}
         if tool.kind == "function":
-            self._add("fc", {"type": "function_call", **item, "arguments": ""})
-            self._fill_with("response.function_call_arguments.delta", {})
+            self._open_function()
         else:
             search = {"type": "tool_search_call", "call_id": id, "execution": "client"}
-            self._item = search if tool.kind == SEARCH else {"type": "custom_tool_call", **item}
+            self._item = search if tool.kind == SEARCH else {"type": "custom_tool_call", **self._call}
             self._before = b""
+
+    def _open_function(self) -> None:
+        self._add("fc", {"type": "function_call", **self._call, "arguments": ""})
+        self._fill_with("response.function_call_arguments.delta", {})
 
     def _write_held(self, arguments: dict[str, Any], text: str) -> None:
         if self._item["type"] == "tool_search_call":
