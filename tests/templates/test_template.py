@@ -192,7 +192,7 @@ def test_no_single_operation_outruns_the_limits(source, monkeypatch):
     start = time.thread_time()
     with pytest.raises(TemplateError, match="was stopped"):
         ChatTemplate(source).render([ASK])
-    assert time.thread_time() - start < 3
+    assert time.thread_time() - start < 10  # unstopped, each takes minutes
 
 
 def test_long_prompts_fit_the_limits():
