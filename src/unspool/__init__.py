@@ -1,4 +1,4 @@
-"""The output stage of LLM serving: token ids in; text, reasoning, tool calls and OpenAI responses out.
+"""The output stage of LLM serving: token ids in; text, reasoning, tool calls and API responses out.
 
 Each name is imported on its first use, so a program pays only for the layers that it needs.
 """
