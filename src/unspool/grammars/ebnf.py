@@ -1,12 +1,10 @@
-"""GBNF for llama.cpp, and xgrammar's EBNF, which differs only in how it names a token and in having free text built in."""
+"""GBNF for llama.cpp, and xgrammar's EBNF, which differs in how it names a token and in its free text."""
 
 import re
 from functools import lru_cache
-from itertools import groupby
 
-from unspool.grammars.exclusion import Exclusion
-from unspool.grammars.markers import shortest
-from unspool.grammars.nodes import ANY_TEXT, Chars, Choice, Lexeme, Node, Repeat, Rule, Sequence, Text, Token, Without
+from unspool.grammars.exclusion import Dispatch, Exclusion, RunsExclusion
+from unspool.grammars.nodes import Chars, Choice, Lexeme, Node, Repeat, Rule, Sequence, Text, Token, Without
 from unspool.grammars.printer import Printer, alternatives, suffix
 
 _NEEDS_ESCAPE = re.compile(r'[^ -~]|["\\]')
@@ -23,9 +21,7 @@ def print_ebnf(root: Node, specials: tuple[str, ...], xgrammar: bool) -> str:
             case Rule():
                 return printer.name(node, node.name, lambda: alternatives(node.body, show))
             case Sequence():
-                runs = groupby(node.items, lambda item: isinstance(item, Text))
-                shown = [_literal(_joined(run)) if is_text else " ".join(map(show, run)) for is_text, run in runs]
-                return " ".join(shown) or '""'
+                return " ".join(map(show, _with_texts_joined(node.items))) or '""'
             case Text():
                 return _literal(node.text)
             case Choice():
@@ -33,11 +29,16 @@ def print_ebnf(root: Node, specials: tuple[str, ...], xgrammar: bool) -> str:
             case Repeat():
                 return repeated(node)
             case Chars():
-                return _class(node)
+                return _class(node, xgrammar)
             case Token():
                 return f"Token({node.id})" if xgrammar else f"<[{node.id}]>"
             case Lexeme():
                 return show(node.item)
+            case Dispatch(_, words):
+                excludes = "".join(f"{_literal(word)}, " for word in words)
+                return printer.name(
+                    words, "text", lambda: f"TagDispatch(loop_after_dispatch=false, excludes=({excludes}))"
+                )
             case Without():
                 return printer.name((node.item, node.words), "text", lambda: without(node))
 
@@ -51,20 +52,21 @@ def print_ebnf(root: Node, specials: tuple[str, ...], xgrammar: bool) -> str:
         return item + count if len(count) == 1 else printer.name(item + count, "repeat", lambda: item + count)
 
     def without(node: Without) -> str:
-        words = shortest([*node.words, *specials])
-        if not words:
-            return show(node.item)
-        if xgrammar and node.item is ANY_TEXT:
-            return f"TagDispatch(loop_after_dispatch=false, excludes=({', '.join(map(_literal, words))},))"
-        if words not in exclusions:
-            exclusions[words] = Exclusion(words)
-        return alternatives(exclusions[words].apply(node.item), show)
+        if node.words not in exclusions:
+            exclusions[node.words] = (RunsExclusion if xgrammar else Exclusion)([*node.words, *specials])
+        return alternatives(exclusions[node.words].apply(node.item), show)
 
     return printer.print("root", lambda: alternatives(root, show))
 
 
-def _joined(run: object) -> str:
-    return "".join(item.text for item in run)  # type: ignore[attr-defined]
+def _with_texts_joined(items: tuple[Node, ...]) -> list[Node]:
+    joined: list[Node] = []
+    for item in items:
+        if joined and isinstance(item, Text) and isinstance(last := joined[-1], Text):
+            joined[-1] = Text(last.text + item.text)
+        else:
+            joined.append(item)
+    return joined
 
 
 def _escape(code: int) -> str:
@@ -78,8 +80,11 @@ def _literal(text: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _class(node: Chars) -> str:
+def _class(node: Chars, xgrammar: bool) -> str:
     def end(code: int) -> str:
         return chr(code) if code < 128 and chr(code).isalnum() else _escape(code)
 
-    return "[" + "".join(end(low) if low == high else f"{end(low)}-{end(high)}" for low, high in node.ranges) + "]"
+    # xgrammar is fifty times as quick with a class that names only ASCII. llama.cpp would let in what is no character.
+    negated = xgrammar and ~node and (~node).ranges[-1][1] < 128
+    ranges = (end(low) if low == high else f"{end(low)}-{end(high)}" for low, high in (~node if negated else node).ranges)
+    return f"[{'^' if negated else ''}{''.join(ranges)}]"
