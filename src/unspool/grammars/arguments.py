@@ -7,7 +7,7 @@ from collections.abc import Callable
 from unspool.formats import Brace, HeaderJson, NestedXml, Pythonic, Spelling, Tagged
 from unspool.grammars.lists import items, members, other_key
 from unspool.grammars.literals import COMMA, KEY_CHARACTERS, Braces, Json, Python
-from unspool.grammars.markers import Speller, shortest, stem
+from unspool.grammars.markers import NAME, Speller, shortest, stem
 from unspool.grammars.nodes import EMPTY, NEVER, Node, Rule, Without, choice, lexeme, rule, sequence
 from unspool.grammars.shapes import (
     ANYTHING,
@@ -29,7 +29,6 @@ from unspool.parsing.schema import ARRAY, BOOLEAN, FRACTION, INTEGER, NULL, OBJE
 # The parser's view of the schema goes along with each value, since that decides how raw text is typed.
 Writer = Callable[[Object, Value, Schema], Node]
 
-_KEYWORD = re.compile(r"[\w.:/@$#+?-]{1,256}")
 _TAGGED_KEY = re.compile(r"[^\s<>]([^\n<>]{0,126}[^\s<>])?")
 _TYPE_NAMES = {
     BOOLEAN: ["boolean"],
@@ -79,7 +78,7 @@ class _Keywords:
         self._literals = Python(work)
 
     def write(self, shape: Object, value: Value, schema: Schema) -> Node:
-        kept = _writable(shape, value, _KEYWORD.fullmatch, self._work)
+        kept = _writable(shape, value, NAME.fullmatch, self._work)
         declared = {key: sequence(key, "=", self._literals.value(member)) for key, member in kept.items()}
         free = sequence(_free_key(shape), "=", self._literals.value(shape.rest)) if shape.rest else NEVER
         return sequence("(", members(shape, declared, free, COMMA, self._work), ")")

@@ -86,5 +86,7 @@ def _class(node: Chars, xgrammar: bool) -> str:
 
     # xgrammar is fifty times as quick with a class that names only ASCII. llama.cpp would let in what is no character.
     negated = xgrammar and ~node and (~node).ranges[-1][1] < 128
-    ranges = (end(low) if low == high else f"{end(low)}-{end(high)}" for low, high in (~node if negated else node).ranges)
+    ranges = (
+        end(low) if low == high else f"{end(low)}-{end(high)}" for low, high in (~node if negated else node).ranges
+    )
     return f"[{'^' if negated else ''}{''.join(ranges)}]"

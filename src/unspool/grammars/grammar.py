@@ -201,6 +201,7 @@ def _continued(roles: TokenRoles, speller: Speller, turn: Turn, begun: str) -> N
         return turn.reasoning
     starts = [sequence(speller.marker(closer.pattern.strip()), turn.reply) for closer in rules.reasoning_close]
     starts += [sequence(speller.marker(rules.header.start.pattern), turn.start)] if rules.header else []
+    starts += [sequence(speller.marker(noise.pattern.strip()), turn.thinking) for noise in rules.noise]
     root = after(choice(turn.start, *starts), begun) if len(begun) <= MAX_PREFILL else NEVER
     if root is NEVER:
         raise RequestError(f"The prompt ends in {begun[-200:]!r}, from where no grammar for this request can go on.")

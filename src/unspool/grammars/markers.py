@@ -4,13 +4,18 @@ import re
 from collections.abc import Iterable
 
 from unspool.formats import patterns
-from unspool.grammars.nodes import Lexeme, Node, Token, chars, optional, repeat, sequence
+from unspool.grammars.nodes import Lexeme, Node, Token, chars, optional, repeat, rule, sequence
 from unspool.parsing.markers import Marker, token_starts
 from unspool.parsing.rules import ParseRules
 from unspool.stream.roles import END, SKIPPED, TokenRoles
 
 # Where an answer and a call both start as JSON, a lexer must cut the two alike.
 _PIECE = re.compile(r'"\{name\}"|"\w+"|\{(?:name|id|index|key|type|_)\}|\s+|\w+|.', re.DOTALL)
+SPACE = chars(" \n")
+# Between markers. With any more, a model can fill its whole output with whitespace.
+GAP = rule("gap", repeat(SPACE, 0, 2))
+# What the parser takes for a name or a keyword that is not quoted.
+NAME = re.compile(r"[\w.:/@$#+?-]{1,256}")
 _WORD = Lexeme(repeat(chars("_", "az", "AZ", "09"), 1, 32))
 _TELLING_START = re.compile(r"<[|｜].|\D{3,}\d")
 
@@ -46,7 +51,9 @@ def _piece(piece: re.Match[str], holes: dict[str, Node | str]) -> Node | str:
         return holes.get(text[1:-1], _WORD)
     before, after = piece.string[: piece.start()][-1:], piece.string[piece.end() :][:1]
     parts_words = before.isalnum() or (before == "}" and (after.isalnum() or after == "{"))
-    return optional(text) if "\n" in text and not parts_words else text
+    if not text.isspace():
+        return text
+    return optional(*text) if "\n" in text and not parts_words else sequence(*text)
 
 
 def shortest(words: Iterable[str]) -> tuple[str, ...]:

@@ -77,12 +77,14 @@ class SchemaReader:
         return self._values[key]
 
     def _or_anything(self, value: Value | None, path: str, keyword: str) -> Value:
-        if value is None or value is ANYTHING:
-            self._work.unenforced[Unenforced(self._tool, path, keyword if value is None else _FREE)] = None
+        if value is None:
+            self._work.unenforced[Unenforced(self._tool, path, keyword)] = None
+        elif value is ANYTHING:
+            self._report_free_keys(path)
         return value or ANYTHING
 
     def _fill(self, value: Value, branches: list[Parts]) -> None:
-        value.shapes += dict.fromkeys(shape for parts in branches for shape in self._shapes(parts))
+        value.shapes += dict.fromkeys(shape for parts in branches for shape in self._shapes(parts, value.path))
         if not value.shapes:
             value.shapes += self._or_anything(None, value.path, "enum").shapes
 
@@ -147,7 +149,7 @@ class SchemaReader:
             types = self._types((branch,), infer=False)
             for kind in (STRING, _NUMBER, BOOLEAN, NULL, ARRAY, OBJECT):
                 by_type.setdefault(kind, []).extend([branch] if types & kind else [])
-        objects = by_type.pop(OBJECT)
+        objects = by_type.pop(OBJECT, [])
         tags = [self._tags(each) for each in objects]
         tagged = len(objects) < 2 or any(_disjoint([each.get(key, {}) for each in tags]) for key in tags[0])
         return tagged and all(len(group) < 2 or _disjoint(group) for group in by_type.values())
@@ -165,11 +167,11 @@ class SchemaReader:
         for part in parts:
             if "type" in part:
                 names = part["type"] if isinstance(part["type"], list) else [part["type"]]
-                allowed &= sum_bits(self._type(part, name) for name in names) | (NULL * (part.get("nullable") is True))
+                allowed &= _union(self._type(part, name) for name in names) | (NULL * (part.get("nullable") is True))
             if (constants := _constants(part)) is not None:
                 self._work.spend(len(constants), self._tool)
-                allowed &= sum_bits(map(type_of, constants))
-        implied = sum_bits(kind for kind, keywords in _HELD.items() if any(part.keys() & keywords for part in parts))
+                allowed &= _union(map(type_of, constants))
+        implied = _union(kind for kind, keywords in _HELD.items() if any(part.keys() & keywords for part in parts))
         return implied if infer and allowed == ANY and implied else allowed
 
     def _type(self, part: dict[str, Any], name: object) -> int:
@@ -180,7 +182,7 @@ class SchemaReader:
         self._report([part], "type")
         return ANY
 
-    def _shapes(self, parts: Parts) -> list[Shape]:
+    def _shapes(self, parts: Parts, path: str) -> list[Shape]:
         types = self._types(parts)
         for kind, keywords in _NEVER_HELD.items():
             self._report(parts, *sorted(keywords) if types & kind else ())
@@ -191,8 +193,8 @@ class SchemaReader:
         found += [self._number(parts, not types & FRACTION)] if types & _NUMBER else []
         found += [shapes.TRUE, shapes.FALSE] if types & BOOLEAN else []
         found += [shapes.NONE] if types & NULL else []
-        found += [self._array(parts)] if types & ARRAY else []
-        return [*found, self._object(parts)] if types & OBJECT else found
+        found += [self._array(parts, path)] if types & ARRAY else []
+        return [*found, self._object(parts, path)] if types & OBJECT else found
 
     def _constants(self, parts: Parts, lists: list[list[Any]], types: int) -> list[Shape]:
         for kind, keywords in _HELD.items():
@@ -273,7 +275,7 @@ class SchemaReader:
             return least, None
         return least, most
 
-    def _array(self, parts: Parts) -> Shape:
+    def _array(self, parts: Parts, path: str) -> Shape:
         least, most = self._counts(parts, "minItems", "maxItems")
         layouts = [self._layout(part) for part in parts]
         rest = self._value([each for _, each in layouts])
@@ -292,7 +294,7 @@ class SchemaReader:
         if most is None or most > 1:
             self._report([part for part in parts if part.get("uniqueItems")], "uniqueItems")
         if ANYTHING in (*first[:most], rest if most is None or most > len(first) else None):
-            self._or_anything(ANYTHING, self._path(parts[0]) if parts else "", "")
+            self._report_free_keys(path)
         if rest is ANYTHING and not first and (least, most) == (0, None):
             return shapes.ANY_ARRAY
         return Array(first[:most], rest, least, most)
@@ -303,8 +305,7 @@ class SchemaReader:
             return self._listed(part, "items"), self._child(part, "additionalItems")
         return self._listed(part, "prefixItems"), self._child(part, "items")
 
-    def _object(self, parts: Parts) -> Shape:
-        path = self._path(parts[0]) if parts else ""
+    def _object(self, parts: Parts, path: str) -> Shape:
         tables = [self._table(part, "properties") for part in parts]
         others = [self._child(part, "additionalProperties") for part in parts]
         required = dict.fromkeys(key for part in parts for key in _names(part))
@@ -324,7 +325,7 @@ class SchemaReader:
         if most is not None and (rest or most < len(members)):
             self._report(parts, "maxProperties")
         if rest is not None:
-            self._or_anything(ANYTHING, path, "")
+            self._report_free_keys(path)
         if rest is ANYTHING and not (members or least or names):
             return shapes.ANY_OBJECT
         return Object(members, frozenset(required), rest, names, not (least and (members or rest)))
@@ -355,6 +356,10 @@ class SchemaReader:
                 if keyword in part:
                     self._work.unenforced[Unenforced(self._tool, self._path(part), keyword)] = None
 
+    def _report_free_keys(self, path: str) -> None:
+        """No grammar can keep the model from writing a key of its own choice twice."""
+        self._work.unenforced[Unenforced(self._tool, path, "additionalProperties")] = None
+
     def _at(self, schema: Any, path: str) -> Any:
         if isinstance(schema, dict):
             self._paths.setdefault(id(schema), (path[:_LONGEST_PATH], schema))
@@ -378,11 +383,7 @@ class SchemaReader:
         return {key: self._at(each, _step(path, keyword, key)) for key, each in table.items()}
 
 
-# Under this keyword it is reported that a grammar cannot keep the model from writing a key of its own choice twice.
-_FREE = "additionalProperties"
-
-
-def sum_bits(bits: Iterator[int]) -> int:
+def _union(bits: Iterator[int]) -> int:
     total = 0
     for each in bits:
         total |= each
