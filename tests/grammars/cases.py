@@ -9,7 +9,7 @@ from tests.grammars.matchers import refusal
 from tests.support.turns import FORMATS as USUAL_FORMATS
 from tests.support.turns import tool
 from unspool.formats import NestedXml, catalog
-from unspool.formats.writing import spelling, write_turn
+from unspool.formats.writing import spelling, usual_syntax, write_turn
 
 FORMATS = USUAL_FORMATS | {
     f"hermes+{name}": unspool.get_format("hermes", name) for name in catalog.REASONING if name not in catalog.CALLS
@@ -127,7 +127,7 @@ def fault(model, request, ids, finished, prompt=()):
         if len(names) > 1 or not all(named(name) in tools for name in names):
             return "these calls were not allowed", message
     is_forced = choice == "required" or (isinstance(choice, dict) and "function" in choice)
-    if (is_forced and finished and not names) or ((is_forced or (is_json and names)) and message.content):
+    if finished and ((is_forced and not names) or ((is_forced or (is_json and names)) and message.content)):
         return "there should be calls, and no content", message
     return None, message
 
@@ -151,12 +151,13 @@ def turns(format):
         ((must, 'See [1], {"name": "Bo"} & <b>f(x)</b>', []), [0, 3]),
     ]
     plans += [((thought, answer, []), [4, 5]), ((must, answer, []), [4, 5])]
+    # The writer leaves out what ends the turn, and in a few formats that is the call's own closer.
     channels = format.channels
+    closer = channels.ends[-1] if channels and channels.namespace else usual_syntax(format).tail.strip()
     for plan, requests in plans:
-        text = write_turn(format, *plan)
-        if must:
-            text = text.removeprefix(format.reasoning.open)
-        yield text + (channels.ends[-1] if channels and channels.namespace and plan[2] else ""), requests
+        text = write_turn(format, *plan).removeprefix(format.reasoning.open if must else "")
+        ends_turn = plan[2] and closer in (*format.noise, *(channels.ends if channels else ()))
+        yield text + (closer if ends_turn and not text.endswith(closer) else ""), requests
 
 
 def refusals(matcher, world, format, indices=None):

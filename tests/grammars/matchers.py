@@ -60,6 +60,10 @@ class World:
     def model(self, format):
         return unspool.Model(self.vocabulary, unspool.get_format(format, unspool.Format(end=[EOS])))
 
+    def with_end_ids(self, ids):
+        kind, (rules, added, _, checkpoint) = self.vocabulary.__reduce__()
+        return kind(rules, added, ids, checkpoint)
+
     def encode(self, text):
         """Tags as their tokens, and all else byte by byte."""
         parts = re.split(f"({'|'.join(map(re.escape, sorted(self.added, key=len, reverse=True)))})", text)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 from unspool.formats import HeaderJson, Spelling, patterns
 from unspool.formats.call_ids import ID_HOLE
@@ -41,7 +42,7 @@ class Calls:
     def __init__(self, roles: TokenRoles, speller: Speller, work: Work) -> None:
         self._format, self._engine_ends = roles.format, roles.vocabulary.end_ids
         self._marker, self._work = speller.marker, work
-        self._form = form = spelling(roles.format)
+        self._form = form = _with_whole_tags(spelling(roles.format))
         self._arguments = arguments_writer(form, speller, work)
         self._close = self._whole_close(form)
         self.opening, self.closing = form.open + form.head, form.tail + self._close
@@ -97,6 +98,14 @@ class Calls:
         return sequence(*first, optional(last)) if isinstance(last, Token) and last.id in self._engine_ends else node
 
 
+def _with_whole_tags(form: Spelling) -> Spelling:
+    """A derived spelling may be cut into its parts in the middle of a tag, which may be one token."""
+    rest = form.head[: form.head.find(">") + 1]
+    if form.separator or not (rest and "<" not in rest and form.close.startswith(rest)):
+        return form
+    size = len(rest)
+    return replace(form, open=form.open + rest, head=form.head[size:], tail=form.tail + rest, close=form.close[size:])
+
+
 def _gap(before: str) -> Node:
-    """A derived spelling may be cut into its parts in the middle of a tag."""
     return EMPTY if not before or _UNFINISHED.search(before) else GAP

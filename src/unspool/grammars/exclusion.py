@@ -5,6 +5,7 @@ each word are kept out instead.
 """
 
 from collections.abc import Iterable
+from math import isqrt
 from typing import NamedTuple
 
 from unspool.grammars.markers import shortest
@@ -29,7 +30,6 @@ from unspool.grammars.nodes import (
 )
 
 _ASCII = chars("", "\0\x7f")
-_MOST_BREAKS = 7
 
 
 class Dispatch(Without):
@@ -63,10 +63,9 @@ class Exclusion:
         if node.most is None and not ANY - _ASCII - unit.plain and "<" in unit.plain and " " in unit.plain:
             return self._any_text(unit, node.least)
         # With nothing after it, the last character starts no word.
-        last = sequence(
-            self._counted(unit, max(node.least - 1, 0), node.most and node.most - 1), unit.plain - unit.safe
-        )
-        return choice(self._counted(unit, node.least, node.most), last if node.most != 1 else unit.plain - unit.safe)
+        before = self._counted(unit, max(node.least - 1, 0), node.most and node.most - 1)
+        lasts = [first for first, seconds in self._seconds.items() if first in unit.plain and "" not in seconds]
+        return choice(self._counted(unit, node.least, node.most), *(sequence(before, last) for last in lasts))
 
     def _guarded(self, node: Node) -> Node:
         if unit := self._unit(node):
@@ -86,13 +85,13 @@ class Exclusion:
                 case Chars():
                     plain, escaped = node, choice()
                 case Rule(_, Choice((Chars() as plain, *escapes))):
-                    escaped = rule("escape", choice(*escapes))
+                    escaped = choice(*escapes)
                 case _:
                     return None
             safe = (plain - chars(self._seconds)) or plain  # a pattern that asks for the very character gets it
             firsts = [first for first in self._seconds if first in plain - safe and "" not in self._seconds[first]]
             pairs = choice(*(sequence(first, choice(safe - chars(self._seconds[first]), escaped)) for first in firsts))
-            self._units[node] = _Unit(plain, escaped, safe, rule("pair", pairs))
+            self._units[node] = _Unit(plain, escaped, safe, pairs)
         return self._units[node]
 
     def _counted(self, unit: _Unit, least: int, most: int | None) -> Node:
@@ -131,15 +130,21 @@ class RunsExclusion(Exclusion):
 
     def _counted(self, unit: _Unit, least: int, most: int | None) -> Node:
         """Runs, with an escape or a pair between them. Under a limit these share it equally."""
-        plain, between = repeat(unit.safe, least, most), choice(unit.escaped, unit.pairs)
+        between = choice(unit.escaped, unit.pairs)
         if most is None:
-            onward = repeat(sequence(between, repeat(unit.safe)))
-            start = repeat(choice(unit.safe, between), least, least) if least == 1 else repeat(unit.safe, least, least)
-            return sequence(start, repeat(unit.safe), onward)
-        breaks = min(most // 8 + 1, _MOST_BREAKS)
+            start = choice(unit.safe, between) if least == 1 else repeat(unit.safe, least, least)
+            return sequence(start, repeat(unit.safe), repeat(sequence(between, repeat(unit.safe))))
+        breaks = min(max(isqrt(most) // 2, 2), most // 2)
         length = (most - 2 * breaks) // (breaks + 1)
-        onward = repeat(sequence(between, repeat(unit.safe, 0, length)), 1, breaks)
-        return choice(plain, sequence(repeat(unit.safe, max(least - 1, 0), length), onward))
+
+        def ended(least: int) -> Node:
+            ways = between.items if isinstance(between, Choice) else (between,)
+            return rule("run", choice(*(sequence(repeat(unit.safe, least, length), way) for way in ways)))
+
+        run = ended(0)
+        first = ended(least - 1) if least > 1 else run
+        runs = sequence(first, repeat(run, 0, breaks - 1), repeat(unit.safe, 0, length))
+        return choice(repeat(unit.safe, least, most), runs)
 
     def _any_text(self, unit: _Unit, least: int) -> Node:
         if unit not in self._texts:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from unspool.errors import RequestError
-from unspool.grammars.ebnf import print_ebnf
+from unspool.grammars.ebnf import Gbnf, XgrammarEbnf
 from unspool.grammars.lark import print_lark
 from unspool.grammars.markers import Speller
 from unspool.grammars.nodes import NEVER, Node, choice, sequence
@@ -58,11 +58,11 @@ class Grammar:
 
     @cached_property
     def _gbnf(self) -> str:
-        return print_ebnf(self._root, self._specials, xgrammar=False)
+        return Gbnf(self._specials).print(self._root)
 
     @cached_property
     def _structural_tag(self) -> str:
-        ebnf = print_ebnf(self._root, self._specials, xgrammar=True)
+        ebnf = XgrammarEbnf(self._specials).print(self._root)
         return json.dumps({"type": "structural_tag", "format": {"type": "grammar", "grammar": ebnf}})
 
     @cached_property

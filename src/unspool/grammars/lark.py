@@ -21,7 +21,7 @@ from unspool.grammars.nodes import (
     lexeme,
     sequence,
 )
-from unspool.grammars.printer import Printer, Show, alternatives, suffix
+from unspool.grammars.printer import Printer, Show, alternatives, ranges, suffix
 
 _ANYTHING = "/(?s:.*)/"
 
@@ -129,7 +129,4 @@ def _literal(text: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _class(node: Chars) -> str:
-    def end(code: int) -> str:
-        return chr(code) if code < 128 and chr(code).isalnum() else f"\\x{{{code:x}}}"
-
-    return "/[" + "".join(end(low) if low == high else f"{end(low)}-{end(high)}" for low, high in node.ranges) + "]/"
+    return "/[" + ranges(node, "\\x{{{:x}}}".format) + "]/"

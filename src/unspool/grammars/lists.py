@@ -22,7 +22,6 @@ from unspool.grammars.work import Work
 # Any order takes a rule for each set of keys.
 MOST_IN_ANY_ORDER = 6
 _COMPARED = 12  # so many characters tell a free key from the declared ones
-_LONGEST_REST = 64
 
 
 def items(shape: Array, write: Callable[[int, Value], Node], separator: Node) -> Node:
@@ -74,7 +73,7 @@ def other_key(shape: Object, alphabet: Chars) -> Node:
     """A key that the object does not declare."""
     if shape.names is not None:
         return respelled(shape.names, lambda allowed: allowed & alphabet)
-    rest = rule("key", repeat(alphabet, 0, _LONGEST_REST))
+    rest = rule("key", repeat(alphabet))
 
     def unlike(keys: Collection[str], depth: int) -> Node:
         by_start: dict[str, list[str]] = {}

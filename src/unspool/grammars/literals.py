@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Callable
-from functools import cache, lru_cache
-from typing import ClassVar
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 from unspool.grammars.lists import items, members, other_key
 from unspool.grammars.nodes import (
@@ -39,18 +39,26 @@ _HEX = chars("", "09", "af", "AF")
 _BASIC_PLANE = sequence(
     "u", choice(sequence(_HEX - chars("dD"), _HEX), sequence(chars("dD"), chars("", "07"))), _HEX, _HEX
 )
+_SURROGATES = sequence(
+    "u", chars("dD"), chars("89abAB"), _HEX, _HEX, "\\u", chars("dD"), chars("", "cf", "CF"), _HEX, _HEX
+)
+_ASTRAL = sequence("U000", _HEX - chars("0"), repeat(_HEX, 4, 4))
 _BARE_KEY = re.compile(r"(?!r?['\"])[^\s:,{}\[\]<=]([^\n:,{}\[\]<=]{0,254}[^\s:,{}\[\]<=])?")
+
+
+class Escapes(NamedTuple):
+    """After a backslash, each of `letters` stands for one of `characters`, and `codes` for any."""
+
+    characters: str
+    letters: str
+    codes: Node
 
 
 class Json:
     """`words` may not stand in a string: JSON between tags is unquoted text to the parser."""
 
-    quotes: ClassVar[str] = '"'
-    escapes: ClassVar[dict[str, str]] = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
-    any_escape: ClassVar[Node] = choice(
-        _BASIC_PLANE,
-        sequence("u", chars("dD"), chars("89abAB"), _HEX, _HEX, "\\u", chars("dD"), chars("", "cf", "CF"), _HEX, _HEX),
-    )
+    quotes = '"'
+    escapes = Escapes('"\\/\b\f\n\r\t', '"\\/bfnrt', choice(_BASIC_PLANE, _SURROGATES))
 
     def __init__(self, work: Work, words: tuple[str, ...] = ()) -> None:
         self._work = work
@@ -108,7 +116,7 @@ class Json:
 
     def _string(self, text: Node) -> Node:
         quoted = (
-            sequence(quote, Without(respelled(text, _speller(type(self), quote)), self._words), quote)
+            sequence(quote, Without(respelled(text, partial(_character, self.escapes, quote)), self._words), quote)
             for quote in self.quotes
         )
         return lexeme(choice(*quoted))
@@ -118,10 +126,7 @@ class Python(Json):
     """Models mix in JSON's spellings, and the parser takes both."""
 
     quotes = "\"'"
-    escapes: ClassVar[dict[str, str]] = dict(zip("\"'\\\b\f\n\r\t", "\"'\\bfnrt", strict=True))
-    any_escape = choice(
-        _BASIC_PLANE, sequence("x", _HEX, _HEX), sequence("U000", _HEX - chars("0"), repeat(_HEX, 4, 4))
-    )
+    escapes = Escapes("\"'\\\b\f\n\r\t", "\"'\\bfnrt", choice(_BASIC_PLANE, sequence("x", _HEX, _HEX), _ASTRAL))
 
     def _scalar(self, value: float | bool | None) -> Node:
         return choice(*dict.fromkeys([repr(value), json.dumps(value)]))
@@ -132,7 +137,7 @@ class Python(Json):
 
 
 class Braces(Json):
-    """Keys are bare, and strings stand unescaped between two `quote`, which is spelled `words[0]`."""
+    """Keys are bare, and strings stand unescaped between two `quote`."""
 
     def __init__(self, work: Work, quote: Node, words: tuple[str, ...]) -> None:
         super().__init__(work, words)
@@ -151,18 +156,15 @@ class Braces(Json):
         return sequence(self._quote, lexeme(Without(text, self._words), self._words), self._quote)
 
 
-@cache
-def _speller(dialect: type[Json], quote: str) -> Callable[[Chars], Node]:
-    @lru_cache(maxsize=1024)
-    def spell(allowed: Chars) -> Node:
-        """One of these characters in a string: as it is, or escaped."""
-        plain = allowed - _CONTROLS - chars(quote + "\\")
-        short = chars(letter for char, letter in dialect.escapes.items() if char in allowed and char not in plain)
-        if allowed == ANY:
-            return rule(
-                "char", choice(plain, sequence("\\", choice(chars(dialect.escapes.values()), dialect.any_escape)))
-            )
-        escaped = sequence("\\", short if short or plain else f"u{allowed.ranges[0][0]:04x}")
-        return plain if escaped is NEVER else rule("char", choice(plain, escaped))
-
-    return spell
+@lru_cache(maxsize=1024)
+def _character(escapes: Escapes, quote: str, allowed: Chars) -> Node:
+    """One of these characters in a string: as it is, or escaped."""
+    plain = allowed - _CONTROLS - chars(quote + "\\")
+    if allowed == ANY:
+        return rule(
+            "char", choice(plain, sequence("\\", rule("escape", choice(chars(escapes.letters), escapes.codes))))
+        )
+    pairs = zip(escapes.characters, escapes.letters, strict=True)
+    short = chars(letter for char, letter in pairs if char in allowed and char not in plain)
+    escaped = sequence("\\", short if short or plain else f"u{allowed.ranges[0][0]:04x}")
+    return plain if escaped is NEVER else rule("char", choice(plain, escaped))

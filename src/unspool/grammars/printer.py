@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from unspool.grammars.nodes import Choice, Node, Repeat
+from unspool.grammars.nodes import Chars, Choice, Node, Repeat
 
 Show = Callable[[Node], str]
 
@@ -39,3 +39,12 @@ def alternatives(node: Node, show: Show) -> str:
 def suffix(node: Repeat) -> str:
     usual = {(0, 1): "?", (0, None): "*", (1, None): "+"}.get((node.least, node.most))
     return usual or f"{{{node.least},{'' if node.most is None else node.most}}}"
+
+
+def ranges(node: Chars, escape: Callable[[int], str]) -> str:
+    """What stands between the brackets of a character class."""
+
+    def end(code: int) -> str:
+        return chr(code) if code < 128 and chr(code).isalnum() else escape(code)
+
+    return "".join(end(low) if low == high else f"{end(low)}-{end(high)}" for low, high in node.ranges)

@@ -1,4 +1,4 @@
-"""A schema's `pattern` or `format` as nodes. Python's own parser reads it, so it means what it does to the validator."""
+"""A schema's `pattern` or `format` as nodes. Python's parser reads it, so it means what it does to the validator."""
 
 import re
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from unspool.grammars.nodes import (
     MAX_REPEAT,
     NEVER,
     Chars,
+    Choice,
     Node,
     Repeat,
     Sequence,
@@ -111,7 +112,7 @@ class _Reader:
         self.exact = True
 
     def items(self, items: list[Any], open_start: bool, open_end: bool, depth: int) -> Node:
-        """Where an end is open, the items stand at that end of the pattern: any text may be beyond, but for an anchor."""
+        """An open end is an end of the whole pattern. Any text may be beyond it, unless an anchor stands there."""
         if depth > _MAX_DEPTH:
             raise _Unsupported
         while open_start and items and str(items[0][1]).startswith("AT_BEGINNING"):
@@ -119,12 +120,11 @@ class _Reader:
         while open_end and items and str(items[-1][1]).startswith("AT_END"):
             items, open_end = items[:-1], False
         last = len(items) - 1
-        nodes = [
-            self._item(*item, open_start and i == 0, open_end and i == last, depth) for i, item in enumerate(items)
-        ]
+        nodes = [self._item(item, open_start and i == 0, open_end and i == last, depth) for i, item in enumerate(items)]
         return sequence(*nodes) if items or not (open_start or open_end) else ANY_TEXT
 
-    def _item(self, operator: Any, argument: Any, open_start: bool, open_end: bool, depth: int) -> Node:
+    def _item(self, parsed: Any, open_start: bool, open_end: bool, depth: int) -> Node:
+        operator, argument = parsed
         node: Node
         match str(operator):
             case "BRANCH":
@@ -168,7 +168,7 @@ def _lengths(node: Node) -> tuple[int, int | None]:
     if isinstance(node, Repeat):
         least, most = _lengths(node.item)
         return least * node.least, None if most is None or node.most is None else most * node.most
-    if not hasattr(node, "items"):
+    if not isinstance(node, Sequence | Choice):
         return 1, 1
     lengths = [_lengths(item) for item in node.items] or [(0, 0)]
     leasts, mosts = [least for least, _ in lengths], [most for _, most in lengths if most is not None]

@@ -139,7 +139,7 @@ class SchemaReader:
         return self._at(target, pointer)
 
     def _exclusive(self, branches: list[Any]) -> bool:
-        """Whether no value fits two branches: they differ in type, in their constants, or in those of a required key."""
+        """Whether no value fits two branches: they differ in type, in constants, or in those of a required key."""
         by_type: dict[int, list[dict[str, Any]]] = {}
         for branch in branches:
             if not isinstance(branch, dict):
@@ -333,7 +333,7 @@ class SchemaReader:
     def _free_keys(
         self, parts: Parts, others: list[Any], declares: bool
     ) -> tuple[Value | None, Node | None, list[str]]:
-        """For keys that are not declared: their value and a pattern for them, or else a list of all that there can be."""
+        """For keys that are not declared: their value and their pattern, or else a list of all that there can be."""
         patterns = [each for part in parts for each in self._table(part, "patternProperties").items()]
         rules = [self._resolved(each) for part in parts if type(each := self._child(part, "propertyNames")) is dict]
         rules = [each for each in rules if each.keys() & _KEYWORDS - {"type"}]
@@ -343,7 +343,7 @@ class SchemaReader:
             pattern = patterns[0][0] if patterns else rules[0].get("pattern")
             found = regex(pattern) if isinstance(pattern, str) else None
             if found and found.exact and (patterns or rules[0].keys() & _KEYWORDS <= {"type", "pattern"}):
-                self._work.spend(len(pattern) // 4, self._tool)
+                self._work.spend(len(str(pattern)) // 4, self._tool)
                 return self._value([patterns[0][1]] if patterns else others), found.node, []
         self._report(parts, *["patternProperties"] * bool(patterns), *["propertyNames"] * bool(rules))
         return self._value(others), None, []

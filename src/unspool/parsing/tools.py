@@ -7,6 +7,7 @@ from typing import Any, Final, final
 
 from unspool.errors import InputError, RequestError
 from unspool.parsing.schema import Schema
+from unspool.parsing.strict import first_error
 
 _UNKNOWN: Final = Schema([], None, {})
 
@@ -69,19 +70,16 @@ class Tools:
                 _decode_strictly(arguments)
             except KeyError as repeated:
                 return f"a key is repeated: {repeated}"
-        checker = self._strict_validator(name) if self._validators is None else self._validators.get(name)
-        return "" if checker is None else violation(checker, arguments)
-
-    def _strict_validator(self, name: str) -> Any:
-        """None also if the validator cannot read the schema: that is no fault of the call."""
+        if self._validators is not None:
+            return violation(self._validators[name], arguments) if name in self._validators else ""
         for tool in self._definitions if self._strict else ():
             function = _function(tool)
             if function is not None and function["name"] == name and function.get("strict") is True:
                 try:
-                    return validator(name, function.get("parameters"))
-                except InputError:
-                    return None
-        return None
+                    return _described(first_error(function.get("parameters") or {}, arguments))
+                except TimeoutError:
+                    return "the arguments cannot be checked: it takes too long"
+        return ""
 
     def parameters(self) -> dict[str, Any]:
         """Each tool's schema, by its name."""
@@ -167,6 +165,10 @@ def violation(checker: Any, arguments: str) -> str:
         error = next(checker.iter_errors(json.loads(arguments)), None)
     except Exception as failure:  # a `$ref` that leads outside the schema, or a number past Python's limits
         return f"the arguments cannot be checked: {failure}"[:_LONGEST_MESSAGE]
+    return _described(error)
+
+
+def _described(error: Any) -> str:
     if error is None:
         return ""
     return f"the arguments break the schema's {error.validator!r}: {error.json_path}: {error.message}"[
