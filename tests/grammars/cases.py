@@ -160,8 +160,8 @@ def turns(format):
         yield text + (closer if ends_turn and not text.endswith(closer) else ""), requests
 
 
-def refusals(matcher, world, format, indices=None):
-    model, written = world.model(format), list(turns(format))
+def refusals(matcher, world, model, format, indices=None):
+    written = list(turns(format))
     found = []
     for index in indices or range(len(REQUESTS)):
         matcher.load(model.grammar(**REQUESTS[index]))

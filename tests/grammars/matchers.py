@@ -4,7 +4,6 @@ import re
 import shutil
 import tempfile
 from contextlib import contextmanager
-from functools import cache
 from json import loads
 from pathlib import Path
 
@@ -201,8 +200,3 @@ def _write_blank_model(path, world, width=32):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-
-
-@cache
-def world_of(format, tokens, names=()):
-    return World([format], tokens, names)

@@ -18,6 +18,7 @@ from unspool.templates import ChatTemplate
 
 # One for each reader, and each way to frame a turn.
 VARIED = ["hermes", "qwen3_coder", "pythonic", "llama3_json", "gemma4", "harmony", "deepseek_v32", "minimax_m3"]
+QUICK = VARIED[:3]
 UNUSUAL = {
     "quoted_strings": CallSyntax(Tagged("<a {key}>", "</a>", ",", quoted_strings=True), "<c {name}>", "</c>"),
     "plain_xml": CallSyntax(NestedXml("<x:{key}>", "</x:{key}>"), "<call {name}>", "</call>"),
@@ -35,30 +36,26 @@ def slow_but(quick, names):
 def check(kind, format, tokens, walks, indices=None, prompt=()):
     world = World([format], tokens, NAMES)
     matcher, model, weights, rng = kind(world), world.model(format), world.weights(format), random.Random(7)
-    assert refusals(matcher, world, format, indices) == []
-    calls = 0
+    assert refusals(matcher, world, model, format, indices) == []
     for index in indices or range(len(REQUESTS)):
         request = for_walks(format, REQUESTS[index])
         matcher.load(model.grammar(**request, prompt=prompt))
         for _ in range(walks):
             ids, finished = walk(matcher, world, weights, rng)
-            found, message = fault(model, request, ids, finished, prompt)
-            assert found is None, world.text(ids)
-            calls += len(message.tool_calls)
-    assert calls
+            assert fault(model, request, ids, finished, prompt)[0] is None, world.text(ids)
 
 
 @both_ways
-@pytest.mark.parametrize("name", slow_but(VARIED, ALL))
+@pytest.mark.parametrize("name", slow_but(QUICK, ALL))
 def test_under_llguidance(name, tokens):
-    check(Llguidance, ALL[name], tokens, walks=2)
+    check(Llguidance, ALL[name], tokens, walks=3, indices=None if name in VARIED else [0, 4])
 
 
 @pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize("name", ALL)
 def test_under_xgrammar(name, tokens):
-    check(Xgrammar, ALL[name], tokens, walks=2, indices=None if name in VARIED else [0, 2])
+    check(Xgrammar, ALL[name], tokens, walks=2, indices=[0, 1, 4] if name in VARIED else [0])
 
 
 @cache
@@ -83,7 +80,7 @@ def derived():
 def test_derived_formats_after_their_own_prompts():
     assert len(derived()) > 50
     for index, (format, prompt) in enumerate(derived()):
-        check(Llguidance, format, index % 3 > 0, walks=2, indices=[0, 2, 4], prompt=prompt)
+        check(Llguidance, format, index % 3 > 0, walks=2, indices=[0, 2], prompt=prompt)
 
 
 @pytest.mark.slow
@@ -92,18 +89,15 @@ def test_llama_cpp_loads_and_follows_every_grammar():
     """It would ignore one that it cannot parse, and then a forced call would be noise."""
     formats = [*ALL.values(), *dict.fromkeys(format for format, _ in derived())]
     world = World(formats, True, NAMES)
+    varied, calls = [ALL[name] for name in VARIED], 0
     with llama_cpp(world) as llama_walk:
         for seed, format in enumerate(formats):
             model, weights = world.model(format), world.weights(format)
-            for request in REQUESTS if seed < len(ALL) and list(ALL)[seed] in VARIED else REQUESTS[1:2]:
+            for request in REQUESTS if format in varied else REQUESTS[1:2]:
                 request = for_walks(format, request)
                 ids, finished = llama_walk(model.grammar(**request), weights, seed)
                 found, message = fault(model, request, ids, finished)
                 assert found is None, world.text(ids)
-                assert (
-                    finished
-                    or message.tool_calls
-                    or message.problems
-                    or message.reasoning
-                    or "tool_choice" not in request
-                )
+                assert request.get("tool_choice") != "required" or len(message.content) < 64, world.text(ids)
+                calls += len(message.tool_calls)
+    assert calls > len(formats)

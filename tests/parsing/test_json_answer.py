@@ -1,4 +1,4 @@
-"""Rule 22: in the strings of a JSON answer, markers are text."""
+"""Rule 10: in the strings of a JSON answer, markers are text."""
 
 import json
 import random

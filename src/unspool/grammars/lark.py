@@ -24,6 +24,7 @@ from unspool.grammars.nodes import (
 from unspool.grammars.printer import Printer, Show, alternatives, ranges, suffix
 
 _ANYTHING = "/(?s:.*)/"
+_BEFORE_A_WORD = 32  # as much as `[{"name": ` before the name of a tool
 
 
 def print_lark(root: Node) -> str:
@@ -96,10 +97,12 @@ def _endings(rest: tuple[Node, ...], words: tuple[str, ...]) -> Iterator[tuple[s
     ending_in: dict[str, list[str]] = {}
     for word in words:
         ending_in.setdefault(word[-1], []).append(word)
+    # Where no word comes, the search must not go on through all that can follow.
+    reach = max(map(len, words)) + _BEFORE_A_WORD
     waiting = [("", rest)]
     while waiting:
         text, rest = waiting.pop()
-        match rest[0] if rest else None:
+        match rest[0] if rest and len(text) < reach else None:
             case Text(more):
                 whole = text + more
                 sizes = range(len(text) + 1, len(whole) + 1)
@@ -116,7 +119,7 @@ def _endings(rest: tuple[Node, ...], words: tuple[str, ...]) -> Iterator[tuple[s
                 waiting += [(text, (item, *rest[1:])) for item in reversed(items)]
             case Rule(_, body):
                 waiting.append((text, (body, *rest[1:])))
-            case Repeat(item, least) as node:
+            case Repeat(item, least, int()) as node:
                 waiting += [] if least else [(text, rest[1:])]
                 waiting.append((text, (item, after_one(node), *rest[1:])))
             case _:

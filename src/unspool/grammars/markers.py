@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import product
 
 from unspool.formats import patterns
 from unspool.grammars.nodes import Lexeme, Node, Token, chars, optional, repeat, rule, sequence
@@ -83,10 +84,13 @@ def marker_words(rules: ParseRules, names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _telling(marker: Marker, names: Iterable[str]) -> list[str]:
-    """A marker that starts with an ordinary word is kept out only as a whole."""
+    """A marker that starts with an ordinary word is kept out only as a whole, with or without its line breaks."""
     if marker.lead is None:
         return []
     text, *rest = patterns.HOLE.split(marker.pattern.strip())
     if marker.lead.is_tag or not (marker.lead.text[0].isalnum() or marker.lead.text.strip("[") != marker.lead.text):
         return [marker.lead.text]
-    return [text + name for name in names] if rest[:1] == ["name"] and text[0].isalnum() else [text.rstrip()]
+    if rest[:1] == ["name"] and text[0].isalnum():
+        return [text + name for name in names]
+    ways = [(part, "") if "\n" in part else (part,) for part in re.split(r"(\s+)", text.rstrip(), maxsplit=4)]
+    return ["".join(parts) for parts in product(*ways)]
