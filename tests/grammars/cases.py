@@ -111,6 +111,8 @@ def fault(model, request, ids, finished, prompt=()):
     names = [call.name for call in message.tool_calls]
     # A grammar cannot compare one key of the model's own choice with another, and says so in `unenforced`.
     problems = [each for each in message.problems if not (each.kind == "invalid" and "tally" in each.raw)]
+    # Prose is free to quote a tool's name with arguments, which rule 21 notes.
+    problems = [each for each in problems if not (each.kind == "stray" and each.raw[:1] in ("(", "{"))]
     if problems and (finished or {each.kind for each in problems} != {"truncated"}):
         return problems, message
     values = [(SCHEMAS[call.name], call.arguments) for call in message.tool_calls]

@@ -68,8 +68,8 @@ def _writable(shape: Object, value: Value, fits: Callable[[str], object], work: 
     return kept
 
 
-def _free_key(shape: Object) -> Node:
-    return lexeme(other_key(shape, KEY_CHARACTERS))
+def _free_key(shape: Object, work: Work) -> Node:
+    return rule("key", lexeme(other_key(shape, KEY_CHARACTERS, work)))
 
 
 class _Keywords:
@@ -80,7 +80,7 @@ class _Keywords:
     def write(self, shape: Object, value: Value, schema: Schema) -> Node:
         kept = _writable(shape, value, NAME.fullmatch, self._work)
         declared = {key: sequence(key, "=", self._literals.value(member)) for key, member in kept.items()}
-        free = sequence(_free_key(shape), "=", self._literals.value(shape.rest)) if shape.rest else NEVER
+        free = sequence(_free_key(shape, self._work), "=", self._literals.value(shape.rest)) if shape.rest else NEVER
         return sequence("(", members(shape, declared, free, COMMA, self._work), ")")
 
 
@@ -93,14 +93,19 @@ class _Raw:
         self._work = work
         self._cdata = cdata
         self._scalars: dict[tuple[Value, int], Node] = {}
-        self._containers: dict[Value, Node] = {}
+        self._literals: dict[tuple[Value, int], Node] = {}
+        self._checked: set[tuple[Value, int]] = set()
 
     def write(self, value: Value, schema: Schema, closer: Node) -> Node:
         self.check(value, schema)
-        if value not in self._containers:
-            shapes: list[Shape] = [shape for shape in value.shapes if isinstance(shape, Array | Object)]
-            self._containers[value] = rule("value", self.json.any_of(shapes, value))
-        return choice(sequence(self.scalars(value), closer), sequence(self._containers[value], closer))
+        return choice(sequence(self.scalars(value), closer), sequence(self.literals(value, ARRAY | OBJECT), closer))
+
+    def literals(self, value: Value, types: int) -> Node:
+        """The values of these types, as JSON."""
+        if (value, types) not in self._literals:
+            shapes = [shape for shape in value.shapes if type_of_shape(shape) & types]
+            self._literals[value, types] = rule("value", self.json.any_of(shapes, value))
+        return self._literals[value, types]
 
     def scalars(self, value: Value, types: int = ~0) -> Node:
         if (value, types) not in self._scalars:
@@ -110,8 +115,10 @@ class _Raw:
 
     def check(self, value: Value, schema: Schema) -> None:
         """A string that looks like a literal is read as one (rule 18), which the schema may then not allow."""
-        risky = schema.types() & ~STRING & ~unrestricted_types(value) if schema.known() else 0
-        self._work.spend(len(value.shapes) // 16, value.tool)
+        if not schema.known() or (value, schema.types()) in self._checked:
+            return
+        self._checked.add((value, schema.types()))
+        risky = schema.types() & ~STRING & ~unrestricted_types(value)
         for shape in value.shapes if risky else ():
             text = shape.value if isinstance(shape, Constant) else None
             looks_like = TYPE_BY_FIRST_CHARACTER.get(text.lstrip()[:1], 0) if isinstance(text, str) else 0
@@ -184,7 +191,7 @@ class _Tagged(_Tags):
     def write(self, shape: Object, value: Value, schema: Schema) -> Node:
         kept = _writable(shape, value, lambda key: self._fits(self._escaped(key)), self._work)
         declared = {key: self._member(self._escaped(key), each, schema.member(key)) for key, each in kept.items()}
-        free = self._member(_free_key(shape), shape.rest, schema.member("\0")) if shape.rest else NEVER
+        free = self._member(_free_key(shape, self._work), shape.rest, schema.member("\0")) if shape.rest else NEVER
         return members(shape, declared, free, self._speller.marker(self._syntax.separator), self._work)
 
     def _escaped(self, key: str) -> str:
@@ -202,11 +209,10 @@ class _Tagged(_Tags):
             return sequence(
                 opener(), sequence(raw.json.value(value), closer) if quoted else raw.write(value, schema, closer)
             )
-        self._work.spend(len(value.shapes) // 16, value.tool)
         found = [sequence(opener(syntax.string_type), raw.scalars(value, STRING), closer)]
         for types, names in {~STRING: ["false"]}.items() if syntax.string_type == "true" else _TYPE_NAMES.items():
-            if shapes := [shape for shape in value.shapes if type_of_shape(shape) & types]:
-                found.append(sequence(opener(choice(*names)), raw.json.any_of(shapes, value), closer))
+            if (literal := raw.literals(value, types)) is not NEVER:
+                found.append(sequence(opener(choice(*names)), literal, closer))
         return choice(*found)
 
 
@@ -219,7 +225,7 @@ class _Nested(_Tags):
     def write(self, shape: Object, value: Value, schema: Schema) -> Node:
         kept = _writable(shape, value, self._fits, self._work)
         declared = {key: self._element(key, each, schema.member(key)) for key, each in kept.items()}
-        free = self._element(_free_key(shape), shape.rest, schema.member("\0")) if shape.rest else NEVER
+        free = self._element(_free_key(shape, self._work), shape.rest, schema.member("\0")) if shape.rest else NEVER
         return members(shape, declared, free, EMPTY, self._work)
 
     def _element(self, key: Node | str, value: Value, schema: Schema) -> Node:

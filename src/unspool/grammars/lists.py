@@ -69,17 +69,19 @@ def members(shape: Object, declared: dict[str, Node], free: Node, separator: Nod
     return optional(found) if found is NEVER or (shape.may_be_empty and not any(needed)) else found
 
 
-def other_key(shape: Object, alphabet: Chars) -> Node:
-    """A key that the object does not declare."""
+def other_key(shape: Object, alphabet: Chars, work: Work, longest: int | None = 48) -> Node:
+    """A key that the object does not declare. The parser limits the length of one that is not quoted."""
     if shape.names is not None:
         return respelled(shape.names, lambda allowed: allowed & alphabet)
-    rest = rule("key", repeat(alphabet))
+    rest = rule("key", repeat(alphabet, 0, longest))
+    # Short of room, a free key must differ from the declared ones in its first character.
+    compared = _COMPARED if work.affords(sum(len(key[:_COMPARED]) for key in shape.members)) else 0
 
     def unlike(keys: Collection[str], depth: int) -> Node:
         by_start: dict[str, list[str]] = {}
         for key in filter(None, keys):
             by_start.setdefault(key[0], []).append(key[1:])
-        shared = [char for char in by_start if char in alphabet and depth < _COMPARED]
+        shared = [char for char in by_start if char in alphabet and depth < compared]
         return choice(
             sequence(alphabet - chars(by_start), rest),
             *(sequence(char, unlike(by_start[char], depth + 1)) for char in shared),

@@ -104,7 +104,7 @@ class Json:
 
     def _free_key(self, shape: Object) -> Node:
         if shape.members:
-            return self._string(other_key(shape, ~(_CONTROLS | chars("\"'\\<["))))
+            return self._string(other_key(shape, ~(_CONTROLS | chars("\"'\\<[")), self._work, None))
         return self._string(shape.names) if shape.names else self._shape(ANY_STRING)
 
     def _scalar(self, value: float | bool | None) -> Node:
@@ -147,7 +147,7 @@ class Braces(Json):
         return sequence(key) if _BARE_KEY.fullmatch(key) else self._texts([key])
 
     def _free_key(self, shape: Object) -> Node:
-        return lexeme(other_key(shape, KEY_CHARACTERS))
+        return lexeme(other_key(shape, KEY_CHARACTERS, self._work))
 
     def _texts(self, texts: list[str]) -> Node:
         return sequence(self._quote, lexeme(choice(*texts), self._words), self._quote)

@@ -80,6 +80,8 @@ def marker_words(rules: ParseRules, names: Iterable[str]) -> tuple[str, ...]:
     for section in rules.sections:
         markers += [section.open, *(call.head for call in section.calls if call.marked)] if section.marked else []
     words = [word for marker in markers for word in _telling(marker, names)]
+    # Text that ends in `[e~` would make an `[e~[` of the start of the real one.
+    words += [word[:size] for word in words for size in range(3, len(word)) if word.startswith(word[size:])]
     return shortest([*words, *(rules.leftovers.words if rules.leftovers else ())])
 
 

@@ -96,20 +96,20 @@ class SchemaReader:
         waiting: list[tuple[dict[int, Any], list[Any]]] = [({}, schemas[::-1])]
         while waiting:
             parts, todo = waiting.pop()
-            while todo and (each := todo.pop()) is not False:
+            while todo:
                 self._work.spend(1, self._tool)
+                each = todo.pop()
                 if isinstance(each, tuple):
                     self._work.spend(len(each) * (len(parts) + len(todo)) // 4, self._tool)
                     waiting += [(dict(parts), [*todo, branch]) for branch in reversed(each)]
+                if isinstance(each, tuple) or each is False:
                     break
                 if isinstance(each, dict) and id(each) not in parts:
                     parts[id(each)] = each
                     todo += self._combined(each)
             else:
-                if each is not False and (kept := tuple(part for part in parts.values() if part.keys() & _ASSERTIONS)):
-                    found[frozenset(map(id, kept))] = kept
-                elif each is not False:
-                    found[frozenset()] = ()
+                kept = tuple(part for part in parts.values() if part.keys() & _ASSERTIONS)
+                found[frozenset(map(id, kept))] = kept
         return list(found.values())
 
     def _combined(self, schema: dict[str, Any]) -> list[Any]:

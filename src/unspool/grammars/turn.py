@@ -68,7 +68,7 @@ class Turn:
 
         openers, closers = self._reasoning_markers()
         self.reply = self._reply(closers[0] if closers else "")
-        closer = choice(*(self._marker(each.strip()) for each in closers))
+        closer = choice(*(self._marker(each.lstrip()) for each in closers))
         self.reasoning = rule("reasoning", sequence(lexeme(Without(ANY_TEXT, words), words), closer, self.reply))
         self.thinking = sequence(self._gap, choice(*(self._marker(each.strip()) for each in openers)), self.reasoning)
         self.start = choice(self.thinking, self.reply)
@@ -126,7 +126,10 @@ class Turn:
 
     def _noise(self, before: str = "", after: str = "") -> Node:
         """Markers that mean nothing, each at most once. Next to itself, one would be a doubled tag."""
-        noise = dict.fromkeys(marker.pattern.strip() for marker in self._rules.noise)
+        meaningful = {marker.pattern.strip() for marker in self._rules.reasoning_open + self._rules.reasoning_close}
+        noise = dict.fromkeys(
+            each for marker in self._rules.noise if (each := marker.pattern.strip()) not in meaningful
+        )
         kept = [each for each in noise if not before.rstrip().endswith(each) and not after.lstrip().startswith(each)]
         return sequence(*(optional(self._marker(each), GAP) for each in kept))
 
