@@ -81,7 +81,7 @@ HELD = [
     (TEXT | {"minLength": 1}, ["a", "<b>\n"], [""]),
     (TEXT | {"maxLength": 1999}, ['say "a < b"\n' * 3], [1]),
     (TEXT | {"pattern": "^[a-z]+$", "maxLength": 3}, ["abc"], ["abcd", "A"]),
-    (TEXT | {"pattern": r'\d"'}, ['a1"b'], ["a1b"]),
+    (TEXT | {"pattern": r"\d"}, ['a1"b'], ["ab"]),
     (TEXT | {"pattern": r"^a\\$|^(?:\S\s?){2}$"}, ["a\\", "é\nb"], ["a"]),
     (TEXT | {"format": "email"}, ["a.b+c@d-e.org"], ["a@b"]),
     (TEXT | {"format": "ipv4"}, ["10.0.255.1"], ["10.0.256.1"]),

@@ -23,7 +23,6 @@ from unspool.grammars.shapes import (
 )
 from unspool.grammars.work import Work
 from unspool.parsing.arguments.untyped import TYPE_BY_FIRST_CHARACTER
-from unspool.parsing.markers import Marker
 from unspool.parsing.schema import ARRAY, BOOLEAN, FRACTION, INTEGER, NULL, OBJECT, STRING, Schema
 
 # The parser's view of the schema goes along with each value, since that decides how raw text is typed.
@@ -168,7 +167,7 @@ class _Tags:
     def __init__(self, syntax: Tagged | NestedXml, form: Spelling, speller: Speller, work: Work) -> None:
         ender = form.tail.strip() or form.close
         # Right after an opener its last tag would count as doubled.
-        last = [word.text for word in Marker(syntax.open).words()[-1:] if word.is_tag]
+        last = re.findall(r"<[^<>{}]+>(?=\s*\Z)", syntax.open)
         words = shortest([*last, *(stem(pattern) for pattern in (syntax.open, syntax.close, ender))])
         self._raw = _Raw(work, words, isinstance(syntax, Tagged) and syntax.cdata)
         self._speller = speller
