@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Callable
 
-from unspool.formats import Brace, HeaderJson, NestedXml, Pythonic, Spelling, Tagged
+from unspool.formats import Brace, CallSyntax, Format, HeaderJson, NestedXml, Pythonic, Tagged
+from unspool.formats.writing import spelling, usual_syntax
 from unspool.grammars.lists import items, members, other_key
 from unspool.grammars.literals import COMMA, KEY_CHARACTERS, Braces, Json, Python
 from unspool.grammars.markers import NAME, Speller, shortest, stem
@@ -38,8 +39,8 @@ _TYPE_NAMES = {
 }
 
 
-def arguments_writer(form: Spelling, speller: Speller, work: Work) -> Writer:
-    match syntax := form.arguments:
+def arguments_writer(format: Format, speller: Speller, work: Work) -> Writer:
+    match syntax := spelling(format).arguments:
         case HeaderJson():
             literals = Json(work)
             return lambda shape, value, schema: literals.any_of([shape], value)
@@ -48,9 +49,9 @@ def arguments_writer(form: Spelling, speller: Speller, work: Work) -> Writer:
         case Brace():
             return _Braced(syntax, speller, work).write
         case Tagged():
-            return _Tagged(syntax, form, speller, work).write
+            return _Tagged(syntax, usual_syntax(format), speller, work).write
         case NestedXml():
-            return _Nested(syntax, form, speller, work).write
+            return _Nested(syntax, usual_syntax(format), speller, work).write
 
     def nothing(shape: Object, value: Value, schema: Schema) -> Node:
         _writable(shape, value, lambda key: False, work)
@@ -164,8 +165,8 @@ class _Braced:
 class _Tags:
     """What the two syntaxes with tags share."""
 
-    def __init__(self, syntax: Tagged | NestedXml, form: Spelling, speller: Speller, work: Work) -> None:
-        ender = form.tail.strip() or form.close
+    def __init__(self, syntax: Tagged | NestedXml, call: CallSyntax, speller: Speller, work: Work) -> None:
+        ender = call.tail.strip() or call.close
         # Right after an opener its last tag would count as doubled.
         last = re.findall(r"<[^<>{}]+>(?=\s*\Z)", syntax.open)
         words = shortest([*last, *(stem(pattern) for pattern in (syntax.open, syntax.close, ender))])
@@ -174,7 +175,7 @@ class _Tags:
         self._work = work
         # No key holds the sign that ends it, or makes a tag that is one of the call's own.
         self._after_key = syntax.open.partition("{key}")[2].strip()[:1]
-        self._own_tags = {each.strip() for each in (form.open, form.tail, form.close)}
+        self._own_tags = {each.strip() for each in (call.open, call.tail, call.close)}
         self._tags = (syntax.open, syntax.close)
 
     def _fits(self, key: str) -> bool:
@@ -183,8 +184,8 @@ class _Tags:
 
 
 class _Tagged(_Tags):
-    def __init__(self, syntax: Tagged, form: Spelling, speller: Speller, work: Work) -> None:
-        super().__init__(syntax, form, speller, work)
+    def __init__(self, syntax: Tagged, call: CallSyntax, speller: Speller, work: Work) -> None:
+        super().__init__(syntax, call, speller, work)
         self._syntax = syntax
 
     def write(self, shape: Object, value: Value, schema: Schema) -> Node:
@@ -216,8 +217,8 @@ class _Tagged(_Tags):
 
 
 class _Nested(_Tags):
-    def __init__(self, syntax: NestedXml, form: Spelling, speller: Speller, work: Work) -> None:
-        super().__init__(syntax, form, speller, work)
+    def __init__(self, syntax: NestedXml, call: CallSyntax, speller: Speller, work: Work) -> None:
+        super().__init__(syntax, call, speller, work)
         self._syntax = syntax
         self._children: dict[Value, Node] = {}
 

@@ -43,7 +43,7 @@ class Calls:
         self._format, self._engine_ends = roles.format, roles.vocabulary.end_ids
         self._marker, self._work = speller.marker, work
         self._form = form = _with_whole_tags(spelling(roles.format))
-        self._arguments = arguments_writer(form, speller, work)
+        self._arguments = arguments_writer(roles.format, speller, work)
         self._close = self._whole_close(form)
         self.opening, self.closing = form.open + form.head, form.tail + self._close
 

@@ -80,7 +80,9 @@ class Turn:
             return [text_header(channels, channels.reasoning[0])], [channels.ends[0] + channels.start]
         if reasoning is None:
             return [], []
-        return [reasoning.open, *reasoning.also_open], [reasoning.close, *reasoning.also_close]
+        # After a closer that is only the start of the usual one, a lexer would take the rest of that for prose.
+        closers = [each for each in reasoning.also_close if not reasoning.close.startswith(each)]
+        return [reasoning.open, *reasoning.also_open], [reasoning.close, *closers]
 
     def _reply(self, before: str) -> Node:
         """`before` closes the reasoning."""
@@ -126,10 +128,8 @@ class Turn:
 
     def _noise(self, before: str = "", after: str = "") -> Node:
         """Markers that mean nothing, each at most once. Next to itself, one would be a doubled tag."""
-        meaningful = {marker.pattern.strip() for marker in self._rules.reasoning_open + self._rules.reasoning_close}
-        noise = dict.fromkeys(
-            each for marker in self._rules.noise if (each := marker.pattern.strip()) not in meaningful
-        )
+        openers = {marker.pattern.strip() for marker in self._rules.reasoning_open}
+        noise = dict.fromkeys(each for marker in self._rules.noise if (each := marker.pattern.strip()) not in openers)
         kept = [each for each in noise if not before.rstrip().endswith(each) and not after.lstrip().startswith(each)]
         return sequence(*(optional(self._marker(each), GAP) for each in kept))
 
