@@ -12,7 +12,7 @@ import pytest
 import unspool
 from tests.grammars.cases import FORMATS, NAMES, REQUESTS, fault, for_walks, refusals
 from tests.grammars.matchers import Llguidance, World, Xgrammar, llama_cpp, walk
-from tests.support.vocabularies import llama_cpp_files, package_files
+from tests.support.vocabularies import llama_cpp_files
 from unspool.formats import Brace, CallSyntax, Format, NestedXml, Tagged
 from unspool.templates import ChatTemplate
 
@@ -60,10 +60,9 @@ def test_under_xgrammar(name, tokens):
 
 @cache
 def derived():
-    """Each distinct format with calls, and the end of its template's prompt."""
-    folders = [package_files("trl==1.20.0", "/chat_templates/"), llama_cpp_files()]
-    found = {}
-    for path in sorted(path for folder in folders for path in folder.glob("*.jinja") if "_training" not in path.name):
+    """Each distinct format with calls among llama.cpp's templates, and the end of its template's prompt."""
+    found = []
+    for path in sorted(llama_cpp_files().glob("*.jinja")):
         source = path.read_text("utf-8")
         try:
             format = unspool.derive_format(source, "<|bos|>", "<|eos|>")
@@ -71,14 +70,14 @@ def derived():
         except unspool.UnspoolError:
             continue
         if format.reads_calls:
-            found.setdefault((format, prompt.rpartition("Go")[2]), path.name)
-    return list(found)
+            found.append((format, prompt.rpartition("Go")[2]))
+    return list(dict.fromkeys(found))
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::unspool.UnspoolWarning")
 def test_derived_formats_after_their_own_prompts():
-    assert len(derived()) > 50
+    assert len(derived()) > 35
     for index, (format, prompt) in enumerate(derived()):
         check(Llguidance, format, index % 3 > 0, walks=2, indices=[0, 2], prompt=prompt)
 

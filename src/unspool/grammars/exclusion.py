@@ -169,12 +169,13 @@ def _moves(words: tuple[str, ...]) -> dict[str, dict[str, str | None]]:
         for size in range(len(word)):
             children.setdefault(word[:size], {})[word[size]] = word[: size + 1] if size + 1 < len(word) else None
     moves: dict[str, dict[str, str | None]] = {}
-    waiting: list[tuple[str, dict[str, str | None]]] = [("", {})]
-    for start, inherited in waiting:
+    waiting = [("", "")]  # each state, and the longest other one that it ends in
+    for start, shorter in waiting:
+        inherited = moves[shorter] if start else {}
         moves[start] = dict(inherited)
         for char, target in children.get(start, {}).items():
             suffix = inherited.get(char, "")
             moves[start][char] = None if suffix is None else target
             if target is not None and suffix is not None:
-                waiting.append((target, moves[suffix]))
+                waiting.append((target, suffix))
     return moves
