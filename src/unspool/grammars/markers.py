@@ -80,9 +80,10 @@ def marker_words(rules: ParseRules, names: Iterable[str]) -> tuple[str, ...]:
     for section in rules.sections:
         markers += [section.open, *(call.head for call in section.calls if call.marked)] if section.marked else []
     words = [word for marker in markers for word in _telling(marker, names)]
-    # Text that ends in `[e~` would make an `[e~[` of the start of the real one.
-    words += [word[:size] for word in words for size in range(3, len(word)) if word.startswith(word[size:])]
-    return shortest([*words, *(rules.leftovers.words if rules.leftovers else ())])
+    words += rules.leftovers.words if rules.leftovers else ()
+    # Text that ends in `<think` would make a tag with the start of a `>>>`.
+    signs = {word[0] for word in words if not word[0].isalnum()}
+    return shortest(word[:-1] if len(word) > 3 and word[-1] in signs else word for word in words)
 
 
 def _telling(marker: Marker, names: Iterable[str]) -> list[str]:
