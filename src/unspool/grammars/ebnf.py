@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 
 from unspool.grammars.exclusion import Dispatch, Exclusion, RunsExclusion
+from unspool.grammars.markers import clipped
 from unspool.grammars.nodes import (
     Chars,
     Choice,
@@ -66,7 +67,7 @@ class Gbnf:
 
     def _text(self, node: Without) -> Node:
         if node.words not in self._exclusions:
-            self._exclusions[node.words] = self.exclusion([*node.words, *self._specials])
+            self._exclusions[node.words] = self.exclusion([*node.words, *clipped(self._specials, node.words)])
         if (node.item, node.words) not in self._texts:
             self._texts[node.item, node.words] = self._exclusions[node.words].apply(node.item)
         return self._texts[node.item, node.words]

@@ -81,9 +81,13 @@ def marker_words(rules: ParseRules, names: Iterable[str]) -> tuple[str, ...]:
         markers += [section.open, *(call.head for call in section.calls if call.marked)] if section.marked else []
     words = [word for marker in markers for word in _telling(marker, names)]
     words += rules.leftovers.words if rules.leftovers else ()
-    # Text that ends in `<think` would make a tag with the start of a `>>>`.
-    signs = {word[0] for word in words if not word[0].isalnum()}
-    return shortest(word[:-1] if len(word) > 3 and word[-1] in signs else word for word in words)
+    return shortest(clipped(words, words))
+
+
+def clipped(words: Iterable[str], markers: Iterable[str]) -> list[str]:
+    """Without a last sign that starts a marker: text that ends in `<think` would make a tag with a `>>>` after it."""
+    signs = {marker[0] for marker in markers if not marker[0].isalnum()}
+    return [word[:-1] if len(word) > 3 and word[-1] in signs else word for word in words]
 
 
 def _telling(marker: Marker, names: Iterable[str]) -> list[str]:
