@@ -37,9 +37,9 @@ def _pieces(format):
 
 
 class World:
-    """A vocabulary for some formats. With `tokens`, their tags are special tokens; otherwise they are spelled out."""
+    """A vocabulary for some formats. With `tokens`, their tags are tokens; otherwise they are spelled out."""
 
-    def __init__(self, formats, tokens, names=()):
+    def __init__(self, formats, tokens, names=(), special=True):
         markers = [marker for format in formats for marker in (*format.markers, *format.end)]
         tags = sorted({tag for marker in markers for tag in _TAG.findall(marker)}) if tokens else []
         added = list(dict.fromkeys([EOS, *SPECIAL, *tags]))
@@ -53,7 +53,8 @@ class World:
         self.eos, self.names = self.added[EOS], names
         tokenizer = Tokenizer(models.WordLevel({text: index for index, text in enumerate(self.shown)}, self.shown[0]))
         tokenizer.decoder = decoders.ByteLevel()
-        tokenizer.add_special_tokens([AddedToken(text, normalized=False) for text in added])
+        is_special = {text: special or text in (EOS, *SPECIAL) for text in added}
+        tokenizer.add_tokens([AddedToken(text, normalized=False, special=is_special[text]) for text in added])
         self.vocabulary = unspool.load_vocabulary(tokenizer)
 
     def model(self, format):
@@ -187,7 +188,8 @@ def _write_blank_model(path, world, width=32):
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("default")
-    writer.add_token_list([*world.shown, *world.added])
+    # llama.cpp takes some spellings, such as `<|call|>`, for end tokens whatever the model says.
+    writer.add_token_list([*world.shown, *(f"{text} " for text in world.added)])
     writer.add_token_types([gguf.TokenType.NORMAL] * len(world.shown) + [gguf.TokenType.CONTROL] * len(world.added))
     writer.add_token_merges(["< /"])
     writer.add_eos_token_id(world.eos)
