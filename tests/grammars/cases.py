@@ -113,6 +113,8 @@ def fault(model, request, ids, finished, prompt=()):
     problems = [each for each in message.problems if not (each.kind == "invalid" and "tally" in each.raw)]
     # Prose is free to quote a tool's name with arguments, which rule 21 notes.
     problems = [each for each in problems if not (each.kind == "stray" and each.raw[:1] in ("(", "{"))]
+    if not finished and "```" in message.content:  # a call in an open fence stays text if the turn is cut (rule 13)
+        return None, message
     if problems and (finished or {each.kind for each in problems} != {"truncated"}):
         return problems, message
     values = [(SCHEMAS[call.name], call.arguments) for call in message.tool_calls]
