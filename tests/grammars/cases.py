@@ -9,7 +9,7 @@ from tests.grammars.matchers import refusal
 from tests.support.turns import FORMATS as USUAL_FORMATS
 from tests.support.turns import tool
 from unspool.formats import NestedXml, catalog
-from unspool.formats.writing import spelling, write_turn
+from unspool.formats.writing import spelling, usual_syntax, write_turn
 
 FORMATS = USUAL_FORMATS | {
     f"hermes+{name}": unspool.get_format("hermes", name) for name in catalog.REASONING if name not in catalog.CALLS
@@ -111,6 +111,10 @@ def fault(model, request, ids, finished, prompt=()):
     names = [call.name for call in message.tool_calls]
     # A grammar cannot compare one key of the model's own choice with another, and says so in `unenforced`.
     problems = [each for each in message.problems if not (each.kind == "invalid" and "tally" in each.raw)]
+    # Prose is free to quote a tool's name with arguments, which rule 21 notes.
+    problems = [each for each in problems if not (each.kind == "stray" and each.raw[:1] in ("(", "{"))]
+    if not finished and "```" in message.content:  # a call in an open fence stays text if the turn is cut (rule 13)
+        return None, message
     if problems and (finished or {each.kind for each in problems} != {"truncated"}):
         return problems, message
     values = [(SCHEMAS[call.name], call.arguments) for call in message.tool_calls]
@@ -127,7 +131,7 @@ def fault(model, request, ids, finished, prompt=()):
         if len(names) > 1 or not all(named(name) in tools for name in names):
             return "these calls were not allowed", message
     is_forced = choice == "required" or (isinstance(choice, dict) and "function" in choice)
-    if (is_forced and finished and not names) or ((is_forced or (is_json and names)) and message.content):
+    if finished and ((is_forced and not names) or ((is_forced or (is_json and names)) and message.content)):
         return "there should be calls, and no content", message
     return None, message
 
@@ -151,16 +155,17 @@ def turns(format):
         ((must, 'See [1], {"name": "Bo"} & <b>f(x)</b>', []), [0, 3]),
     ]
     plans += [((thought, answer, []), [4, 5]), ((must, answer, []), [4, 5])]
+    # The writer leaves out what ends the turn, and in a few formats that is the call's own closer.
     channels = format.channels
+    closer = channels.ends[-1] if channels and channels.namespace else usual_syntax(format).tail.strip()
     for plan, requests in plans:
-        text = write_turn(format, *plan)
-        if must:
-            text = text.removeprefix(format.reasoning.open)
-        yield text + (channels.ends[-1] if channels and channels.namespace and plan[2] else ""), requests
+        text = write_turn(format, *plan).removeprefix(format.reasoning.open if must else "")
+        ends_turn = plan[2] and closer in (*format.noise, *(channels.ends if channels else ()))
+        yield text + (closer if ends_turn and not text.endswith(closer) else ""), requests
 
 
-def refusals(matcher, world, format, indices=None):
-    model, written = world.model(format), list(turns(format))
+def refusals(matcher, world, model, format, indices=None):
+    written = list(turns(format))
     found = []
     for index in indices or range(len(REQUESTS)):
         matcher.load(model.grammar(**REQUESTS[index]))

@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Callable
 
-from unspool.formats import Brace, HeaderJson, NestedXml, Pythonic, Spelling, Tagged
+from unspool.formats import Brace, CallSyntax, Format, HeaderJson, NestedXml, Pythonic, Tagged
+from unspool.formats.writing import spelling, usual_syntax
 from unspool.grammars.lists import items, members, other_key
 from unspool.grammars.literals import COMMA, KEY_CHARACTERS, Braces, Json, Python
-from unspool.grammars.markers import Speller, shortest, stem
+from unspool.grammars.markers import NAME, Speller, shortest, stem
 from unspool.grammars.nodes import EMPTY, NEVER, Node, Rule, Without, choice, lexeme, rule, sequence
 from unspool.grammars.shapes import (
     ANYTHING,
@@ -23,13 +24,11 @@ from unspool.grammars.shapes import (
 )
 from unspool.grammars.work import Work
 from unspool.parsing.arguments.untyped import TYPE_BY_FIRST_CHARACTER
-from unspool.parsing.markers import Marker
 from unspool.parsing.schema import ARRAY, BOOLEAN, FRACTION, INTEGER, NULL, OBJECT, STRING, Schema
 
 # The parser's view of the schema goes along with each value, since that decides how raw text is typed.
 Writer = Callable[[Object, Value, Schema], Node]
 
-_KEYWORD = re.compile(r"[\w.:/@$#+?-]{1,256}")
 _TAGGED_KEY = re.compile(r"[^\s<>]([^\n<>]{0,126}[^\s<>])?")
 _TYPE_NAMES = {
     BOOLEAN: ["boolean"],
@@ -40,8 +39,8 @@ _TYPE_NAMES = {
 }
 
 
-def arguments_writer(form: Spelling, speller: Speller, work: Work) -> Writer:
-    match syntax := form.arguments:
+def arguments_writer(format: Format, speller: Speller, work: Work) -> Writer:
+    match syntax := spelling(format).arguments:
         case HeaderJson():
             literals = Json(work)
             return lambda shape, value, schema: literals.any_of([shape], value)
@@ -50,9 +49,9 @@ def arguments_writer(form: Spelling, speller: Speller, work: Work) -> Writer:
         case Brace():
             return _Braced(syntax, speller, work).write
         case Tagged():
-            return _Tagged(syntax, form, speller, work).write
+            return _Tagged(syntax, usual_syntax(format), speller, work).write
         case NestedXml():
-            return _Nested(syntax, form, speller, work).write
+            return _Nested(syntax, usual_syntax(format), speller, work).write
 
     def nothing(shape: Object, value: Value, schema: Schema) -> Node:
         _writable(shape, value, lambda key: False, work)
@@ -69,8 +68,8 @@ def _writable(shape: Object, value: Value, fits: Callable[[str], object], work: 
     return kept
 
 
-def _free_key(shape: Object) -> Node:
-    return lexeme(other_key(shape, KEY_CHARACTERS))
+def _free_key(shape: Object, work: Work) -> Node:
+    return rule("key", lexeme(other_key(shape, KEY_CHARACTERS, work)))
 
 
 class _Keywords:
@@ -79,9 +78,9 @@ class _Keywords:
         self._literals = Python(work)
 
     def write(self, shape: Object, value: Value, schema: Schema) -> Node:
-        kept = _writable(shape, value, _KEYWORD.fullmatch, self._work)
+        kept = _writable(shape, value, NAME.fullmatch, self._work)
         declared = {key: sequence(key, "=", self._literals.value(member)) for key, member in kept.items()}
-        free = sequence(_free_key(shape), "=", self._literals.value(shape.rest)) if shape.rest else NEVER
+        free = sequence(_free_key(shape, self._work), "=", self._literals.value(shape.rest)) if shape.rest else NEVER
         return sequence("(", members(shape, declared, free, COMMA, self._work), ")")
 
 
@@ -94,14 +93,19 @@ class _Raw:
         self._work = work
         self._cdata = cdata
         self._scalars: dict[tuple[Value, int], Node] = {}
-        self._containers: dict[Value, Node] = {}
+        self._literals: dict[tuple[Value, int], Node] = {}
+        self._checked: set[tuple[Value, int]] = set()
 
     def write(self, value: Value, schema: Schema, closer: Node) -> Node:
         self.check(value, schema)
-        if value not in self._containers:
-            shapes: list[Shape] = [shape for shape in value.shapes if isinstance(shape, Array | Object)]
-            self._containers[value] = rule("value", self.json.any_of(shapes, value))
-        return choice(sequence(self.scalars(value), closer), sequence(self._containers[value], closer))
+        return choice(sequence(self.scalars(value), closer), sequence(self.literals(value, ARRAY | OBJECT), closer))
+
+    def literals(self, value: Value, types: int) -> Node:
+        """The values of these types, as JSON."""
+        if (value, types) not in self._literals:
+            shapes = [shape for shape in value.shapes if type_of_shape(shape) & types]
+            self._literals[value, types] = rule("value", self.json.any_of(shapes, value))
+        return self._literals[value, types]
 
     def scalars(self, value: Value, types: int = ~0) -> Node:
         if (value, types) not in self._scalars:
@@ -111,8 +115,10 @@ class _Raw:
 
     def check(self, value: Value, schema: Schema) -> None:
         """A string that looks like a literal is read as one (rule 18), which the schema may then not allow."""
-        risky = schema.types() & ~STRING & ~unrestricted_types(value) if schema.known() else 0
-        self._work.spend(len(value.shapes) // 16, value.tool)
+        if not schema.known() or (value, schema.types()) in self._checked:
+            return
+        self._checked.add((value, schema.types()))
+        risky = schema.types() & ~STRING & ~unrestricted_types(value)
         for shape in value.shapes if risky else ():
             text = shape.value if isinstance(shape, Constant) else None
             looks_like = TYPE_BY_FIRST_CHARACTER.get(text.lstrip()[:1], 0) if isinstance(text, str) else 0
@@ -159,17 +165,17 @@ class _Braced:
 class _Tags:
     """What the two syntaxes with tags share."""
 
-    def __init__(self, syntax: Tagged | NestedXml, form: Spelling, speller: Speller, work: Work) -> None:
-        ender = form.tail.strip() or form.close
+    def __init__(self, syntax: Tagged | NestedXml, call: CallSyntax, speller: Speller, work: Work) -> None:
+        ender = call.tail.strip() or call.close
         # Right after an opener its last tag would count as doubled.
-        last = [word.text for word in Marker(syntax.open).words()[-1:] if word.is_tag]
+        last = re.findall(r"<[^<>{}]+>(?=\s*\Z)", syntax.open)
         words = shortest([*last, *(stem(pattern) for pattern in (syntax.open, syntax.close, ender))])
         self._raw = _Raw(work, words, isinstance(syntax, Tagged) and syntax.cdata)
         self._speller = speller
         self._work = work
         # No key holds the sign that ends it, or makes a tag that is one of the call's own.
         self._after_key = syntax.open.partition("{key}")[2].strip()[:1]
-        self._own_tags = {each.strip() for each in (form.open, form.tail, form.close)}
+        self._own_tags = {each.strip() for each in (call.open, call.tail, call.close)}
         self._tags = (syntax.open, syntax.close)
 
     def _fits(self, key: str) -> bool:
@@ -178,14 +184,14 @@ class _Tags:
 
 
 class _Tagged(_Tags):
-    def __init__(self, syntax: Tagged, form: Spelling, speller: Speller, work: Work) -> None:
-        super().__init__(syntax, form, speller, work)
+    def __init__(self, syntax: Tagged, call: CallSyntax, speller: Speller, work: Work) -> None:
+        super().__init__(syntax, call, speller, work)
         self._syntax = syntax
 
     def write(self, shape: Object, value: Value, schema: Schema) -> Node:
         kept = _writable(shape, value, lambda key: self._fits(self._escaped(key)), self._work)
         declared = {key: self._member(self._escaped(key), each, schema.member(key)) for key, each in kept.items()}
-        free = self._member(_free_key(shape), shape.rest, schema.member("\0")) if shape.rest else NEVER
+        free = self._member(_free_key(shape, self._work), shape.rest, schema.member("\0")) if shape.rest else NEVER
         return members(shape, declared, free, self._speller.marker(self._syntax.separator), self._work)
 
     def _escaped(self, key: str) -> str:
@@ -203,24 +209,23 @@ class _Tagged(_Tags):
             return sequence(
                 opener(), sequence(raw.json.value(value), closer) if quoted else raw.write(value, schema, closer)
             )
-        self._work.spend(len(value.shapes) // 16, value.tool)
         found = [sequence(opener(syntax.string_type), raw.scalars(value, STRING), closer)]
         for types, names in {~STRING: ["false"]}.items() if syntax.string_type == "true" else _TYPE_NAMES.items():
-            if shapes := [shape for shape in value.shapes if type_of_shape(shape) & types]:
-                found.append(sequence(opener(choice(*names)), raw.json.any_of(shapes, value), closer))
+            if (literal := raw.literals(value, types)) is not NEVER:
+                found.append(sequence(opener(choice(*names)), literal, closer))
         return choice(*found)
 
 
 class _Nested(_Tags):
-    def __init__(self, syntax: NestedXml, form: Spelling, speller: Speller, work: Work) -> None:
-        super().__init__(syntax, form, speller, work)
+    def __init__(self, syntax: NestedXml, call: CallSyntax, speller: Speller, work: Work) -> None:
+        super().__init__(syntax, call, speller, work)
         self._syntax = syntax
         self._children: dict[Value, Node] = {}
 
     def write(self, shape: Object, value: Value, schema: Schema) -> Node:
         kept = _writable(shape, value, self._fits, self._work)
         declared = {key: self._element(key, each, schema.member(key)) for key, each in kept.items()}
-        free = self._element(_free_key(shape), shape.rest, schema.member("\0")) if shape.rest else NEVER
+        free = self._element(_free_key(shape, self._work), shape.rest, schema.member("\0")) if shape.rest else NEVER
         return members(shape, declared, free, EMPTY, self._work)
 
     def _element(self, key: Node | str, value: Value, schema: Schema) -> Node:

@@ -2,15 +2,21 @@
 
 import re
 from collections.abc import Iterable
+from itertools import product
 
 from unspool.formats import patterns
-from unspool.grammars.nodes import Lexeme, Node, Token, chars, optional, repeat, sequence
+from unspool.grammars.nodes import Lexeme, Node, Token, chars, optional, repeat, rule, sequence
 from unspool.parsing.markers import Marker, token_starts
 from unspool.parsing.rules import ParseRules
 from unspool.stream.roles import END, SKIPPED, TokenRoles
 
 # Where an answer and a call both start as JSON, a lexer must cut the two alike.
 _PIECE = re.compile(r'"\{name\}"|"\w+"|\{(?:name|id|index|key|type|_)\}|\s+|\w+|.', re.DOTALL)
+SPACE = chars(" \n")
+# Between markers. With any more, a model can fill its whole output with whitespace.
+GAP = rule("gap", repeat(SPACE, 0, 2))
+# What the parser takes for a name or a keyword that is not quoted.
+NAME = re.compile(r"[\w.:/@$#+?-]{1,256}")
 _WORD = Lexeme(repeat(chars("_", "az", "AZ", "09"), 1, 32))
 _TELLING_START = re.compile(r"<[|｜].|\D{3,}\d")
 
@@ -46,7 +52,9 @@ def _piece(piece: re.Match[str], holes: dict[str, Node | str]) -> Node | str:
         return holes.get(text[1:-1], _WORD)
     before, after = piece.string[: piece.start()][-1:], piece.string[piece.end() :][:1]
     parts_words = before.isalnum() or (before == "}" and (after.isalnum() or after == "{"))
-    return optional(text) if "\n" in text and not parts_words else text
+    if not text.isspace():
+        return text
+    return optional(*text) if "\n" in text and not parts_words else sequence(*text)
 
 
 def shortest(words: Iterable[str]) -> tuple[str, ...]:
@@ -72,14 +80,24 @@ def marker_words(rules: ParseRules, names: Iterable[str]) -> tuple[str, ...]:
     for section in rules.sections:
         markers += [section.open, *(call.head for call in section.calls if call.marked)] if section.marked else []
     words = [word for marker in markers for word in _telling(marker, names)]
-    return shortest([*words, *(rules.leftovers.words if rules.leftovers else ())])
+    words += rules.leftovers.words if rules.leftovers else ()
+    return shortest(clipped(words, words))
+
+
+def clipped(words: Iterable[str], markers: Iterable[str]) -> list[str]:
+    """Without a last sign that starts a marker: text that ends in `<think` would make a tag with a `>>>` after it."""
+    signs = {marker[0] for marker in markers if not marker[0].isalnum()}
+    return [word[:-1] if len(word) > 3 and word[-1] in signs else word for word in words]
 
 
 def _telling(marker: Marker, names: Iterable[str]) -> list[str]:
-    """A marker that starts with an ordinary word is kept out only as a whole."""
+    """A marker that starts with an ordinary word is kept out only as a whole, with or without its line breaks."""
     if marker.lead is None:
         return []
     text, *rest = patterns.HOLE.split(marker.pattern.strip())
     if marker.lead.is_tag or not (marker.lead.text[0].isalnum() or marker.lead.text.strip("[") != marker.lead.text):
         return [marker.lead.text]
-    return [text + name for name in names] if rest[:1] == ["name"] and text[0].isalnum() else [text.rstrip()]
+    if rest[:1] == ["name"] and text[0].isalnum():
+        return [text + name for name in names]
+    ways = [(part, "") if "\n" in part else (part,) for part in re.split(r"(\s+)", text.rstrip(), maxsplit=4)]
+    return ["".join(parts) for parts in product(*ways)]
