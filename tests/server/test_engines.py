@@ -1,75 +1,91 @@
-"""The three HTTP adapters, against scripted servers."""
+"""The three HTTP adapters against scripted servers, for what the real engines cannot be made to show."""
 
+import asyncio
 import json
+import tracemalloc
+from contextlib import aclosing
 
 import pytest
 
-from tests.support.chat_model import END_ID, WEATHER, WEATHER_CALL, encode
+import unspool
+from tests.support.chat_model import END_ID, encode
 from tests.support.needs import need
+from unspool.openai import BackendError
 
 engines = need("tests.support.scripted_engines")
+adapters = need("unspool.server.engines")
 
 TEXT = "Flamingo 🦩, 你好!"
-SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
-
-
-def test_text_arrives_whole_and_streamed(each_server):
-    each_server.engine.script = [*encode(TEXT), END_ID]
-    whole = each_server.chat()
-    chunks = list(each_server.chat(stream=True, stream_options={"include_usage": True}))
-    assert whole.choices[0].message.content == TEXT
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1]) == TEXT
-    assert whole.choices[0].finish_reason == chunks[-2].choices[0].finish_reason == "stop"
-    assert whole.usage.completion_tokens == chunks[-1].usage.completion_tokens == len(encode(TEXT)) + 1
-    assert whole.usage.prompt_tokens == len(each_server.engine.prompts[0])
 
 
 def test_frames_that_arrive_in_pieces(each_server):
-    each_server.say(TEXT)
+    each_server.engine.script = [*encode(TEXT), END_ID]
     each_server.engine.piece = 23
-    assert each_server.chat().choices[0].message.content == TEXT
+    reply = each_server.chat()
+    assert (reply.choices[0].message.content, reply.usage.completion_tokens) == (TEXT, len(encode(TEXT)) + 1)
 
 
-def test_reasoning_and_calls(each_server):
-    each_server.say(f"<think>\nCold? 🥶\n</think>\n\n{WEATHER_CALL}")
-    choice = each_server.chat(tools=[WEATHER]).choices[0]
-    assert (choice.message.reasoning_content, choice.finish_reason) == ("Cold? 🥶", "tool_calls")
-    assert json.loads(choice.message.tool_calls[0].function.arguments) == {"city": "Oslo"}
-
-
-def test_a_cut_inside_a_character(each_server):
-    each_server.say("a🦩")
-    reply = each_server.chat(max_tokens=2)
+def test_llamacpp_cut_inside_a_character(shared):
+    server = shared("LlamaCpp")
+    server.say("a🦩")
+    reply = server.chat(max_tokens=2)
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("a\ufffd", "length")
     assert reply.usage.completion_tokens == 2
 
 
-@pytest.mark.parametrize("fields", [{}, {"max_tokens": 100_000}])
-def test_only_the_context_limits_a_chat(each_server, fields):
-    each_server.engine.script = encode(" la") * 200
-    reply = each_server.chat(**fields)
-    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (200, "stop")
+def frame(kind, ids, count=1, **more):
+    """`count` is how many tokens the engine says that it has made so far."""
+    shapes = {
+        "Vllm": {"choices": [{"token_ids": ids, **more}]},
+        "Sglang": {"output_ids": ids, "meta_info": {"completion_tokens": count, **more}},
+        "LlamaCpp": {"content": "a", "tokens": ids, "tokens_predicted": count, "stop": False, **more},
+    }
+    return json.dumps(shapes[kind]).encode()
 
 
-@pytest.mark.parametrize("count", [0, 1, 2])
-def test_logprobs(each_server, chat_model, count):
-    each_server.say("Good day")
-    entries = each_server.chat(logprobs=True, top_logprobs=count).choices[0].logprobs.content
-    assert [(entry.token, entry.logprob) for entry in entries] == [("Good", engines.LOGPROB), (" day", engines.LOGPROB)]
-    expected = [(chat_model.vocabulary.token_bytes(i), logprob) for i, logprob in engines.ALTERNATIVES[:count]]
-    assert [(bytes(other.bytes), other.logprob) for other in entries[1].top_logprobs] == expected
+def test_sglangs_frames_may_be_ahead_of_their_count(shared):
+    server, ids = shared("Sglang"), encode("Good day")
+    logprobs = [[-1, ids[0], None], [-2, ids[1], None]]
+    server.engine.script = [frame("Sglang", ids, count, output_token_logprobs=logprobs) for count in (1, 2)]
+    entries = server.chat(logprobs=True).choices[0].logprobs.content
+    assert [(entry.token, entry.logprob) for entry in entries] == [("Good", -1), (" day", -2)]
 
 
-def test_logprobs_cover_a_split_character(each_server):
-    each_server.say(TEXT)
-    entries = each_server.chat(logprobs=True).choices[0].logprobs.content
-    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == TEXT
+@pytest.mark.parametrize("pause", [[], [0.02]], ids=["together", "apart"])
+def test_a_token_without_text_is_dropped_only_if_llamacpp_stops_at_it(shared, pause):
+    server, (token,) = shared("LlamaCpp"), encode("x")
+    silent = [frame("LlamaCpp", [token], count, content="") for count in (1, 2)]
+    for stop_type, text in [("eos", "x"), ("limit", "xx")]:
+        last = frame("LlamaCpp", [], 2, content="", stop=True, stop_type=stop_type)
+        server.engine.script = [silent[0], *pause, silent[1], *pause, last]
+        reply = server.chat()
+        assert (reply.choices[0].message.content, reply.usage.completion_tokens) == (text, 2)
 
 
-def test_embeddings(each_server):
-    reply = each_server.client.embeddings.create(model="tiny", input=[[5], [5, 6]])
-    assert [item.embedding for item in reply.data] == [pytest.approx([0.6, 0, 0.8]), [0, 1, 0]]
-    assert reply.usage.prompt_tokens == 3
+NESTED = b"[" * 100_000 + b"]" * 100_000
+BAD_TOP = {"token_logprobs": [-1], "top_logprobs": [{"token_id:-1": -1}]}
+
+
+@pytest.mark.parametrize("kind", ["Vllm", "Sglang", "LlamaCpp"])
+def test_a_bad_frame_is_the_engines_fault(shared, kind):
+    server = shared(kind)
+    bad = [frame(kind, [-1]), frame(kind, [10**30]), frame(kind, ["5"]), NESTED, b'{"other": %b}' % NESTED]
+    bad += [frame(kind, [5], 10**30), frame(kind, [5], -1)] if kind != "Vllm" else []
+    # These are bad only as logprobs.
+    unscored = [frame(kind, [5]), frame(kind, [5], logprobs=BAD_TOP)]
+    for data in bad + unscored:
+        server.engine.script = [data]
+        assert server.post(logprobs=data in unscored)[0] == 502, data[:100]
+
+
+def test_embeddings_have_unit_length_and_the_right_number(server, monkeypatch):
+    data = [{"index": 1, "embedding": [0, 0]}, {"index": 0, "embedding": [3, -4]}]
+    monkeypatch.setattr(server.engine, "embeddings", lambda body, vector: {"data": data})
+    assert [item["embedding"] for item in server.post("embeddings", input=["a", "b"])[1]["data"]] == [
+        [0.6, -0.8],
+        [0, 0],
+    ]
+    assert server.post("embeddings", input="a")[0] == 502
 
 
 def test_each_choice_has_a_seed_of_its_own(server):
@@ -80,7 +96,6 @@ def test_each_choice_has_a_seed_of_its_own(server):
 
 
 NEUTRAL = {"temperature": 1, "top_p": 1, "min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
-CHOSEN = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "min_p": 0.1}
 
 
 def sent(server, **fields):
@@ -101,49 +116,82 @@ def test_no_default_is_left_to_the_engine(shared, kind, expected):
     assert sent(shared(kind)).items() >= {**NEUTRAL, **expected}.items()
 
 
-@pytest.mark.parametrize(
-    ("kind", "fields", "expected"),
-    [
-        ("Vllm", {"seed": 3, "logit_bias": {"5": -1}, "repetition_penalty": 1.5, "presence_penalty": 1}, None),
-        ("Vllm", {"grammar": "g"}, {"structured_outputs": {"grammar": "g"}}),
-        ("Vllm", {"response_format": {"type": "json_object"}}, {"structured_outputs": {"json": {"type": "object"}}}),
-        ("Sglang", {"logit_bias": {"5": -1}, "frequency_penalty": 1}, None),
-        ("Sglang", {"seed": 3, "grammar": "g"}, {"sampling_seed": 3, "ebnf": "g"}),
-        ("Sglang", {"response_format": {"type": "json_object"}}, {"json_schema": '{"type":"object"}'}),
-        ("LlamaCpp", {"seed": 3, "grammar": "g"}, None),
-        ("LlamaCpp", {"logit_bias": {"5": -1}}, {"logit_bias": [[5, -1]]}),
-        ("LlamaCpp", {"repetition_penalty": 1.5}, {"repeat_penalty": 1.5, "repeat_last_n": -1}),
-        (
-            "LlamaCpp",
-            {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}},
-            {"json_schema": SCHEMA},
-        ),
-    ],
-)
-def test_parameters_reach_the_engine_under_its_names(shared, kind, fields, expected):
-    assert sent(shared(kind), **CHOSEN, **fields).items() >= {**CHOSEN, **(expected or fields)}.items()
-
-
 def test_a_top_p_of_zero_is_greedy(each_server):
     assert sent(each_server, top_p=0)["temperature"] == 0
 
 
-@pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
-    ("kind", "name"),
-    [("LlamaCpp", "presence_penalty"), ("LlamaCpp", "frequency_penalty"), ("Sglang", "repetition_penalty")],
+    ("kind", "fields"),
+    [
+        ("LlamaCpp", {"presence_penalty": 1}),
+        ("LlamaCpp", {"min_tokens": 1}),
+        ("LlamaCpp", {"frequency_penalty": 1, "repetition_penalty": 1.5}),
+        ("Sglang", {"repetition_penalty": 1.5}),
+    ],
 )
-def test_what_an_engine_cannot_honour_is_named(shared, kind, name, stream):
-    status, body = shared(kind).post(stream=stream, **{name: 1.5})
-    assert (status, body["error"]["param"]) == (400, name)
+def test_what_an_engine_cannot_honour_is_named(shared, kind, fields):
+    status, body = shared(kind).post(stream=True, **fields)
+    assert (status, body["error"]["param"]) == (400, next(iter(fields)))
 
 
-def test_a_refusal_inside_sglangs_stream_gets_its_own_status(shared):
-    server = shared("Sglang")
-    server.post()
-    server.engine.context = 20
-    status, body = server.post(stream=True, max_tokens=100)
-    assert status == 400 and "maximum context length" in body["error"]["message"]
+@pytest.mark.parametrize(("name", "dialect"), [("llamacpp", "lark"), ("vllm", "gbnf"), ("sglang", "gbnf")])
+def test_a_dialect_that_an_engine_cannot_take_is_refused(name, dialect):
+    with pytest.raises(unspool.InputError, match=dialect):
+        adapters.open_engine(name, "http://127.0.0.1:1", dialect=dialect)
+
+
+def run(url, work, **options):
+    async def main():
+        async with aclosing(adapters.open_engine("vllm", url, **options)) as adapter:
+            return await work(adapter)
+
+    return asyncio.run(main())
+
+
+async def drain(adapter, sampling):
+    return [output async for output in adapter.generate([5], sampling, 0)]
+
+
+def test_a_routers_model_is_chosen_or_else_named_in_the_log(scripted, caplog):
+    engine, url = scripted()
+    engine.models = [{"id": "first", "max_model_len": 10}, {"id": "second", "max_model_len": 20}]
+    run(url, lambda adapter: drain(adapter, adapters.Sampling()), model="second")
+    assert not caplog.text
+    run(url, lambda adapter: drain(adapter, adapters.Sampling()))
+    assert [(body["model"], body["max_tokens"]) for body in engine.bodies] == [("second", 19), ("first", 9)]
+    assert "Using 'first'; choose one with --engine-model" in caplog.text
+
+
+def test_an_engine_is_not_ready_until_it_has_the_model(scripted):
+    engine, url = scripted()
+
+    async def work(adapter):
+        with pytest.raises(BackendError, match="no model or adapter 'late'") as caught:
+            await adapter.check_health()
+        engine.models = [{"id": "late"}]
+        await adapter.check_health()
+        return caught.value.status
+
+    assert run(url, work, model="late") == 503
+
+
+def test_choices_share_one_lookup_and_one_copy_of_a_large_constraint(scripted):
+    engine, url = scripted()
+    sampling = adapters.Sampling(json_schema={"description": "x" * 2**20})
+
+    async def work(adapter):
+        choices = [asyncio.create_task(drain(adapter, sampling)) for _ in range(16)]
+        tracemalloc.start()
+        # One turn of the loop, in which each choice begins, and none reaches the engine.
+        await asyncio.sleep(0)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        await asyncio.gather(*choices)
+        return peak
+
+    assert run(url, work) < 4 * 2**20
+    assert [body["structured_outputs"] for body in engine.bodies] == [{"json": sampling.json_schema}] * 16
+    assert engine.lookups == 1
 
 
 def test_vllm_without_a_context_length_needs_max_tokens(start):

@@ -50,6 +50,18 @@ def test_an_engine_that_is_down(start):
             assert fetch(f"{server.url}/health")[0] == 503
 
 
+@pytest.mark.slow
+def test_an_engine_may_take_all_its_timeout_to_accept_a_connection(start):
+    """The kernel leaves a connection unanswered while the listener's backlog is full."""
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=0) as busy,
+        socket.create_connection(busy.getsockname()),
+        start(url=f"http://127.0.0.1:{busy.getsockname()[1]}", timeout=12) as server,
+    ):
+        status, body = server.post()
+    assert status == 504 and "12 seconds" in body["error"]["message"]
+
+
 @pytest.mark.parametrize(("theirs", "ours"), [(400, 400), (401, 502), (404, 502), (429, 503), (500, 502), (503, 503)])
 def test_an_engines_status(server, theirs, ours):
     server.engine.status = theirs

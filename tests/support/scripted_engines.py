@@ -1,8 +1,7 @@
 """Stand-ins for vLLM, SGLang and llama-server that play a script in each one's wire format.
 
-They follow vLLM 0.35 (`entrypoints/openai/completion/`) and SGLang 1.0 (`srt/entrypoints/http_server.py`,
-`srt/managers/tokenizer_manager.py`, `srt/sampling/sampling_params.py`) as read, and llama.cpp b9222 as observed. Each
-keeps its original's defaults and refusals, which is where an adapter goes wrong.
+They are for quick tests of the server, and for faults that the real engines cannot be made to show. What an adapter
+sends is tested on the real ones, in tests/engines and tests/server/test_real_engines.py.
 """
 
 import asyncio
@@ -18,7 +17,7 @@ from starlette.applications import Starlette  # noqa: E402
 from starlette.responses import JSONResponse, StreamingResponse  # noqa: E402
 from starlette.routing import Route  # noqa: E402
 
-# Besides ids, a script may hold a float of seconds or a `threading.Event` to wait for, and these:
+# Besides ids, a script may hold a float of seconds or a `threading.Event` to wait for, a frame's bytes, and these:
 HANG = "hang"  # silence for ever
 PING = "ping"  # comments for ever
 DROP = "drop"  # the connection breaks
@@ -51,6 +50,8 @@ class ScriptedEngine:
         self.status = 200
         self.piece = None  # how many characters of a frame go into one write
         self.context = 8192
+        self.models = None  # the entries of /v1/models, if not the one model's
+        self.lookups = 0
         self.bodies = []
         self.headers = None
         self.active = self.sent = 0
@@ -63,7 +64,8 @@ class ScriptedEngine:
         return JSONResponse({}, self.status)
 
     async def _models(self, request):
-        return JSONResponse({"object": "list", "data": [{"id": "upstream-name", **self.card()}]})
+        self.lookups += 1
+        return JSONResponse({"object": "list", "data": self.models or [{"id": "upstream-name", **self.card()}]})
 
     def card(self):
         return {"max_model_len": self.context}
@@ -100,6 +102,8 @@ class ScriptedEngine:
                     for start in range(0, len(text), self.piece or 2**30):
                         yield text[start : self.piece and start + self.piece]
                         await asyncio.sleep(0.001 if self.piece else 0)
+                elif isinstance(step, bytes):
+                    yield b"data: %b\n\n" % step
                 elif isinstance(step, float):
                     await asyncio.sleep(step)
                 elif isinstance(step, threading.Event):
@@ -153,7 +157,6 @@ class Vllm(ScriptedEngine):
 
     def limit(self, body):
         limit = 16 if body.get("max_tokens") is None else body["max_tokens"]
-        require(body.get("model") in (None, "upstream-name"), "no such model")
         require(body.get("stream") is True, "this stand-in only streams")
         require(limit >= 1 and len(body["prompt"]) + limit <= (self.context or 8192), "max_tokens does not fit")
         require(0 < body.get("top_p", 1) <= 1, "top_p must be in (0, 1]")
@@ -188,20 +191,12 @@ class Vllm(ScriptedEngine):
 class Sglang(ScriptedEngine):
     name, path, embed_path, prompt_field = "sglang", "/generate", "/encode", "input_ids"
     incremental = False
-    parameters = frozenset(
-        {"max_new_tokens", "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty"}
-        | {"repetition_penalty", "json_schema", "ebnf", "logit_bias", "sampling_seed"}
-    )
 
     def limit(self, body):
         parameters = body["sampling_params"]
         limit = parameters.get("max_new_tokens", 128)
         room = self.context - 1 - len(body["input_ids"])
-        require(parameters.keys() <= self.parameters, "unknown sampling parameter")
         require(limit is None or limit <= room, "Requested token count exceeds the model's maximum context length.")
-        require(parameters.get("top_k", -1) != 0, "top_k must be -1 (disable) or at least 1")
-        require(0 < parameters.get("top_p", 1) <= 1, "top_p must be in (0, 1]")
-        require(isinstance(parameters.get("json_schema", ""), str), "json_schema must be a string")
         return room if limit is None else limit
 
     def refuse(self, message):

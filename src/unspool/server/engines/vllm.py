@@ -1,13 +1,15 @@
 """A stock vLLM server, through `/v1/completions` with ids for a prompt and `return_token_ids`."""
 
-from typing import Any
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, ClassVar
 
-from msgspec import Struct, json
+from msgspec import Struct, convert, json
 
 from unspool.errors import RequestError
 from unspool.openai import BackendOutput, TokenLogprobs
 from unspool.server.engines.protocol import Sampling
-from unspool.server.engines.remote import Reader, RemoteEngine, engine_error
+from unspool.server.engines.remote import Card, Natural, NoRoute, Reader, RemoteEngine, engine_error
 
 
 class _Logprobs(Struct):
@@ -16,13 +18,22 @@ class _Logprobs(Struct):
 
 
 class _Choice(Struct, gc=False):
-    token_ids: list[int] | None = None
+    token_ids: list[Natural] | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
 
 
+class _PromptDetails(Struct):
+    cached_tokens: Natural | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens_details: _PromptDetails | None = None
+
+
 class _Frame(Struct, gc=False):
     choices: list[_Choice]
+    usage: _Usage | None = None
 
 
 class _Embedding(Struct):
@@ -37,20 +48,50 @@ class _Embeddings(Struct):
 class VllmEngine(RemoteEngine):
     generate_path = "/v1/completions"
     frame_decoder = json.Decoder(_Frame)
+    dialects = ("structural_tag", "lark")
+    constraint_fields: ClassVar = {
+        "schema": "json",
+        "gbnf": "grammar",
+        "lark": "grammar",
+        "structural_tag": "structural_tag",
+    }
 
-    async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
-        body = {"model": (await self._model_card()).get("id"), "input": inputs, "encoding_format": "float"}
+    @asynccontextmanager
+    async def _request(self, path: str, *body: bytes) -> AsyncIterator[Any]:
+        """It has only the routes of its model's task, so asking for the other is the client's fault."""
+        try:
+            async with super()._request(path, *body) as answer:
+                yield answer
+        except NoRoute:
+            if body and (await self._card()).max_model_len:
+                task = "generate text" if path == self.generate_path else "make embeddings"
+                raise RequestError(f"The engine's model does not {task}.", "model") from None
+            raise
+
+    async def _embed(self, card: Card, inputs: list[list[int]]) -> list[list[float]]:
+        body = {"model": card.id, "input": inputs, "encoding_format": "float"}
         items = (await self._post("/v1/embeddings", body, _Embeddings)).data
         return [item.embedding for item in sorted(items, key=lambda item: item.index)]
 
-    async def _generate_body(self, prompt: list[int], sampling: Sampling) -> dict[str, Any]:
+    def _generate_body(
+        self, card: Card, prompt: list[int], sampling: Sampling, constraint: Mapping[str, object]
+    ) -> dict[str, Any]:
+        max_tokens = sampling.max_tokens
+        if max_tokens is None:
+            # This endpoint has no way to say "no limit": null means 16.
+            if card.max_model_len is None:
+                raise RequestError("Give max_tokens: the engine does not tell its context length.", "max_tokens")
+            max_tokens = card.max_model_len - len(prompt)
         body: dict[str, Any] = {
-            "model": (await self._model_card()).get("id"),
+            "model": card.id,
             "prompt": prompt,
             "stream": True,
+            "stream_options": {"include_usage": True},
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
-            "max_tokens": sampling.max_tokens or await self._room(prompt),
+            "max_tokens": max_tokens,
+            "min_tokens": min(sampling.min_tokens, max_tokens),
+            "stop_token_ids": sampling.stop_token_ids,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k,
@@ -59,27 +100,22 @@ class VllmEngine(RemoteEngine):
             "frequency_penalty": sampling.frequency_penalty,
             "repetition_penalty": sampling.repetition_penalty,
             "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
-            "seed": sampling.seed,
+            # It takes -1 for no seed.
+            "seed": None if sampling.seed is None else sampling.seed % 2**63,
             "logprobs": sampling.logprobs,
         }
-        if sampling.json_schema is not None:
-            body["structured_outputs"] = {"json": sampling.json_schema}
-        if sampling.grammar is not None:
-            body["structured_outputs"] = {"grammar": sampling.grammar}
+        if constraint:
+            body["structured_outputs"] = constraint
         return body
 
-    async def _room(self, prompt: list[int]) -> int:
-        """This endpoint has no way to say "no limit": null means 16."""
-        length = await self.context_length()
-        if length is None:
-            raise RequestError("Give max_tokens: the engine does not tell its context length.", "max_tokens")
-        return length - len(prompt)
-
     def _reader(self, sampling: Sampling, index: int) -> Reader:
-        def read(frames: list[_Frame]) -> list[BackendOutput]:
-            ids: list[int] = []
-            logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
-            reason = None
+        ids: list[int] = []
+        logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
+        reason = None
+
+        def read(frames: list[_Frame], is_over: bool) -> list[BackendOutput]:
+            nonlocal ids, logprobs, reason
+            cached = None
             for frame in frames:
                 for choice in frame.choices:
                     if choice.token_ids is not None:
@@ -91,7 +127,15 @@ class VllmEngine(RemoteEngine):
                         reason = "length" if choice.finish_reason == "repetition" else choice.finish_reason
                     if logprobs is not None and choice.logprobs:
                         logprobs += _logprobs(choice.logprobs)
-            return [BackendOutput(index, ids, logprobs, None, reason)] if ids or reason else []
+                if frame.usage and frame.usage.prompt_tokens_details:
+                    cached = frame.usage.prompt_tokens_details.cached_tokens
+            # The last ids wait for the usage, which follows them at once, since nothing is read past an end token.
+            is_ready = (is_over or cached is not None) if reason else ids
+            if not is_ready:
+                return []
+            output = BackendOutput(index, ids, logprobs, None, reason, cached_tokens=cached)
+            ids, logprobs = [], None if logprobs is None else []
+            return [output]
 
         return read
 
@@ -99,7 +143,7 @@ class VllmEngine(RemoteEngine):
 def _logprobs(logprobs: _Logprobs) -> list[TokenLogprobs]:
     """The chosen token comes first among the alternatives, whatever its rank, so they need sorting."""
     tops = (
-        [(int(name.removeprefix("token_id:")), value) for name, value in (top or {}).items()]
+        [(convert(int(name.removeprefix("token_id:")), Natural), value) for name, value in (top or {}).items()]
         for top in logprobs.top_logprobs
     )
     return [
