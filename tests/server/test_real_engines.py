@@ -9,10 +9,12 @@ from contextlib import ExitStack, contextmanager
 import openai
 import pytest
 
+import unspool
 from tests.support.chat_model import WEATHER, WEATHER_CALL, encode, write_chat_model
 from tests.support.gguf_models import MINILM, SMOLLM, checkpoint_folder, minilm_gguf, smollm_gguf
+from tests.support.granite_gguf import granite_gguf
 from tests.support.needs import lacking, need
-from tests.support.serving import fetch, free_port, metric, running, wait_for
+from tests.support.serving import fetch, free_port, metric, running, serving, wait_for
 from tests.support.vocabularies import GRANITE
 
 pytestmark = pytest.mark.slow
@@ -24,18 +26,24 @@ EMOJI = "A 🦩 flew 🥶"
 
 
 @contextmanager
+def llama_server(*flags):
+    """Its URL."""
+    if not shutil.which("llama-server"):
+        lacking("llama-server is not on PATH")
+    port = free_port()
+    command = ["llama-server", "--host", "127.0.0.1", "--port", port, "--no-webui", "--offline", "-t", 1, *flags]
+    with running(command, port, env=ENVIRONMENT):
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
 def serve(engine, source, gguf, *llama_flags):
     need("unspool.server")
     with ExitStack() as stack:
         flags = []
         if engine == "llamacpp":
-            if not shutil.which("llama-server"):
-                lacking("llama-server is not on PATH")
-            port = free_port()
-            command = ["llama-server", "-m", gguf(), "--host", "127.0.0.1", "--port", port, "--no-webui", "--offline"]
-            stack.enter_context(running([*command, "-t", 1, *llama_flags], port, env=ENVIRONMENT))
-            flags = ["--engine", engine, "--engine-url", f"http://127.0.0.1:{port}"]
-            engine_url = flags[-1]
+            engine_url = stack.enter_context(llama_server("-m", gguf(), *llama_flags))
+            flags = ["--engine", engine, "--engine-url", engine_url]
         else:
             engine_url = None
             for module in ("torch", "transformers", "llguidance"):
@@ -188,9 +196,10 @@ def test_sampling_parameters_mean_the_same(client):
     assert texts(logit_bias={str(encode(" cheese")[0]): 100}) == [" cheese"]
     assert texts("cat" + " cat" * 8, temperature=0) == [" cat"]
     assert texts("cat" + " cat" * 8, temperature=0, repetition_penalty=2) != [" cat"]
-    if not client.engine_url:
-        cats = texts("cat" + " cat" * 8, 5, temperature=0, frequency_penalty=2)[0]
-        assert cats.startswith(" cat") and cats != " cat" * 5
+    assert texts(temperature=1e-40) == [" Paris"]
+    # The prompt's cats do not count, and the output's do.
+    cats = texts("cat" + " cat" * 8, 5, temperature=0, frequency_penalty=2)[0]
+    assert cats.startswith(" cat") and cats != " cat" * 5
 
 
 def test_leaving_cancels_the_generation(client):
@@ -228,3 +237,75 @@ def test_embeddings_agree_with_transformers(engine):
             assert reply.usage.prompt_tokens == batch["attention_mask"].sum()
         with pytest.raises(openai.BadRequestError, match="512"):
             client.embeddings.create(model="tiny", input="word " * 600)
+
+
+@contextmanager
+def in_front_of(url, source=SMOLLM, **options):
+    """A function from a completion's fields to its status and body, with the server in this process."""
+    server = need("unspool.server")
+    app = server.create_app(unspool.load(source), server.open_engine("llamacpp", url, **options), name="tiny")
+    with serving(app) as address:
+
+        def post(route="completions", **fields):
+            status, text = fetch(f"{address}/v1/{route}", fields)
+            return status, json.loads(text)
+
+        yield post
+
+
+def test_llamacpp_tells_its_cached_tokens_even_if_a_stop_string_ends_the_output():
+    with llama_server("-m", smollm_gguf("float32"), "-np", 1) as url, in_front_of(url) as post:
+        replies = [post(prompt=[*range(100, 120), last], stop="b", grammar='root ::= "abc"') for last in (5, 6)]
+    assert [body["usage"]["prompt_tokens_details"]["cached_tokens"] for _, body in replies] == [0, 20]
+
+
+def test_an_end_token_that_only_llamacpp_knows_is_not_printed():
+    pad = unspool.load(GRANITE).vocabulary.added_tokens["<|fim_pad|>"]
+    with llama_server("-m", granite_gguf(), "-c", 256) as url, in_front_of(url, GRANITE) as post:
+        fields = {"max_tokens": 5, "logit_bias": {str(pad): 100}, "logprobs": 0}
+        _, body = post(prompt="Hi", grammar='root ::= "A"', **fields)
+    (choice,) = body["choices"]
+    assert (choice["text"], choice["finish_reason"], body["usage"]["completion_tokens"]) == ("A", "stop", 2)
+
+
+def test_a_model_of_llamacpps_router_can_be_chosen(tmp_path):
+    (tmp_path / "a.gguf").symlink_to(minilm_gguf())
+    (tmp_path / "b.gguf").symlink_to(smollm_gguf("float32"))
+    with llama_server("--models-dir", tmp_path, "-c", 256) as url, in_front_of(url, model="b") as post:
+        assert post(prompt="The capital of France is", temperature=0, max_tokens=1)[1]["choices"][0]["text"] == " Paris"
+        # It did not tell the context length of a model that it had yet to load.
+        assert post(prompt=[5] * 300)[1]["error"]["code"] == "context_length_exceeded"
+
+
+def test_an_adapter_of_llamacpps_can_be_chosen(tmp_path):
+    adapters = [smollm_lora(tmp_path / f"{name}.gguf", weight) for name, weight in [("idle", 0), ("loud", 9)]]
+    fields = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 1}
+    texts = []
+    with llama_server("-m", smollm_gguf("float32"), "--lora", ",".join(map(str, adapters))) as url:
+        for name in ("idle", "loud.gguf"):
+            with in_front_of(url, model=name) as post:
+                texts.append(post(**fields)[1]["choices"][0]["text"])
+    assert texts[0] == " Paris" != texts[1]
+
+
+def smollm_lora(path, weight):
+    """An adapter of rank 1 for the last layer."""
+    gguf, numpy = need("gguf"), need("numpy")
+    writer, random = gguf.GGUFWriter(path, "llama"), numpy.random.default_rng(0)
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 1)
+    for half, shape in [("a", (1, 1536)), ("b", (576, 1))]:
+        writer.add_tensor(f"blk.29.ffn_down.weight.lora_{half}", weight * random.standard_normal(shape, "float32"))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def test_what_llamacpps_embedding_server_cannot_do_is_the_clients_fault():
+    with llama_server("-m", minilm_gguf(), "--embeddings", "-ub", 32) as url, in_front_of(url, MINILM) as post:
+        status, body = post("embeddings", input="word " * 100)
+        assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
+        assert post(prompt="Hi")[0] == 400
