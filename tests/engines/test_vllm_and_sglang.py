@@ -27,6 +27,11 @@ pytestmark = pytest.mark.slow
 CONTEXT = 2048
 TEXT = "Flamingo 🦩, 你好!"
 END = "<|end_of_text|>"
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+RESPONSE_FORMAT = {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
+STRICT_WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}
+
 VLLM = ["--max-model-len", CONTEXT, "--enable-prompt-tokens-details", "--enable-lora", "--lora-modules", "pirate={}"]
 # With the second of these, the first has no effect on us.
 VLLM += ["--reasoning-parser", "qwen3", "--structured-outputs-config.enable_in_reasoning", "true"]
@@ -167,11 +172,11 @@ def test_every_parameter_reaches_the_model(server):
     assert server.post(min_tokens=9, max_tokens=1)[1]["choices"][0]["finish_reason"] == "length"
 
 
-def generate(engine, dialect=None, **sampling):
+def generate(engine, **sampling):
     """The text that the adapter alone gives."""
 
     async def run():
-        async with aclosing(engines.open_engine(engine.name, engine.url, dialect=dialect)) as adapter:
+        async with aclosing(engines.open_engine(engine.name, engine.url)) as adapter:
             outputs = adapter.generate(encode("Hi"), engines.Sampling(max_tokens=50, **sampling), 0)
             return [token async for output in outputs for token in output.token_ids]
 
@@ -208,23 +213,44 @@ def test_a_grammar_that_does_not_parse_is_the_clients_fault(shared, kind):
 
 
 def test_a_schema_for_a_completion(each_backend):
-    schema = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
     say(each_backend, "Sure", '{"a": ', "seven", "7}")
-    wanted = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
-    status, reply = each_backend.post("completions", prompt="Hi", response_format=wanted)
+    status, reply = each_backend.post("completions", prompt="Hi", response_format=RESPONSE_FORMAT)
     assert (status, json.loads(reply["choices"][0]["text"])) == (200, {"a": 7})
 
 
-@pytest.mark.parametrize("setup", [*KINDS, *(f"{kind}-llguidance" for kind in KINDS)])
-def test_a_constraint_by_hand(shared, setup):
-    server, (token,) = shared(setup), encode("<|end_of_role|>")
-    say(server, "Sure", "<|end_of_role|>", "yes")
-    if setup.endswith("llguidance"):
-        text = generate(server.engine, "lark", constraint=f'start: <[{token}]> "yes"')
-    else:
-        tag = {"type": "structural_tag", "format": {"type": "grammar", "grammar": f'root ::= Token({token}) "yes"'}}
-        text = generate(server.engine, constraint=json.dumps(tag))
-    assert text == f"<|end_of_role|>yes{END}"
+def calls_in(reply):
+    calls = reply.choices[0].message.tool_calls or []
+    return [(call.function.name, json.loads(call.function.arguments)) for call in calls]
+
+
+def test_a_strict_tool_gets_only_what_its_schema_allows(each_backend):
+    start, end = WEATHER_CALL.split("Oslo")
+    say(each_backend, "Wait.\n", start, "Paris", "Oslo", end)
+    reply = each_backend.chat(tools=[STRICT_WEATHER])
+    assert (reply.choices[0].message.content, calls_in(reply)) == ("Wait.", [("weather", {"city": "Oslo"})])
+
+
+@pytest.mark.parametrize(
+    "choice", ["required", {"type": "function", "function": {"name": "weather"}}], ids=["any", "one"]
+)
+def test_a_forced_call(each_backend, choice):
+    say(each_backend, "No", END, WEATHER_CALL)
+    reply = each_backend.chat(tools=[WEATHER], tool_choice=choice)
+    assert (reply.choices[0].message.content or "", calls_in(reply)) == ("", [("weather", {"city": "Oslo"})])
+
+
+def test_a_response_format_beside_tools_admits_an_answer_or_a_call(each_backend):
+    fields = {"tools": [WEATHER], "response_format": RESPONSE_FORMAT}
+    say(each_backend, "Sure", '{"a": ', "seven", "7}")
+    assert json.loads(each_backend.chat(**fields).choices[0].message.content) == {"a": 7}
+    say(each_backend, "Sure", WEATHER_CALL)
+    assert calls_in(each_backend.chat(**fields)) == [("weather", {"city": "Oslo"})]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_wrong_dialect_is_refused_and_not_ignored(shared, kind):
+    with in_front_of(shared(f"{kind}-llguidance").engine) as server:
+        assert server.post(tools=[WEATHER], tool_choice="required")[0] in (400, 502)
 
 
 def test_vllms_reasoning_parser_alone_holds_a_grammar_back(launcher):

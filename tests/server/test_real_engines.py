@@ -154,6 +154,20 @@ def test_a_named_function(client):
     assert (call.function.name, call.function.arguments) == ("weather", "{}")
 
 
+def test_a_strict_call_beside_a_response_format(client):
+    """The model has never seen this format, so all of the call is the grammar's doing."""
+    schema = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+    schema |= {"additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema, "strict": True}}]
+    fields = {"tools": tools, "parallel_tool_calls": False, "temperature": 0, "max_tokens": 60}
+    fields |= {"response_format": {"type": "json_schema", "json_schema": {"name": "city", "schema": schema}}}
+    # It could otherwise reason for ever.
+    fields |= {"logit_bias": {str(token): -100 for word in ("th", "think", "thin") for token in encode(word)}}
+    (call,) = chat(client, True, tool_choice="required", **fields).choices[0].message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
+    assert json.loads(chat(client, False, **fields).choices[0].message.content) == {"city": "Oslo"}
+
+
 def test_a_json_schema(client):
     properties = {"mood": {"enum": ["good", "bad"]}}
     schema = {"type": "object", "properties": properties, "required": ["mood"], "additionalProperties": False}
