@@ -18,7 +18,7 @@ from tests.engines.harness.servers import Launcher, in_front_of, model_folder
 from tests.support.chat_model import WEATHER, WEATHER_CALL
 from tests.support.gguf_models import MINILM
 from tests.support.needs import need
-from tests.support.serving import fetch, metric, wait_for
+from tests.support.serving import fetch, free_port, metric, wait_for
 
 engines = need("unspool.server.engines")
 
@@ -258,6 +258,16 @@ def test_vllms_reasoning_parser_alone_holds_a_grammar_back(launcher):
     with launcher.start("vllm-rs", "--reasoning-parser", "qwen3") as engine:
         engine.stage.set(encode("maybe"))
         assert generate(engine, grammar='root ::= "yes" | "no"') == f"maybe{END}"
+
+
+def test_vllms_core_runs_apart_from_its_frontend(launcher):
+    flags = ["--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", free_port()]
+    with (
+        launcher.start("vllm", "--headless", *flags) as core,
+        launcher.start("vllm-rs", "--data-parallel-size-local", 0, *flags) as frontend,
+    ):
+        core.stage.set(encode(TEXT))
+        assert generate(frontend) == TEXT + END
 
 
 @pytest.mark.parametrize("kind", KINDS)

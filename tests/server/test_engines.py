@@ -70,12 +70,13 @@ BAD_TOP = {"token_logprobs": [-1], "top_logprobs": [{"token_id:-1": -1}]}
 def test_a_bad_frame_is_the_engines_fault(shared, kind):
     server = shared(kind)
     bad = [frame(kind, [-1]), frame(kind, [10**30]), frame(kind, ["5"]), NESTED, b'{"other": %b}' % NESTED]
-    bad += [frame(kind, [5], 10**30), frame(kind, [5], -1)] if kind != "Vllm" else []
+    bad += [frame(kind, [5], count) for count in (10**30, -1) if kind != "Vllm"]
     # These are bad only as logprobs.
     unscored = [frame(kind, [5]), frame(kind, [5], logprobs=BAD_TOP)]
     for data in bad + unscored:
-        server.engine.script = [data]
-        assert server.post(logprobs=data in unscored)[0] == 502, data[:100]
+        server.engine.script = [data, engines.END]
+        status, body = server.post(logprobs=data in unscored)
+        assert status == 502 and "ended before" not in body["error"]["message"], data[:100]
 
 
 def test_embeddings_have_unit_length_and_the_right_number(server, monkeypatch):

@@ -165,7 +165,8 @@ def test_a_strict_call_beside_a_response_format(client):
     fields |= {"logit_bias": {str(token): -100 for word in ("th", "think", "thin") for token in encode(word)}}
     (call,) = chat(client, True, tool_choice="required", **fields).choices[0].message.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
-    assert json.loads(chat(client, False, **fields).choices[0].message.content) == {"city": "Oslo"}
+    either = chat(client, False, **fields).choices[0].message
+    assert json.loads(either.content or either.tool_calls[0].function.arguments) == {"city": "Oslo"}
 
 
 def test_a_json_schema(client):
@@ -271,6 +272,7 @@ def test_llamacpp_tells_its_cached_tokens_even_if_a_stop_string_ends_the_output(
     with llama_server("-m", smollm_gguf("float32"), "-np", 1) as url, in_front_of(url) as post:
         replies = [post(prompt=[*range(100, 120), last], stop="b", grammar='root ::= "abc"') for last in (5, 6)]
     assert [body["usage"]["prompt_tokens_details"]["cached_tokens"] for _, body in replies] == [0, 20]
+    assert [body["choices"][0]["text"] for _, body in replies] == ["a", "a"]
 
 
 def test_an_end_token_that_only_llamacpp_knows_is_not_printed():

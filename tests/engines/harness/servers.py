@@ -79,7 +79,8 @@ class Launcher(ExitStack):
                 return fetch(f"{engine.url}/health")[0] == 200
 
         try:
-            wait_for(is_up, 180)
+            if "--headless" not in flags:
+                wait_for(is_up, 180)
             yield engine
         finally:
             with suppress(ProcessLookupError):

@@ -12,7 +12,7 @@ from msgspec import Struct, json
 from unspool.errors import RequestError, UnspoolError
 from unspool.openai import BackendOutput, TokenLogprobs
 from unspool.server.engines.protocol import Sampling
-from unspool.server.engines.remote import Card, Natural, Reader, RemoteEngine
+from unspool.server.engines.remote import Card, Natural, Reader, RemoteEngine, engine_error
 
 # Below this the logits may overflow when it divides them, and the likeliest token wins anyway.
 _LEAST_TEMPERATURE = 1e-6
@@ -127,11 +127,15 @@ class LlamaCppEngine(RemoteEngine):
             ids: list[int] = []
             logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
             for frame, following in zip_longest(frames, frames[1:]):
-                count, seen = frame.tokens_predicted - seen, frame.tokens_predicted
-                text = None
                 if frame.prompt_progress:
+                    # Its count of tokens may still be that of the slot's last request.
                     cached = frame.prompt_progress.cache
-                elif count > len(frame.tokens):
+                    continue
+                count, seen = frame.tokens_predicted - seen, frame.tokens_predicted
+                if count < 0:
+                    raise engine_error(None, "Its count of tokens went down.")
+                text = None
+                if count > len(frame.tokens):
                     # It drops each id that ends inside a character, and sends the text with the id that completes
                     # it. If the output ends first there is no text, and an unfinished character is U+FFFD.
                     text = frame.content or "\ufffd"

@@ -124,7 +124,8 @@ class RemoteEngine(ABC):
                     *lines, unfinished = data.split(b"\n")
                     frames, fault = _frames(lines, decoder) if news else ([], _ended_early())
                 for output in read(frames, fault is not None):
-                    if output.logprobs is not None and len(output.logprobs) != len(output.token_ids) > 0:
+                    scores = output.logprobs
+                    if isinstance(scores, list) and output.text is None and len(scores) != len(output.token_ids):
                         raise engine_error(None, "Its logprobs do not match its tokens.")
                     # Time spent on a slow client is not the engine's.
                     watch.ticks = None

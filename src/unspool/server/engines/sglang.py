@@ -140,7 +140,9 @@ class SglangEngine(RemoteEngine):
 
 def _target(card: Card) -> dict[str, str | None]:
     """The server knows an adapter by `lora_path`, and only a router reads `model`."""
-    return {"model": card.parent or card.id, "lora_path": card.id if card.parent else None}
+    if card.parent:
+        return {"model": card.parent, "lora_path": card.id}
+    return {"model": card.id} if card.id else {}
 
 
 def _logprobs(meta: _Meta, news: slice) -> list[TokenLogprobs]:
