@@ -57,6 +57,7 @@ class Run(NamedTuple):
     command: Callable
     steps: list[Step]
     gives_up: bool = False
+    returns_reasoning: bool = True
 
 
 def call(name, result=SECRET, **arguments):
@@ -111,6 +112,7 @@ PATCH = '*** Begin Patch\n*** Add File: {}\n+a "quoted" line\n*** End Patch\n'
 EXEC = 'text(await tools.exec_command({{cmd: "{}"}})) // '
 MCP_CALL = call("mcp__demo__secret")
 BASH = [broken("bash", description="Touch", command=TOUCH), call("bash", description="Look", command=LOOK)]
+SHELL = [broken("shell", command=TOUCH), call("shell", command=LOOK)]
 RUNS = [
     Run("codex", codex("local"), [broken("exec_command", cmd=TOUCH), call("exec_command", cmd=LOOK), MCP_CALL]),
     Run(
@@ -146,9 +148,10 @@ RUNS = [
     # It drops a call whose status is "incomplete", and so has nothing to tell the model.
     Run("opencode responses", opencode("@ai-sdk/openai"), BASH[::-1], gives_up=True),
     *(
-        Run(f"ai-sdk {protocol} {mode}", ai_sdk(protocol, mode), [*first, call("shell", command=LOOK)])
+        # Its provider for OpenAI reads no reasoning in Chat Completions.
+        Run(f"ai-sdk {protocol} {mode}", ai_sdk(protocol, mode), steps, returns_reasoning=protocol != "chat")
         for protocol in ("chat", "responses", "messages")
-        for mode, first in (("streamed", [broken("shell", command=TOUCH)]), ("whole", []))
+        for mode, steps in (("streamed", SHELL), ("whole", SHELL[1:]))
     ),
 ]
 
@@ -179,7 +182,7 @@ def faults(run, url, engine, folder, programs):
     if (work / "broken").exists():
         yield "It ran a call that broke off."
     for step, before, after in zip(run.steps, prompts, prompts[1:], strict=False):
-        thought = step.turn.reasoning if engine.shows_reasoning else ""
+        thought = step.turn.reasoning if engine.shows_reasoning and run.returns_reasoning else ""
         for text in filter(None, (step.result, step.turn.content, thought)):
             if after.count(text) <= before.count(text):
                 yield f"{text!r} did not reach the next prompt, which ends:\n{after[-1000:]}"

@@ -14,7 +14,7 @@ from tests.support.needs import need
 from tests.support.serving import free_port, running, serving
 from tests.support.vocabularies import GRANITE, llama_cpp
 
-# Importing these clients takes as long as a real model does.
+# Even on the scripted engine, since these clients take many seconds to import.
 pytestmark = pytest.mark.slow
 
 QUESTION = "What is the weather in Oslo?"

@@ -1,6 +1,7 @@
 """Responses and Messages: for any cut, the events add up to the whole reply, and the official SDKs' types hold."""
 
 import asyncio
+import itertools
 import json
 import random
 
@@ -12,6 +13,7 @@ from tests.support.chat_model import WEATHER, WEATHER_CALL, encode
 from tests.support.needs import need
 from tests.support.vocabularies import SMOLLM, vocabulary_of
 from unspool.anthropic import MessageStream
+from unspool.formats.writing import write_turn
 from unspool.openai import BackendOutput, Postprocessor, ResponseStream
 
 SCHEMA = WEATHER["function"]["parameters"]
@@ -175,6 +177,17 @@ def test_the_whole_reply_is_there_once_the_output_has_ended(model, kind, request
     assert [event.get("sequence_number", index) for index, event in enumerate(events)] == list(range(len(events)))
 
 
+@pytest.mark.parametrize("formats", [("hermes", "think"), ("harmony",), ("qwen3_coder", "think"), ("pythonic",)])
+def test_every_part_is_closed_wherever_the_output_ends(formats):
+    model = unspool.Model(vocabulary_of(SMOLLM), unspool.get_format(*formats))
+    text = write_turn(model.format, "Hm.", "See. STOP", [("weather", {"city": "Oslo"})])
+    for end, reason, stop in itertools.product(range(len(text) + 1), ("stop", "length"), (None, ["STOP"])):
+        stream = MessageStream(model, {**MESSAGES, "stop_sequences": stop}, hold=0)
+        wire = b"".join(map(stream.feed_text, text[:end])) + stream.finish(reason)
+        assert wire.count(b"event: content_block_start") == wire.count(b"event: content_block_stop")
+        assert "".join(block.get("text", "") for block in stream.response()["content"]) == stream.message().content
+
+
 def test_sequence_numbers_go_on_past_a_thousand(model):
     events, _ = run(ResponseStream, model, RESPONSES, encode(" a") * 2100)
     assert [event["sequence_number"] for event in events] == list(range(2108))
@@ -253,8 +266,9 @@ def test_a_deferred_tool_waits_until_it_is_referred_to():
     assert shown == [["a"], ["a", "c"], ["c"]]
 
 
-def test_reasoning_comes_back_from_its_encoded_form_alone(model):
-    request = {**RESPONSES, "include": ["reasoning.encrypted_content"]}
+@pytest.mark.parametrize("fields", [{"include": ["reasoning.encrypted_content"]}, {"store": False}])
+def test_reasoning_comes_back_from_its_encoded_form_alone(model, fields):
+    request = {**RESPONSES, **fields}
     (item,) = run(ResponseStream, model, request, "<think>Hm, é.</think>")[1].response()["output"]
     assert (
         ResponseStream.to_chat({"input": [{**item, "content": None}]})["messages"][0]["reasoning_content"] == "Hm, é."

@@ -123,6 +123,15 @@ def test_replicas_share_a_store_that_may_restart(start):
         assert other.post("responses", input="Hi", previous_response_id=id)[0] == 503
 
 
+def test_a_store_that_never_answers_does_not_cost_the_answer(start, monkeypatch, caplog):
+    need("redis")
+    monkeypatch.setattr("unspool.server.store._REDIS_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        url = f"redis://127.0.0.1:{mute.getsockname()[1]}"
+        with start(store_url=url) as server:
+            assert ask(server, "Hi").output_text == "Fine." and "was not stored" in caplog.text
+
+
 @pytest.mark.parametrize(("version", "status"), [(1, 200), (2, 502)])
 def test_an_entry_of_version_1_keeps_opening(start, shared_url, version, status):
     said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Uno"}]}

@@ -6,7 +6,7 @@ from typing import Any
 
 from unspool.errors import RequestError
 from unspool.prompts.history import text_of
-from unspool.serving.fields import SHARED, call, chat_request, function_tool, named, objects, text
+from unspool.serving.fields import SHARED, call, chat_request, function_tool, named, objects, schema, text
 from unspool.serving.request import field
 from unspool.signatures import Json
 
@@ -46,47 +46,44 @@ def settings(request: Json) -> dict[str, Any]:
         parallel_tool_calls=not choice.get("disable_parallel_tool_use"),
         max_tokens=request.get("max_tokens"),
         stop=request.get("stop_sequences") or request.get("stop"),
-        reasoning_effort=_effort(request),
+        reasoning_effort=_effort(request, config),
         response_format=format and {"type": "json_schema", "json_schema": {"schema": format.get("schema")}},
         chat_template_kwargs=variables or None,
     )
 
 
 def to_chat(request: Json) -> dict[str, Any]:
-    chat = settings(request)
+    field(request, "model", str, "")  # also refuses a request that is no dict
+    given = [(each, list(_messages(each, param))) for each, param in objects(request.get("messages"), "messages")]
+    if not given:
+        raise RequestError("messages must have at least one message.", "messages")
     system = _text(_blocks(request, "system", ""), "system")
     system = system.partition("\n")[2] if system.startswith(_BILLING) else system
     messages = [{"role": "system", "content": system}] if system else []
-    given = objects(request.get("messages"), "messages")
-    if not given:
-        raise RequestError("messages must have at least one message.", "messages")
-    asked = max((index for index, (message, _) in enumerate(given) if message.get("role") == "user"), default=0)
-    for index, (message, param) in enumerate(given):
-        if index >= asked or message.get("clear_at") != "next_user_message":
-            messages += _messages(message, param)
+    last_ask = max((index for index, (message, _) in enumerate(given) if message["role"] == "user"), default=0)
+    for index, (message, read) in enumerate(given):
+        if index >= last_ask or message.get("clear_at") != "next_user_message":
+            messages += read
     is_prefill = given[-1][0]["role"] == "assistant" and "tool_calls" not in messages[-1]
-    return {**chat, "messages": messages, **({"continue_final_message": True} if is_prefill else {})}
+    return {**settings(request), "messages": messages, **({"continue_final_message": True} if is_prefill else {})}
 
 
 def call_ids(request: Json) -> list[str]:
     return [str(block.get("id")) for block, _ in _all_blocks(request) if block.get("type") == "tool_use"]
 
 
-def _effort(request: Json) -> str | None:
+def _effort(request: Json, config: Json) -> str | None:
     """A system message can change it."""
-    effort = None
-    for holder, parent in [
-        (request, ""),
-        *((each, f"{at}.") for each, at in objects(request.get("messages"), "messages")),
-    ]:
-        config = field(holder, "output_config", dict, {}, parent)
-        effort = field(config, "effort", str, effort, f"{parent}output_config.")
+    effort: str | None = field(config, "effort", str, None, "output_config.")
+    for message, param in objects(request.get("messages"), "messages"):
+        if own := field(message, "output_config", dict, None, f"{param}."):
+            effort = field(own, "effort", str, effort, f"{param}.output_config.")
     return effort
 
 
 def _tools(request: Json, forced: str) -> list[dict[str, Any]]:
     """Those in force at the end of the conversation. Anthropic's own, which have no schema, are not shown."""
-    given = objects(request.get("tools"), "tools")
+    given = list(objects(request.get("tools"), "tools"))
     found, removed = {forced}, set[str]()
     for block, param in _all_blocks(request):
         if block.get("type") == "tool_result" and isinstance(parts := block.get("content"), list):
@@ -99,10 +96,10 @@ def _tools(request: Json, forced: str) -> list[dict[str, Any]]:
             (removed.add if block["type"] == "tool_removal" else removed.discard)(name)
     # A deferred tool waits until a search finds it, unless the search is one that Anthropic's servers would run.
     shows_all = any(str(tool.get("type")).startswith("tool_search_tool") for tool, _ in given)
-    tools = {text(tool, "name", param): tool for tool, param in given if tool.get("type") in (None, "custom")}
+    tools = {text(tool, "name", at): (tool, at) for tool, at in given if tool.get("type") in (None, "custom")}
     return [
-        function_tool(name, tool.get("description"), tool.get("input_schema"), tool.get("strict"))
-        for name, tool in tools.items()
+        function_tool(name, tool.get("description"), schema(tool, "input_schema", at), tool.get("strict"))
+        for name, (tool, at) in tools.items()
         if name not in removed and (shows_all or name in found or not tool.get("defer_loading"))
     ]
 
@@ -165,9 +162,9 @@ def _as_text(block: Json, param: str) -> Json:
 
 def _blocks(holder: Json, name: str, parent: str) -> list[tuple[Json, str]]:
     value = holder.get(name)
-    return objects(
-        ([{"type": "text", "text": value}] if value else []) if isinstance(value, str) else value, parent + name
-    )
+    if isinstance(value, str):
+        value = [{"type": "text", "text": value}] if value else []
+    return list(objects(value, parent + name))
 
 
 def _all_blocks(request: Json) -> Iterator[tuple[Json, str]]:

@@ -107,15 +107,14 @@ class MessageWriter(PartWriter):
             self.ready.append(event("content_block_delta", {"index": self._index, "delta": signed}))
         self.ready.append(event("content_block_stop", {"index": self._index}))
         self._index += 1
-        if complete or kind != CALL:
+        if complete:
             self._blocks.append((self._block, text))
 
-    def conclude(self, generation: Generation) -> None:
+    def finish(self, generation: Generation) -> None:
         self.ready.append(event("message_delta", {"delta": _stop(generation), "usage": self._usage(generation.tokens)}))
         self.ready.append(event("message_stop", self._extras(generation)))
 
     def whole(self, generation: Generation) -> dict[str, Any]:
-        self.end_parts(generation)
         content, usage = [_filled(block, text) for block, text in self._blocks], self._usage(generation.tokens)
         return {**self._head, "content": content, **_stop(generation), "usage": usage, **self._extras(generation)}
 

@@ -52,7 +52,7 @@ class Archive:
         items = list(input_list(request))
         outputs: dict[str, list[Any]] = {}
         for index, item in enumerate(items):
-            if isinstance(item, dict) and is_reference(item):
+            if isinstance(item, dict) and "id" in item and is_reference(item):
                 items[index] = await self._item(item, f"input[{index}]", outputs)
                 size = self._checked(size + len(compact(items[index])))
         if previous := field(request, "previous_response_id", str, None):

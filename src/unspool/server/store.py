@@ -1,5 +1,6 @@
 """Where responses are kept, for `previous_response_id` and `item_reference`."""
 
+import asyncio
 from collections.abc import Awaitable
 from typing import Any, Protocol, TypeVar
 
@@ -63,9 +64,8 @@ class RedisStore:
         except ModuleNotFoundError as error:
             raise InputError("--store-url needs the extra `redis`: pip install '.[redis]' in a clone.") from error
         try:
-            waits = dict.fromkeys(("timeout", "socket_timeout", "socket_connect_timeout"), _REDIS_SECONDS)
             address = "redis" + url.removeprefix("valkey") if url.startswith("valkey") else url
-            pool = BlockingConnectionPool.from_url(address, retry_on_error=_stale_connection(), **waits)
+            pool = BlockingConnectionPool.from_url(address, retry_on_error=_stale_connection())
         except ValueError:
             # The URL may hold a password.
             raise InputError("--store-url must be like redis://127.0.0.1:6379/0, or valkey://, rediss://.") from None
@@ -106,7 +106,7 @@ async def _answer(command: Awaitable[T]) -> T:
     from redis import RedisError
 
     try:
-        return await command
+        return await asyncio.wait_for(command, _REDIS_SECONDS)
     except (RedisError, OSError) as error:
-        logger.warning("The store of responses failed: %s", error)  # its address goes to the log only
+        logger.warning("The store of responses failed: %r", error)  # its address goes to the log only
         raise BackendError("The store of responses cannot be reached.", 503) from error

@@ -1,6 +1,6 @@
 """What the readers of the protocols share. Each puts its request in the shape of Chat Completions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from unspool.errors import RequestError
@@ -19,16 +19,14 @@ def chat_request(request: Json, **fields: Any) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def objects(value: object, param: str) -> list[tuple[Json, str]]:
-    """A list's objects, each with the path to it. Null is an empty list."""
+def objects(value: object, param: str) -> Iterator[tuple[Json, str]]:
+    """A list's objects, each with the path to it, one by one so that a refusal is quick. Null is an empty list."""
     if not isinstance(value, list | tuple | None):
         raise RequestError(f"{param} must be a list.", param)
-    found = []
     for index, item in enumerate(value or ()):
-        if not isinstance(item, dict | Mapping):
+        if not isinstance(item, dict) and not isinstance(item, Mapping):
             raise RequestError(f"{param}[{index}] must be an object.", f"{param}[{index}]")
-        found.append((item, f"{param}[{index}]"))
-    return found
+        yield item, f"{param}[{index}]"
 
 
 def text(item: Json, name: str, param: str, default: str | None = None) -> str:
@@ -36,6 +34,13 @@ def text(item: Json, name: str, param: str, default: str | None = None) -> str:
     value = default if item.get(name) is None else item[name]
     if not isinstance(value, str):
         raise RequestError(f"{param}.{name} must be a string.", f"{param}.{name}")
+    return value
+
+
+def schema(tool: Json, name: str, param: str) -> Json | None:
+    """Checked here, where an error can name the field as the client did."""
+    if not isinstance(value := tool.get(name), Mapping | None):
+        raise RequestError(f"{param}.{name} must be an object.", f"{param}.{name}")
     return value
 
 

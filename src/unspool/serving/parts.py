@@ -10,7 +10,6 @@ from unspool.decoding.ids import as_ids
 from unspool.serving.choices import Writer
 from unspool.serving.logprobs import TokenLogprobs
 from unspool.serving.sse import escaped
-from unspool.stream.generation import Generation
 
 NO_PART: Final = 0
 CONTENT: Final = 1
@@ -21,7 +20,7 @@ _MOST_DIGITS: Final = 4000  # Python converts no longer integer
 
 
 class PartWriter(Writer):
-    """A subclass gives `open`, `delta`, `close` and `conclude`, and adds their frames to `ready`."""
+    """A subclass gives `open`, `delta`, `close` and `finish`, and adds their frames to `ready`."""
 
     def __init__(self, prompt: Any, returns_ids: bool) -> None:
         super().__init__(returns_ids)
@@ -44,10 +43,7 @@ class PartWriter(Writer):
         return b""
 
     def close(self, kind: i64, text: str, complete: bool) -> None:
-        """The part is over. If it is not `complete`, it was cut or broke off."""
-
-    def conclude(self, generation: Generation) -> None:
-        """The last part is over."""
+        """The part is over. A call that is not `complete` has broken off."""
 
     def content(self, text: str) -> None:
         if self._kind != CONTENT:
@@ -84,14 +80,6 @@ class PartWriter(Writer):
 
     def tokens(self, ids: list[int], text: str | None, logprobs: list[TokenLogprobs]) -> None:
         self.ids["token_ids"] += ids
-
-    def finish(self, generation: Generation) -> None:
-        self.end_parts(generation)
-        self.conclude(generation)
-
-    def end_parts(self, generation: Generation) -> None:
-        """`whole` needs this too, since it may come between an end token and `finish`."""
-        self._end(generation.wire_finish_reason() != "length")
 
     def frames(self) -> bytes:
         if not self.ready:

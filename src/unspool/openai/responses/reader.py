@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +20,7 @@ KNOWN = SHARED | (
 )
 # For errors: what this protocol calls a field of Chat Completions.
 PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+PARAMS |= {"response_format.type": "text.format.type", "response_format.json_schema.schema": "text.format.schema"}
 
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
@@ -47,7 +48,8 @@ def to_chat(request: Json) -> dict[str, Any]:
     if "message.output_text.logprobs" in included(request):
         raise RequestError("Responses have no logprobs here. Use /v1/chat/completions for them.", "include")
     messages = [{"role": "system", "content": instructions}] if instructions else []
-    return {**settings(request, Toolbox(request)), "messages": messages + _messages(input_items(request))}
+    messages += _messages(input_items(request))
+    return {**settings(request, Toolbox(request)), "messages": messages}
 
 
 def input_list(request: Json) -> Sequence[Any]:
@@ -57,7 +59,7 @@ def input_list(request: Json) -> Sequence[Any]:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given or ()
 
 
-def input_items(request: Json) -> list[tuple[Json, str]]:
+def input_items(request: Json) -> Iterator[tuple[Json, str]]:
     return objects(input_list(request), "input")
 
 
@@ -68,7 +70,8 @@ def included(request: Json) -> list[Any]:
 
 
 def is_reference(item: Json) -> bool:
-    return item.get("type") == "item_reference" or (item.get("type") is None and "id" in item and "role" not in item)
+    kind = item.get("type")
+    return kind == "item_reference" or (kind is None and "id" in item and "role" not in item)
 
 
 def call_ids(request: Json) -> list[str]:
@@ -80,7 +83,7 @@ def seal(reasoning: str) -> str:
     return _SEAL + base64.b64encode(reasoning.encode(errors="replace")).decode()
 
 
-def _messages(items: list[tuple[Json, str]]) -> list[dict[str, Any]]:
+def _messages(items: Iterable[tuple[Json, str]]) -> list[dict[str, Any]]:
     """The reasoning, text and calls that stand in a row are one assistant's message.
 
     More reasoning or text straight after text starts another, unless that would part calls from their results.

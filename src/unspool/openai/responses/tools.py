@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from unspool.errors import RequestError
-from unspool.serving.fields import function_tool, named, objects, text
+from unspool.serving.fields import function_tool, named, objects, schema, text
 from unspool.signatures import Json
 
 SEARCH = "tool_search"
@@ -59,7 +59,7 @@ class Toolbox:
         grammar = syntax.get("definition") if isinstance(syntax, dict) else None
         rules = f"The input must match this grammar:\n{grammar}" if grammar else ""
         description = "\n\n".join(filter(None, (about, text(tool, "description", param, ""), rules))) or None
-        parameters = _FREE_TEXT if kind == "custom" else tool.get("parameters")
+        parameters = _FREE_TEXT if kind == "custom" else schema(tool, "parameters", param)
         self._functions[name] = function_tool(name, description, parameters, tool.get("strict"))
         (self._deferred.add if tool.get("defer_loading") and not is_found else self._deferred.discard)(name)
 

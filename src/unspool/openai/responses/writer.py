@@ -79,7 +79,7 @@ class ResponseWriter(PartWriter):
         super().__init__(prompt, returns_ids)
         self._key: Final = os.urandom(16).hex()
         self._tools: Final = tools
-        self._seals: Final = "reasoning.encrypted_content" in reader.included(request)
+        self._seals: Final = "reasoning.encrypted_content" in reader.included(request) or request.get("store") is False
         self._output: Final[list[dict[str, Any]]] = []
         self._response: Final[dict[str, Any]] = {
             "id": "resp_" + self._key,
@@ -109,7 +109,7 @@ class ResponseWriter(PartWriter):
         return created + event("response.in_progress", {"response": response, "sequence_number": 1})
 
     def state(self, kind: str, changes: dict[str, Any]) -> bytes:
-        return self.frames() + self._event(kind, {"response": {**self._response, **changes}})
+        return self._event(kind, {"response": {**self._response, **changes}})
 
     def open(self, kind: i64, id: str, name: str) -> None:
         if kind == CALL:
@@ -152,12 +152,11 @@ class ResponseWriter(PartWriter):
         self._send_item("response.output_item.done")
         self._output.append(self._item)
 
-    def conclude(self, generation: Generation) -> None:
+    def finish(self, generation: Generation) -> None:
         response = self.whole(generation)
         self.ready.append(self._event("response." + response["status"], {"response": response}))
 
     def whole(self, generation: Generation) -> dict[str, Any]:
-        self.end_parts(generation)
         message = generation.message()
         is_cut = message.finish_reason == "length"
         return {
