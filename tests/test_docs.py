@@ -19,7 +19,9 @@ def python_in(page):
     [
         "docs/architecture.md",
         "docs/library.md",
+        "docs/grammars.md",
         "docs/prompts.md",
+        "docs/protocols.md",
         "docs/custom-formats.md",
         "docs/tokenizers.md",
         "docs/integrations/streamers.md",

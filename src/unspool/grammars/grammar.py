@@ -2,12 +2,13 @@
 
 import json
 import threading
-from collections import OrderedDict
 from collections.abc import Mapping
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import msgspec
+from cachetools import LRUCache
 
 from unspool.errors import RequestError
 from unspool.grammars.ebnf import Gbnf, XgrammarEbnf
@@ -71,26 +72,20 @@ class Grammar:
 
 
 class _Cache:
-    """One model's grammars. Those used longest ago go first."""
+    """One model's grammars, each with its weight."""
 
     def __init__(self, roles: TokenRoles) -> None:
         self.speller = Speller(roles)
-        self._grammars: OrderedDict[bytes, Grammar] = OrderedDict()
-        self._size = 0
+        self._grammars: LRUCache[bytes, tuple[Grammar, int]] = LRUCache(CACHE_SIZE, getsizeof=itemgetter(1))
         self._lock = threading.Lock()
 
     def get(self, key: bytes) -> Grammar | None:
         with self._lock:
-            if (grammar := self._grammars.get(key)) is not None:
-                self._grammars.move_to_end(key)
-            return grammar
+            return self._grammars.get(key, (None,))[0]
 
     def add(self, key: bytes, grammar: Grammar) -> None:
         with self._lock:
-            self._size += 0 if key in self._grammars else max(len(key), _LEAST_WEIGHT)
-            self._grammars[key] = grammar
-            while self._size > CACHE_SIZE:
-                self._size -= max(len(self._grammars.popitem(last=False)[0]), _LEAST_WEIGHT)
+            self._grammars[key] = grammar, min(max(len(key), _LEAST_WEIGHT), CACHE_SIZE)
 
 
 _encode = msgspec.json.Encoder(

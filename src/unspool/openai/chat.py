@@ -133,9 +133,10 @@ class ChatWriter(Writer):
         self._kind = -1
 
     def call_arguments(self, index: int, text: str) -> None:
-        if self._kind != _ARGUMENTS:
-            self._switch(_ARGUMENTS, f'"tool_calls":[{{"index":{index},"function":{{"arguments":"', '"}}]')
-        self._add(text)
+        self._add_arguments(index, self.without_last_brace(text))
+
+    def call_end(self, index: int, complete: bool) -> None:
+        self._add_arguments(index, self.last_brace(complete))
 
     def start(self) -> bytes:
         foot = self._foot if self._index or not self._extras else b"]" + members(self._extras) + self._foot[1:]
@@ -178,6 +179,11 @@ class ChatWriter(Writer):
             self._more.append(text)
         else:
             self._text = text
+
+    def _add_arguments(self, index: int, text: str) -> None:
+        if self._kind != _ARGUMENTS:
+            self._switch(_ARGUMENTS, f'"tool_calls":[{{"index":{index},"function":{{"arguments":"', '"}}]')
+        self._add(text)
 
     def _switch(self, kind: i64, before: str, after: str) -> None:
         self._close_text()

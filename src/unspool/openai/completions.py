@@ -11,7 +11,7 @@ from unspool.parsing.options import Options
 from unspool.serving.choices import Writer
 from unspool.serving.logprobs import TokenLogprobs, spell
 from unspool.serving.report import report
-from unspool.serving.request import choice_count, field, stop_strings
+from unspool.serving.request import choice_count, field, stop_ids, stop_strings
 from unspool.serving.sse import compact, escaped, members
 from unspool.stream.generation import Generation
 
@@ -32,7 +32,7 @@ class CompletionStream(Envelope):
             echo = (_prompt_text(request, position) or model.vocabulary.decode(prompt, False)) if echoes else ""
             for _ in range(n):
                 writer = CompletionWriter(self, len(choices), model.vocabulary, prompt, echo, top)
-                choices.append((writer, Options([], prompt, stops, None)))
+                choices.append((writer, Options([], prompt, stops, None, stop_ids=stop_ids(request))))
         super().__init__(model, choices)
 
 

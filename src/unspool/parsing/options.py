@@ -24,6 +24,7 @@ class Options:
         max_calls: int | None = None,
         call_index: int = 0,
         json_answer: Any = False,
+        stop_ids: list[int] | None = None,
     ) -> None:
         self.tools: Final = tools if isinstance(tools, Tools) else Tools(tools, bool(validate))
         # Only the end of a prompt is read, so one that can be sliced is not gone through.
@@ -34,6 +35,7 @@ class Options:
         self.seed: Final = None if seed is None else str(seed)
         self.max_calls: Final = max_calls
         self.call_index: Final = call_index
+        self.stop_ids: Final = stop_ids
         self.json_answer: Final = bool(json_answer)
 
 

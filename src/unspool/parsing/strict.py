@@ -1,12 +1,10 @@
 """Holding a call of a strict tool to its schema. A server does so for any client's schema, so the time is limited."""
 
 import json
-import re
 import time
 from contextvars import ContextVar
 from functools import lru_cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, Final
 
 SECONDS: Final = 0.25
@@ -63,11 +61,7 @@ def _timed(keyword: Any) -> Any:
 def _pattern(validator: Any, pattern: Any, instance: Any, schema: Any) -> list[Any]:
     if not isinstance(instance, str):
         return []
-    # Unlike `re`, it can be given a time limit. The server depends on it.
-    if find_spec("regex"):
-        found = import_module("regex").search(pattern, instance, timeout=_time_left())
-    else:
-        found = re.search(pattern, instance)
+    found = import_module("regex").search(pattern, instance, timeout=_time_left())  # `re` takes no time limit
     return [] if found else [import_module("jsonschema").ValidationError(f"{instance!r} does not match {pattern!r}")]
 
 

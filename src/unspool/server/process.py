@@ -99,6 +99,7 @@ def _app(model: Model, settings: Settings) -> Starlette:
             timeout=settings.engine_timeout,
             model=settings.engine_model,
             dialect=settings.dialect,
+            revision=settings.revision,
         ),
         name=settings.names,
         store_url=settings.store_url,

@@ -164,10 +164,6 @@ class ChatRequest(GenerationRequest):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     modalities: list[Literal["text"]] = Field(default_factory=list, fail_fast=True)
 
-    @property
-    def forces_call(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
-
 
 class CompletionRequest(GenerationRequest):
     prompt: Batch

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from contextvars import copy_context
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from unspool.anthropic import MessageStream
@@ -15,6 +16,7 @@ from unspool.errors import RequestError
 from unspool.model import Model
 from unspool.openai import EmbeddingOutput, Postprocessor, ResponseStream
 from unspool.openai.responses import reader as responses_reader
+from unspool.parsing.tools import chosen_tools
 from unspool.prompts.history import read_tools
 from unspool.prompts.hooks import abandoned
 from unspool.server.archive import Archive
@@ -45,6 +47,7 @@ class Job(NamedTuple):
     prompts: list[list[int]]
     sampling: Sampling
     choices: Choices
+    constraint: Callable[[], str] | None = None
 
 
 class Service:
@@ -77,8 +80,7 @@ class Service:
         fields = await self._read(body, ChatRequest.model_fields)
 
         def job(context: int | None) -> Job:
-            request, prompt, sampling = self._turn(fields, context)
-            return Job(request, [prompt], sampling, self._postprocessor.open_chat(fields, prompt, request.stream))
+            return self._turn(fields, partial(self._postprocessor.open_chat, fields), context)
 
         return await self._run(len(body), job, exchange)
 
@@ -146,36 +148,36 @@ class Service:
         return {**fields, "model": self._names.answer_to(fields.get("model"))}
 
     async def _prepare(self, size: int, work: Callable[[], T]) -> T:
-        left: list[bool] = []
         try:
-            if size <= _INLINE_BYTES:
-                return work()
-            (context := copy_context()).run(abandoned.set, left)
-            return await asyncio.get_running_loop().run_in_executor(self._threads, context.run, work)
+            return work() if size <= _INLINE_BYTES else await self._on_thread(work)
         except RecursionError:
             raise RequestError("The request is nested too deeply.") from None
+
+    async def _on_thread(self, work: Callable[[], T]) -> T:
+        left: list[bool] = []
+        (context := copy_context()).run(abandoned.set, left)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, context.run, work)
         finally:
             left.append(True)  # if the client has left, this stops a template that is still running
 
     def _job(self, kind: type[ResponseStream | MessageStream], fields: Fields, context: int | None) -> Job:
-        request, prompt, sampling = self._turn(kind.to_chat(fields), context)
-        return Job(request, [prompt], sampling, self._postprocessor.open(kind, fields, prompt, request.stream))
+        return self._turn(kind.to_chat(fields), partial(self._postprocessor.open, kind, fields), context)
 
-    def _turn(self, chat: Fields, context: int | None) -> tuple[ChatRequest, list[int], Sampling]:
-        """The prompt and the sampling for an assistant's turn, in any protocol."""
+    def _turn(self, chat: Fields, open: Callable[[list[int], bool], Choices], context: int | None) -> Job:
+        """An assistant's turn, in any protocol. `open` gives the protocol's reply to a prompt, streamed or not."""
         request = ChatRequest.check(chat)
         limit = request.max_completion_tokens or request.max_tokens
         sampling = self._sampling(request, 1, limit, request.top_logprobs if request.logprobs else None)
         is_constrained = self._is_constrained(chat)
         prompt = self._prompt(request, is_constrained, context)
-        if is_constrained:
-            sampling = replace(sampling, json_schema=None, constraint=self._constrainer.constraint(chat, prompt))
-        elif request.forces_call:
+        if is_constrained or chosen_tools(request.tool_choice)[0] == "required":
             sampling = replace(sampling, json_schema=None)
         elif request.tools and request.tool_choice != "none" and sampling.json_schema is not None:
             remedy = 'With tools, set tool_choice to "none" or force a call.'
             raise RequestError(f"Without a grammar, response_format rules out every call. {remedy}", "response_format")
-        return request, prompt, sampling
+        constraint = partial(self._constrainer.constraint, chat, prompt) if is_constrained else None
+        return Job(request, [prompt], sampling, open(prompt, request.stream), constraint)
 
     def _is_constrained(self, chat: Fields) -> bool:
         return "grammar" not in chat and self._constrainer.applies({**chat, "tools": read_tools(chat.get("tools"))})
@@ -212,7 +214,9 @@ class Service:
     ) -> Fields | None:
         """`keep` has the whole reply before the client has its end, since the next request may refer to it."""
         context = await self._engine.context_length()
-        request, prompts, sampling, choices = await self._prepare(size, lambda: prepare(context))
+        request, prompts, sampling, choices, constraint = await self._prepare(size, lambda: prepare(context))
+        if constraint:  # even a small schema can be much work
+            sampling = replace(sampling, constraint=await self._on_thread(constraint))
 
         def fitted(prompt: list[int]) -> Sampling:
             """Engines differ on a max_tokens that does not fit. Here it means "as many as do"."""

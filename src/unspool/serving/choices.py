@@ -30,10 +30,26 @@ class Writer(EventSink):
         super().__init__()
         self.wants_tokens = wants_tokens
         self.cached_tokens: int | None = None  # of the prompt, if the engine tells
+        self._holds_brace = False
+        self._has_arguments = False
 
     def start(self) -> bytes:
         """What goes out before anything of any choice."""
         return b""
+
+    def without_last_brace(self, text: str) -> str:
+        """Of a call's next arguments, what can go out. Clients run what is valid JSON, even if its call broke off."""
+        if self._holds_brace:
+            text = "}" + text
+        self._holds_brace = text.endswith("}")
+        self._has_arguments = True
+        return text[:-1] if self._holds_brace else text
+
+    def last_brace(self, complete: bool) -> str:
+        """What is still to go out at a call's end. Clients take no arguments at all for an empty object."""
+        rest = "}" if self._holds_brace and complete else "" if self._has_arguments else "{"
+        self._holds_brace = self._has_arguments = False
+        return rest
 
     def tokens(self, ids: list[int], text: str | None, logprobs: list[TokenLogprobs]) -> None:
         """With `wants_tokens`: the ids that a feed has used, or the text in their place, and any logprobs for them."""

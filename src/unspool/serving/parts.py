@@ -33,7 +33,6 @@ class PartWriter(Writer):
         self._kind: i64 = NO_PART
         self._pieces: Final[list[str]] = []
         self._sent: i64 = 0
-        self._holds_brace = False
 
     def open(self, kind: i64, id: str, name: str) -> None:
         """A part begins. A call has an `id` and a `name`."""
@@ -63,19 +62,12 @@ class PartWriter(Writer):
         self._begin(CALL, id, name)
 
     def call_arguments(self, index: int, text: str) -> None:
-        """The last brace waits for the call's end: clients run whatever is valid JSON, even if the call broke off."""
-        if self._holds_brace:
-            text = "}" + text
-        self._holds_brace = text.endswith("}")
-        if piece := text[:-1] if self._holds_brace else text:
+        if piece := self.without_last_brace(text):
             self._pieces.append(piece)
 
     def call_end(self, index: int, complete: bool) -> None:
-        if self._holds_brace and complete:
-            self._pieces.append("}")
-        elif not self._pieces:  # clients take no arguments at all for an empty object
-            self._pieces.append("{")
-        self._holds_brace = False
+        if rest := self.last_brace(complete):
+            self._pieces.append(rest)
         self._end(complete)
 
     def tokens(self, ids: list[int], text: str | None, logprobs: list[TokenLogprobs]) -> None:

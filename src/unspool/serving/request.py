@@ -41,13 +41,21 @@ def stop_strings(request: Any) -> list[str]:
         raise RequestError(str(error), "stop") from None
 
 
+def stop_ids(request: Any) -> list[int] | None:
+    ids = request.get("stop_token_ids")
+    if ids is not None and not (isinstance(ids, (list, tuple)) and all([type(each) is int for each in ids])):
+        raise RequestError("stop_token_ids must be a list of token ids.", "stop_token_ids")
+    return list(ids) if ids else None
+
+
 def chat_options(format: Format, request: Any, prompt: Any, hold: Any) -> Options:
     """How to read the output of a Chat Completions request. The other protocols' requests are put in that shape."""
     max_calls = None if field(request, "parallel_tool_calls", bool, True) else 1
     index = index_after(format.call_id, request.get("messages"))
     wanted = request.get("response_format")
     is_json = isinstance(wanted, dict) and wanted.get("type") in ("json_object", "json_schema")
-    return Options(_offered_tools(request), prompt, stop_strings(request), hold, False, None, max_calls, index, is_json)
+    tools, stops = _offered_tools(request), stop_strings(request)
+    return Options(tools, prompt, stops, hold, False, None, max_calls, index, is_json, stop_ids(request))
 
 
 def _offered_tools(request: Any) -> Tools:

@@ -39,9 +39,9 @@ class Generation:
         self._machine: Final = machine
         self._decoder: Final = roles.vocabulary.decoder(prompt, keep=roles.kept)
         self._has_stops: Final = bool(options.stops)
-        self._stop_tokens: Final = roles.special_tokens(options.stops) if options.stops else None
+        self._stop_tokens: Final = _stop_tokens(roles, options)
         # Text that may end the turn goes in token by token, so that it ends at the same one however they are batched.
-        self._text_may_end = self._has_stops or not roles.ends_are_tokens
+        self._text_may_end = self._has_stops or self._stop_tokens is not None or not roles.ends_are_tokens
         self._end_token: str | None = None  # its spelling, if it is one of the format's markers
         # Nearly every piece of text that the machine gets is one token's. For the others: their `lengths`, by index.
         self._uneven: Final[dict[int, list[int]]] = {}
@@ -70,7 +70,7 @@ class Generation:
                 self._end_token = self._roles.spellings.get(token, "")
                 self._end(truncated=False)
                 continue
-            if role != ORDINARY and self._stop_tokens is not None and self._stops_at(token):
+            if self._stop_tokens is not None and self._stops_at(token):
                 continue
             machine.push(self._decode(token, role, machine.scanner.length))
             if machine.stopped():
@@ -80,12 +80,13 @@ class Generation:
     def _stops_at(self, token: int) -> bool:
         """Rule 20. A special token is never in the content, so it is matched here, by its spelling."""
         stop = (self._stop_tokens or {}).get(token)
-        if stop is None or self._machine.phase() == "reasoning":
+        if stop is None or (stop and self._machine.phase() == "reasoning"):
             return False
         self.tokens += 1
         self._end_token = ""
         self._end(truncated=False)
-        self._machine.builder.stop_at(stop)
+        if stop:
+            self._machine.builder.stop_at(stop)
         return True
 
     def _read_together(self, ids: list[int]) -> None:
@@ -216,3 +217,9 @@ class Generation:
             self._note_lengths([-len(rest)])
             self._machine.scanner.push(rest)
         self._machine.finish(truncated)
+
+
+def _stop_tokens(roles: TokenRoles, options: Options) -> dict[int, str] | None:
+    """Each token that stops this output, with the stop string that spells it. A stop id has none."""
+    tokens = roles.special_tokens(options.stops) if options.stops else None
+    return {**(tokens or {}), **dict.fromkeys(options.stop_ids, "")} if options.stop_ids else tokens

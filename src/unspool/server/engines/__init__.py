@@ -23,11 +23,13 @@ def open_engine(
     timeout: float = 300.0,
     model: str | None = None,
     dialect: Dialect | None = None,
+    revision: str | None = None,
 ) -> Engine:
     """The engine `llamacpp`, `vllm`, `sglang` or `dynamo` at a URL, or `transformers` on a hub id or folder.
 
     `timeout` is how many seconds a remote engine may be silent, before its first token or between two. `model` is
     one of its models or LoRA adapters, and `dialect` the form in which it takes grammars.
+    `revision` is that of a hub id.
     """
     if name in _REMOTE:
         return _REMOTE[name](location, api_key=api_key, timeout=timeout, model=model, dialect=dialect)
@@ -39,7 +41,7 @@ def open_engine(
         raise InputError(f"There is no engine {name!r}. Choose one of transformers, {', '.join(_REMOTE)}, dynamo.")
     with _extra("local", "The embedded engine"):
         from unspool.server.engines.local.engine import TransformersEngine
-    return TransformersEngine(location)
+    return TransformersEngine(location, revision)
 
 
 @contextmanager

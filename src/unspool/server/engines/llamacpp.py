@@ -52,6 +52,7 @@ class LlamaCppEngine(RemoteEngine):
     generate_path = "/completion"
     frame_decoder = json.Decoder(_Frame)
     dialects = ("gbnf",)
+    drops_ids = True  # those that end inside a character
     constraint_fields: ClassVar = {"schema": "json_schema", "gbnf": "grammar"}
     # A request on a connection that has just carried a stream sometimes fails.
     reuses_connections = False

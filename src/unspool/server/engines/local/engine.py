@@ -33,15 +33,17 @@ class TransformersEngine:
 
     dialect = "lark"
 
-    def __init__(self, source: str | Path) -> None:
-        self._source = str(source)
+    def __init__(self, source: str | Path, revision: str | None = None) -> None:
+        self._source, self._revision = str(source), revision
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         try:
-            config = AutoConfig.from_pretrained(self._source)
-            self._pool = find_pooling(self._source, config)
+            config = AutoConfig.from_pretrained(self._source, revision=revision)
+            self._pool = find_pooling(self._source, revision, config)
             loader: Any = AutoModel if self._pool else AutoModelForCausalLM
             # Most CPUs only emulate half precision.
-            model = loader.from_pretrained(self._source, dtype="auto" if accelerator else torch.float32)
+            model = loader.from_pretrained(
+                self._source, revision=revision, dtype="auto" if accelerator else torch.float32
+            )
         except (OSError, ValueError) as error:
             raise LoadError(f"transformers cannot load {self._source}: {error}") from error
         self._model = model.to(accelerator or "cpu").eval()
@@ -123,4 +125,6 @@ class TransformersEngine:
 
     @cached_property
     def _constraints(self) -> Constraints:
-        return Constraints(AutoTokenizer.from_pretrained(self._source), self._config.vocab_size, self._end_ids)
+        return Constraints(
+            AutoTokenizer.from_pretrained(self._source, revision=self._revision), self._config.vocab_size, self._end_ids
+        )

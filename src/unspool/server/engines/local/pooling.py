@@ -20,14 +20,14 @@ _POOLS: dict[str, Pool] = {
 }
 
 
-def find_pooling(source: str, config: Any) -> Pool | None:
+def find_pooling(source: str, revision: str | None, config: Any) -> Pool | None:
     """What the model's sentence-transformers files say, or else the mean. None for a model that generates."""
-    modules = _read(source, "modules.json")
+    modules = _read(source, revision, "modules.json")
     if modules is None:
         generates = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
         return None if any(name.endswith(generates) for name in config.architectures or ()) else _POOLS["mean"]
     paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
-    settings = _read(source, f"{paths.get('Pooling')}/config.json") or {}
+    settings = _read(source, revision, f"{paths.get('Pooling')}/config.json") or {}
     # Older files have a flag for each mode, such as "pooling_mode_mean_tokens".
     flags = [key.removeprefix("pooling_mode_") for key, on in settings.items() if on is True and "_mode_" in key]
     mode = settings.get("pooling_mode") or "+".join(flags).removesuffix("_tokens").removesuffix("_token") or "mean"
@@ -38,9 +38,9 @@ def find_pooling(source: str, config: Any) -> Pool | None:
     return _POOLS[mode]
 
 
-def _read(source: str, name: str) -> Any:
+def _read(source: str, revision: str | None, name: str) -> Any:
     try:
-        path = cached_file(source, name)
+        path = cached_file(source, name, revision=revision)
     except OSError:
         return None
     return path and json.loads(Path(path).read_bytes())
