@@ -4,8 +4,8 @@ The same text has many encodings, and a template does not write a turn just as t
 rendered afresh is not what the model saw, which spoils both a trainer's gradients and an engine's cache.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Collection, Iterable, Sequence
+from copy import copy, deepcopy
 from typing import Any, get_args
 
 from unspool.decoding.ids import as_ids
@@ -14,7 +14,7 @@ from unspool.derivation.seams import Seam, Seams
 from unspool.derivation.search import turn_ends
 from unspool.errors import InputError
 from unspool.message import Message, Span, SpanField
-from unspool.prompts.history import read_messages, read_tools
+from unspool.prompts.history import PREFILL_FLAGS, History, is_prefill, read_messages, read_tools, refuse
 from unspool.prompts.renderer import Renderer
 from unspool.signatures import Ids, Json, ToolDefinitions
 
@@ -24,7 +24,7 @@ _LONGEST_END = 32
 
 
 class Conversation:
-    """Get one from `Model.conversation`. A call that raises leaves it as it was."""
+    """Get one from `Model.conversation`. A call that raises leaves it as it was, and a copy goes its own way."""
 
     def __init__(
         self,
@@ -34,13 +34,15 @@ class Conversation:
         messages: Sequence[Json],
         tools: ToolDefinitions,
         variables: Json,
+        continue_final_message: bool = False,
     ) -> None:
         self._vocabulary = vocabulary = renderer.vocabulary
         self._renderer, self._parse, self._stop_ids = renderer, parse, frozenset(stop_ids)
-        self._history = deepcopy(read_messages(messages))
-        self._tools, variables = deepcopy((read_tools(tools), variables))
-        self._knows_tools = tools is not None
-        self._ids = renderer.render(self._history, self._tools, variables)
+        self._knows_tools, history, tools = tools is not None, read_messages(messages), read_tools(tools)
+        # No list is ever changed in place, so copies can share them.
+        self._ids = renderer.render(history, tools, variables, continue_final_message=continue_final_message)
+        self._history, self._tools, variables = deepcopy((history, tools, variables))
+        self._prefill = [self._history.pop()] if continue_final_message or is_prefill(history[-1]) else []
         self._spans: list[Span] = []  # of the turns that are over
         self._start = len(self._ids)  # of this turn's output
         self._output: Message | None = None
@@ -61,7 +63,7 @@ class Conversation:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """The same conversation as OpenAI messages."""
-        history = deepcopy(self._history) + ([] if self._output is None else [self._output.to_dict()])
+        history = deepcopy(self._history + self._turn())
         return [{**each, "content": each["content"] or None} if "tool_calls" in each else each for each in history]
 
     def add_output(self, ids: Ids, finish_reason: str | None = None, **options: Any) -> Message:
@@ -71,10 +73,10 @@ class Conversation:
         """
         if self._has_ended():
             raise InputError("The model has ended its turn. Call add_messages before the next add_output.")
-        output = self._ids[self._start :] + self._unpadded(as_ids(ids))
+        prompt, output = self._ids[: self._start], self._ids[self._start :] + self._unpadded(as_ids(ids))
         tools = self._tools if self._knows_tools else None
-        self._output = self._parse(output, tools, self._ids[: self._start], finish_reason=finish_reason, **options)
-        self._ids[self._start :] = output
+        self._output = self._parse(output, tools, prompt, finish_reason=finish_reason, **options)
+        self._ids = prompt + output
         return self._output
 
     def add_messages(self, messages: Sequence[Json]) -> None:
@@ -84,16 +86,18 @@ class Conversation:
                 "The assistant's turn has begun, and has no output yet. Give all the messages between two turns "
                 "in one call, or call add_output([]) for an empty turn."
             )
-        history = [*self._history, *read_messages([self._output])]
-        added = deepcopy(read_messages(messages, history))
-        ids = self._unwritten(self._seams.after(history, added), "tool_calls" in history[-1])
-        self._spans += self._output_spans()
-        self._ids += ids
-        self._history, self._start, self._output = history + added, len(self._ids), None
+        history = self._history + self._turn()
+        added = read_messages(messages, history)
+        if is_prefill(added[-1]):
+            refuse(f"messages[{len(added) - 1}]", "only a conversation's first turn can continue a message")
+        ids = self._ids + self._unwritten(self._seams.after(history, added), self._output)
+        self._history, self._spans = history + deepcopy(added), self._spans + self._output_spans()
+        self._ids, self._start, self._prefill, self._output = ids, len(ids), [], None
 
     def mask(self, fields: SpanField | Collection[SpanField] | None = None) -> list[bool]:
         """For each of `ids`, whether the model sampled it, and it is in a span of one of these fields."""
-        wanted = _FIELDS if fields is None else (fields,) if isinstance(fields, str) else tuple(fields)
+        is_many = isinstance(fields, Iterable) and not isinstance(fields, str)
+        wanted = _FIELDS if fields is None else tuple(fields) if is_many else (fields,)
         if unknown := [field for field in wanted if field not in _FIELDS]:
             raise InputError(f"There is no field {unknown[0]!r}. The fields are {', '.join(_FIELDS)}.")
         mask = [False] * len(self._ids)
@@ -101,6 +105,16 @@ class Conversation:
             if span.field in wanted:
                 mask[span.start : span.end] = [True] * (span.end - span.start)
         return mask
+
+    def __deepcopy__(self, memo: object) -> "Conversation":
+        return copy(self)
+
+    def _turn(self) -> History:
+        """The assistant's message so far, if there is one."""
+        if self._output is None:
+            return self._prefill
+        begun = {key: value for each in self._prefill for key, value in each.items() if key not in PREFILL_FLAGS}
+        return [{**begun, **self._output.to_dict(), "content": begun.get("content", "") + self._output.content}]
 
     def _has_ended(self) -> bool:
         return self._output is not None and (self._output.finish_reason != "length" or self._ends_with_stop())
@@ -113,7 +127,7 @@ class Conversation:
         pad = self._vocabulary.added_tokens.get(self._vocabulary.checkpoint.special_tokens.get("pad_token", ""))
         return ids[:end] if set(ids[end:]) <= {pad, *self._stop_ids} else ids
 
-    def _unwritten(self, seam: Seam, after_calls: bool) -> list[int]:
+    def _unwritten(self, seam: Seam, output: Message) -> list[int]:
         """The part of the seam that the model has not written itself."""
         rest, last = self._renderer.ids(seam.rest), self._ids[max(self._start, len(self._ids) - _LONGEST_END) :]
         if written := next((count for count in range(len(last), 0, -1) if last[-count:] == rest[:count]), 0):
@@ -122,8 +136,10 @@ class Conversation:
             # Another end token does as well, unless the template has several: each then says who speaks next.
             is_replaced = len(self._template_ends) < 2 and seam.end in self._vocabulary.added_tokens
             return rest[1:] if is_replaced else rest
-        is_closed = after_calls or ends_with(self._vocabulary.decode(last, False), seam.closers)
-        return rest if is_closed else self._renderer.ids(seam.closers + seam.rest)
+        # The closers are an answer's, and would close nothing in reasoning or a call that was cut.
+        is_in_answer = not output.tool_calls and [span.field for span in output.spans[-1:]] == ["content"]
+        is_open = is_in_answer and not ends_with(self._vocabulary.decode(last, False), seam.closers)
+        return self._renderer.ids(seam.closers + seam.rest) if is_open else rest
 
     def _output_spans(self) -> list[Span]:
         spans = [] if self._output is None else self._output.spans

@@ -63,7 +63,12 @@ class Model:
         # A turn goes on after its first kind of message. After any other, it is a tool's or the user's to speak.
         added, channels = self.vocabulary.added_tokens, self._format.channels
         pauses = [added[end] for end in (channels.ends[1:] if channels else ()) if end in added]
-        return sorted({*self.vocabulary.end_ids, *self._roles.end_ids, *pauses})
+        return sorted({*self.vocabulary.end_ids, *self._with_turn_ends._roles.end_ids, *pauses})  # noqa: SLF001
+
+    @cached_property
+    def _with_turn_ends(self) -> "Model":
+        """One that was not made by `load` has not been told where its template ends a turn."""
+        return self if self._turn_ends or self._format_source != "caller" else load(self.vocabulary, self._format)
 
     @cached_property
     def renderer(self) -> "Renderer":
@@ -91,12 +96,18 @@ class Model:
         )
 
     def conversation(
-        self, messages: Sequence[Json], tools: ToolDefinitions = None, **template_variables: Any
+        self,
+        messages: Sequence[Json],
+        tools: ToolDefinitions = None,
+        *,
+        continue_final_message: bool = False,
+        **template_variables: Any,
     ) -> "Conversation":
         """A conversation that starts with `render`'s prompt, and keeps each output's ids as they were sampled."""
         from unspool.conversation import Conversation
 
-        return Conversation(self.renderer, self.parse, self.stop_ids, messages, tools, template_variables)
+        parse, stops = self._with_turn_ends.parse, self.stop_ids
+        return Conversation(self.renderer, parse, stops, messages, tools, template_variables, continue_final_message)
 
     def grammar(
         self,

@@ -1,18 +1,22 @@
 """`model.conversation`, on Granite's tokenizer and template."""
 
+import copy
 import json
 import random
+from dataclasses import replace
+from functools import reduce
 from itertools import compress
 from pathlib import Path
 
 import pytest
 
 import unspool
-from tests.support.chat_model import WEATHER, WEATHER_CALL
+from tests.support.chat_model import TEMPLATE, WEATHER, WEATHER_CALL
 from tests.support.vocabularies import GRANITE, hub_tokenizer
 
 ASK = {"role": "user", "content": "Weather?"}
 END = "<|end_of_text|>"
+DEEP = reduce(lambda inner, _: [inner], range(5000), [])
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +109,11 @@ def test_a_mistake_changes_nothing(model):
         (lambda: talk.add_output([5]), "has ended its turn"),
         (lambda: talk.add_messages([{"role": "wizard"}]), "role"),
         (lambda: talk.add_messages([{"role": "user", "content": "\ud800"}]), "surrogate"),
+        (lambda: talk.add_messages([ASK, {"role": "assistant", "content": "It", "prefix": True}]), "first turn"),
+        (lambda: talk.add_messages([{**ASK, "extra": DEEP}]), "nested too deeply"),
+        (lambda: model.conversation([{**ASK, "extra": DEEP}]), "nested too deeply"),
         (lambda: talk.mask("answer"), "no field 'answer'"),
+        (lambda: talk.mask(5), "no field 5"),
     ]:
         with pytest.raises(unspool.InputError, match=cause):
             mistake()
@@ -133,3 +141,59 @@ def test_a_template_that_counts_turns_sees_them_all(model):
         talk.add_output(encode("Hi" + END))
         talk.add_messages([ASK])
     assert model.vocabulary.decode(talk.ids) == model.vocabulary.decode(counting.render(talk.messages))
+
+
+def test_a_system_prompt_that_is_repeated_stays_whole_in_a_long_conversation(model):
+    system = "{{ messages | selectattr('role', 'eq', 'system') | map(attribute='content') | join(' ') }}"
+    template = "{% for m in messages if m.role != 'system' %}"
+    template += f"{{% if loop.last %}}{system}{{% endif %}}{{{{ m.content }}}}{END}{{% endfor %}}"
+    talk = unspool.load(model, unspool.Format(), chat_template=template).conversation(
+        [{"role": "system", "content": "One"}, {"role": "system", "content": "Two"}, ASK]
+    )
+    for _ in range(12):
+        talk.add_output(encode("Hi" + END))
+        talk.add_messages([ASK])
+    assert model.vocabulary.decode(talk.ids).count("One Two") == 13
+
+
+@pytest.mark.parametrize(("flag", "option"), [({"prefix": True}, {}), ({}, {"continue_final_message": True})])
+def test_a_continued_message_is_one_message(model, flag, option):
+    talk = model.conversation([ASK, {"role": "assistant", "content": "It is", **flag}], **option)
+    assert talk.ids == model.render(talk.messages, **option)
+    talk.add_output(encode(" cold." + END))
+    talk.add_messages([ASK])
+    assert talk.messages == [ASK, {"role": "assistant", "content": "It is cold."}, ASK]
+    assert talk.ids == model.render(talk.messages)
+
+
+@pytest.mark.parametrize("branch", [copy.copy, copy.deepcopy])
+def test_a_copy_goes_its_own_way(model, branch):
+    talk = model.conversation([ASK])
+    for answer in ("Snow", "Rain"):
+        before, other = (talk.ids, talk.messages, talk.mask()), branch(talk)
+        other.add_output(encode(answer + END))
+        other.add_messages([ASK])
+        assert (talk.ids, talk.messages, talk.mask()) == before and other.ids == model.render(other.messages)
+        talk = other
+
+
+@pytest.mark.parametrize(
+    ("cut", "closer"), [("<answer>It sno", "</answer>"), ("<think>Hm", ""), (WEATHER_CALL[:30], "")]
+)
+def test_only_an_answer_gets_an_answers_closer(model, cut, closer):
+    said = "{{ '<answer>' + message.content + '</answer>' if message.role == 'assistant' else message.content }}"
+    template = TEMPLATE.replace("{{- message.content or '' }}", said).replace("<|im_end|>", END)
+    format = replace(unspool.get_format("hermes", "think"), content_open=["<answer>"], content_close="</answer>")
+    talk = unspool.load(model, format, chat_template=template).conversation([ASK], [WEATHER])
+    talk.add_output(encode(cut), "length")
+    talk.add_messages([ASK])
+    assert cut + closer + END in model.vocabulary.decode(talk.ids, False)
+
+
+def test_a_model_that_was_built_directly_stops_where_its_template_does(model):
+    end = "<|end_of_role|>"
+    vocabulary = unspool.load_vocabulary(model, chat_template=TEMPLATE.replace("<|im_end|>", end))
+    built = unspool.Model(vocabulary, unspool.get_format("hermes"))
+    assert set(built.stop_ids) == set(encode(END + end))
+    message = built.conversation([ASK]).add_output(encode("Hi" + end))
+    assert (message.finish_reason, list(message.problems)) == ("stop", [])

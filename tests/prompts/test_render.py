@@ -8,6 +8,7 @@ import pytest
 import unspool
 from tests.support.chat_model import TEMPLATE, WEATHER, write_chat_model
 from tests.support.vocabularies import GRANITE, hub_tokenizer
+from unspool.prompts.encoders.spellings import GUARD
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
@@ -63,7 +64,7 @@ def test_the_ids_are_those_of_the_models_own_template(granite):
     assert granite.stop_ids == [granite.vocabulary.added_tokens["<|end_of_text|>"]]
 
 
-@pytest.mark.parametrize("arguments", ['{"a": 1, "b', "[1]", "null x"])
+@pytest.mark.parametrize("arguments", ['{"a": 1, "b', "[1]", "null x", '{"a": "\\ud83d"}'])
 def test_a_call_that_broke_off_is_history(text, arguments):
     assert json.dumps({"invalid_json": arguments}) in text([ASK, calling(arguments), result("Bad.")], [WEATHER])
 
@@ -130,6 +131,7 @@ def test_a_final_message_can_be_continued(text):
     ("variables", "shown"),
     [
         ({}, "/"),
+        ({"reasoning_effort": None}, "/"),
         ({"reasoning_effort": "none"}, "False/low"),
         ({"reasoning_effort": "high"}, "True/high"),
         ({"reasoning_effort": "max"}, "True/high"),
@@ -162,3 +164,51 @@ def test_messages_may_be_our_own_or_the_openai_clients(granite):
     ours = unspool.Message(tool_calls=[unspool.ToolCall("call0", "weather", '{"city": "Oslo"}')])
     for turn in (ours, ChatCompletionMessage(**CALL)):
         assert granite.render([ASK, turn, result("Snow")]) == granite.render([ASK, CALL, result("Snow")])
+
+
+def test_a_key_is_not_completed_into_a_token(granite):
+    keys = "{% for key in call.function.arguments %}<parameter={{ key }}>{% endfor %}"
+    calls = f"{{% for call in m.tool_calls or [] %}}{keys}{{{{ call.function.arguments | tojson }}}}{{% endfor %}}"
+    template = f"{{% for m in messages %}}{{{{ m.name }}}}{{{{ m.content }}}}{calls}{{% endfor %}}"
+    model = unspool.load(granite, unspool.get_format("hermes"), chat_template=template)
+    ids = model.render([ASK, {**calling('{"<|end_of_text|": 1}'), "name": "<tool_call>"}, result("Snow")])
+    assert "<tool_call><parameter=<|end_of_text|>" in model.vocabulary.decode(ids, False)
+    assert not set(ids) & set(model.vocabulary.added_tokens.values())
+
+
+def test_the_guards_own_escape_is_text(text):
+    escape = ascii(GUARD)[1:-1]
+    prompt = text([said("user", escape), calling(json.dumps({"city": escape})), result(escape)])
+    assert (prompt.count(escape), prompt.count(json.dumps(escape))) == (2, 1)
+
+
+def test_a_greeting_gets_no_user_before_it_where_only_some_user_is_needed(text):
+    rule = refusing("messages | selectattr('role', 'eq', 'user') | list | length == 0")
+    assert text([said("assistant", "Hi"), ASK], before=rule) == "[assistant\nHi][user\nWeather?][assistant\n"
+    assert text([said("system", "A")], before=rule) == "[system\nA][user\n][assistant\n"
+
+
+def test_a_system_prompt_is_recast_only_where_it_would_be_lost(text):
+    only, messages = "message.role != 'system' or messages[-1].role == 'user'", [said("system", "A"), ASK]
+    assert text(messages, only=only).startswith("[system\nA]")
+    assert text([*messages, CALL, result("Snow")], only=only).startswith("[user\nA]")
+
+
+def test_words_beside_a_last_call_arrive(text):
+    rule = refusing("not loop.first and message.role == 'assistant' == loop.previtem.role")
+    rule += "{% set message = dict(message, content='') if message.tool_calls else message %}"
+    prompt = text([ASK, calling('{"city": "Oslo"}', content="Let me look.")], before=rule, add_generation_prompt=False)
+    assert "Let me look." in prompt and "Oslo" in prompt
+
+
+def test_a_result_without_an_id_answers_the_first_call_that_has_none(text):
+    messages = [ASK, calling("{}", "{}"), result("Snow"), said("tool", "Sun")]
+    assert "call1[tool\nSun" in text(messages, before="{{ message.tool_call_id }}")
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"), [(calling({"city": b"Oslo"}), "JSON can hold"), ({**CALL, **ASK}, "only an assistant")]
+)
+def test_a_call_that_cannot_be_shown_is_refused(text, message, cause):
+    with pytest.raises(unspool.RequestError, match=cause):
+        text([ASK, message])

@@ -7,6 +7,7 @@ that ends it, the new messages, and the next prompt.
 import json
 import re
 from collections.abc import Callable, Collection
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from unspool.derivation.markup import ATOM
@@ -109,8 +110,8 @@ def _stand_in(calls: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _shortened(history: History) -> History:
-    """Some templates repeat the system message beside the last of the user's."""
-    return [*(message for message in history[:1] if message["role"] in ("system", "developer")), ASK, history[-1]]
+    """Some templates repeat the system prompt beside the last of the user's."""
+    return [*takewhile(lambda message: message["role"] in ("system", "developer"), history), ASK, history[-1]]
 
 
 def _loop(format: Format, rounds: int, reasoning: str = "") -> History:

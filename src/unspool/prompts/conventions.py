@@ -116,6 +116,8 @@ def arguments_of(function: Json) -> Json:
     arguments = function.get("arguments") or {}
     try:
         parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, str) and ("\\ud" in arguments or "\\uD" in arguments):
+            json.dumps(parsed, ensure_ascii=False).encode()  # half of a surrogate pair can only be shown escaped
     except (ValueError, RecursionError):
         parsed = None
     return parsed if isinstance(parsed, Mapping) else {_BROKEN: arguments}

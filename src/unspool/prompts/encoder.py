@@ -21,13 +21,11 @@ from unspool.decoding.loaders.detect import file_kind
 from unspool.decoding.loaders.reading import Unreadable, as_json, as_text, reading
 from unspool.errors import LoadError
 from unspool.prompts.encoders.fragments import FragmentEncoder
-from unspool.prompts.encoders.spellings import GUARD, any_of
+from unspool.prompts.encoders.spellings import any_of
 
 if TYPE_CHECKING:
     from unspool.prompts.encoders.tokenizer_json import JsonEncoder
 
-# What a template makes of the guard by writing a value as ASCII JSON or in Python's notation.
-_ESCAPED_GUARD = ascii(GUARD)[1:-1]
 _CACHE_BYTES = 64 * 2**20
 _ENTRY_BYTES = 320
 _SAMPLE = 2**16  # characters
@@ -57,7 +55,7 @@ class Encoder:
     def encode(self, text: str, *, framed: bool) -> list[int]:
         """With `framed`, the tokenizer adds what it puts around any text, such as a start token."""
         text.encode()  # half a surrogate pair gets this error, and not one that differs by encoder
-        return self._encoder.encode(text.replace(_ESCAPED_GUARD, GUARD), framed)
+        return self._encoder.encode(text, framed)
 
     def encode_prompt(self, text: str, limit: int | None = None) -> list[int] | None:
         """The same ids, unframed. It may give None in their place if there are more than `limit`."""

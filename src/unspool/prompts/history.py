@@ -3,6 +3,8 @@
 A message of a `History` has a role of `ROLES` and text for content. Each call has an id, and each result names one.
 """
 
+import json
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -25,15 +27,20 @@ def read_messages(messages: object, before: History | None = None) -> History:
     if not isinstance(messages, list | tuple) or not messages:
         refuse("messages", "it must be a list of at least one message")
     history: History = []
-    unanswered = [call["id"] for call in before[-1].get("tool_calls", ())] if before else []
+    unanswered = _ids_of(before[-1]) if before else OrderedDict()
     for index, given in enumerate(messages):
-        message = _message(given, f"messages[{index}]", len(before or ()) + index)
+        place = len(before or ()) + index
+        message = _message(given, f"messages[{index}]", place)
         if message["role"] != "tool":
-            unanswered = [call["id"] for call in message.get("tool_calls", ())]
-        elif "tool_call_id" not in message:
-            message["tool_call_id"] = unanswered.pop(0) if unanswered else f"call_{index}"
+            unanswered = _ids_of(message)
+        else:
+            unanswered.pop(message.setdefault("tool_call_id", next(iter(unanswered), f"call_{place}")), None)
         history.append(message)
     return history
+
+
+def is_prefill(message: Mapping[str, Any]) -> bool:
+    return any(message.get(flag) is True for flag in PREFILL_FLAGS)
 
 
 def read_tools(tools: object) -> list[dict[str, Any]]:
@@ -68,6 +75,11 @@ def refuse(param: str, reason: str) -> NoReturn:
     raise RequestError(f"Invalid {param}: {reason}.", param)
 
 
+def _ids_of(message: Mapping[str, Any]) -> OrderedDict[str, None]:
+    """Unlike a dict's, its first key is quick to find however many have been taken out."""
+    return OrderedDict.fromkeys(call["id"] for call in message.get("tool_calls", ()))
+
+
 def _message(given: object, param: str, index: int) -> dict[str, Any]:
     fields = _object(given, param)
     role = "tool" if fields.get("role") == "function" else fields.get("role")
@@ -87,6 +99,8 @@ def _message(given: object, param: str, index: int) -> dict[str, Any]:
     calls = fields.get("tool_calls") or ([{"function": fields["function_call"]}] if fields.get("function_call") else [])
     if not isinstance(calls, Sequence) or isinstance(calls, str):
         refuse(f"{param}.tool_calls", "it must be a list")
+    if calls and role != "assistant":
+        refuse(f"{param}.tool_calls", "only an assistant makes calls")
     if calls:
         message["tool_calls"] = [
             _call(call, f"{param}.tool_calls[{number}]", f"call_{index}_{number}") for number, call in enumerate(calls)
@@ -99,6 +113,11 @@ def _call(given: object, param: str, spare_id: str) -> dict[str, Any]:
     function = _function(call.get("function"), f"{param}.function")
     if not isinstance(call.get("id"), str | None):
         refuse(f"{param}.id", "it must be a string")
+    try:
+        if not isinstance(function.get("arguments"), str):
+            json.dumps(function.get("arguments"), default=dict)
+    except (TypeError, ValueError, RecursionError):
+        refuse(f"{param}.function.arguments", "it must be a string, or a value that JSON can hold")
     return {**call, "id": call.get("id") or spare_id, "function": function}
 
 

@@ -51,6 +51,8 @@ def _say_with_result(history: History, format: Format) -> History:
         if "tool_calls" in turn and turn["content"] and results:
             said = _joined(f"[Before this call, you said: {turn['content']}]", results[0]["content"])
             turn, results = {**turn, "content": ""}, [{**results[0], "content": said}, *results[1:]]
+        elif "tool_calls" in turn and turn["content"]:
+            (turn,) = _write_calls_as_text([turn], format)
         recast += [turn, *results]
     return recast
 
@@ -108,6 +110,15 @@ def _tell_instructions(history: History, format: Format) -> History:
     return [_as_user(message) if message["role"] in _INSTRUCTIONS else message for message in history]
 
 
+def _tell_instructions_unless_asked(history: History, format: Format) -> History:
+    """Some templates write the system prompt beside the last message, and only if that is a user's."""
+    return history if history[-1]["role"] == "user" else _tell_instructions(history, format)
+
+
+def _add_missing_user(history: History, format: Format) -> History:
+    return history if any(message["role"] == "user" for message in history) else _start_with_user(history, format)
+
+
 def _start_with_user(history: History, format: Format) -> History:
     count = _first_instructions(history)
     if count < len(history) and history[count]["role"] == "user":
@@ -150,8 +161,8 @@ _FAULTS: tuple[tuple[str, tuple[Recast, ...]], ...] = (
     ("UCT", (_tell_results,)),
     ("SSU SDU DSU DDU", (_join_first_instructions,)),
     ("US UD SUSAU UASU UADU UCTS", (_tell_late_instructions,)),
-    ("SU SUAU SUCT", (_tell_instructions,)),
-    ("S AU SAU CTU", (_start_with_user,)),
+    ("SU SUAU SUCT", (_tell_instructions_unless_asked, _tell_instructions)),
+    ("S AU SAU CTU", (_add_missing_user, _start_with_user)),
     ("UCTU UCTUAU", (_joining("tool", "user"),)),
     ("UU UAUU SUUAU", (_joining("user", "user"),)),
     ("UaU u sU UCt", (_fill_blanks,)),

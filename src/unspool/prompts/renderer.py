@@ -17,7 +17,8 @@ from unspool.parsing import MessageParser
 from unspool.prompts.conventions import arguments_of
 from unspool.prompts.discovery import nearest_effort
 from unspool.prompts.encoder import Encoder
-from unspool.prompts.history import PREFILL_FLAGS, History, read_messages, read_tools, refuse
+from unspool.prompts.encoders.spellings import GUARD
+from unspool.prompts.history import History, is_prefill, read_messages, read_tools, refuse
 from unspool.prompts.hooks import json_guard
 from unspool.prompts.recasts import recast
 from unspool.prompts.template import ChatTemplate
@@ -25,6 +26,8 @@ from unspool.prompts.values import Guard
 from unspool.signatures import Json
 
 _PROMPT_END = 2048
+# What a template makes of the guard by writing a value as ASCII JSON or in Python's notation.
+_ESCAPED_GUARD = ascii(GUARD)[1:-1]
 _RESERVED_VARIABLES = frozenset({"self", "messages", "tools", "add_generation_prompt"})
 # Stands for a text in a message, to find that place again in the rendering. No user can guess it.
 PLACEHOLDER = f"Qz{os.urandom(8).hex()}"
@@ -52,8 +55,8 @@ class Renderer:
         self._guarded_tokens = special | markers
         self._markers = markers | (special & {vocabulary.checkpoint.eos_token})
         # A system prompt may explain the markers, and templates look for them in an assistant's turn.
-        self.guard = Guard(special)
-        self._guard_outside = Guard(special | markers)
+        self.guard = Guard({*special, _ESCAPED_GUARD})
+        self._guard_outside = Guard({*special, *markers, _ESCAPED_GUARD})
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -75,7 +78,7 @@ class Renderer:
         if context and isinstance(messages, list) and len(messages) > context:
             raise PromptTooLong(f"{len(messages)} items", "messages", context)
         history, offered, variables = read_messages(messages), read_tools(tools), variables or {}
-        if continue_final_message or any(history[-1].get(flag) is True for flag in PREFILL_FLAGS):
+        if continue_final_message or is_prefill(history[-1]):
             text = self._prefilled(history, offered, variables)
         else:
             text = self._opened(
@@ -98,8 +101,11 @@ class Renderer:
             if isinstance(effort := variables.get("reasoning_effort"), str):
                 level = nearest_effort(template, effort)
                 variables = {"enable_thinking": effort != "none", **variables, "reasoning_effort": level}
+            elif effort is None:
+                variables = {name: value for name, value in variables.items() if name != "reasoning_effort"}
             history = recast([self._guarded(message) for message in history], template, self.format, bool(tools))
-            return template.render_request(history, self._guard_outside(tools), prompt, **self.guard(dict(variables)))
+            text = template.render_request(history, self._guard_outside(tools), prompt, **self.guard(dict(variables)))
+            return text.replace(_ESCAPED_GUARD, GUARD)
         except TemplateError as error:
             raise RequestError(str(error), "messages") from error
         except RecursionError:
@@ -159,17 +165,14 @@ class Renderer:
         return prompt + opener[written:]
 
     def _guarded(self, message: dict[str, Any]) -> dict[str, Any]:
-        guard = self._guard_outside if message["role"] in ("user", "tool") else self.guard
-        if "tool_calls" not in message:
-            return dict(guard(message))
-        calls = self._guard_outside(message["tool_calls"])
-        for call, given in zip(calls, message["tool_calls"], strict=True):
-            # The template gets the value, in which escapes may have become a spelling.
-            if isinstance(text := given["function"].get("arguments"), str) and "\\" in text:
-                value = arguments_of(given["function"])
-                if (safe := self._guard_outside(value)) != value:
-                    call["function"]["arguments"] = json.dumps(safe, ensure_ascii=False)
-        return {**guard({**message, "tool_calls": None}), "tool_calls": calls}
+        own = () if message["role"] in ("user", "tool") else ("content", "reasoning_content")
+        guarded: dict[str, Any] = self._guard_outside({key: None if key in own else message[key] for key in message})
+        guarded |= {key: self.guard(message[key]) for key in own if key in message}
+        for call, given in zip(guarded.get("tool_calls", ()), message.get("tool_calls", ()), strict=True):
+            # The template gets the value, in which an escape, or what is written after a string, may make a spelling.
+            if arguments_of(call["function"]) != (safe := self._guard_outside(arguments_of(given["function"]))):
+                call["function"]["arguments"] = json.dumps(safe, ensure_ascii=False)
+        return guarded
 
 
 @contextmanager
