@@ -212,3 +212,20 @@ def test_a_result_without_an_id_answers_the_first_call_that_has_none(text):
 def test_a_call_that_cannot_be_shown_is_refused(text, message, cause):
     with pytest.raises(unspool.RequestError, match=cause):
         text([ASK, message])
+
+
+def test_words_beside_a_call_stay_there_until_an_answer_would_drop_them(text):
+    later = "messages[loop.index :] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') | list"
+    rule = f"{{% set message = dict(message, content='') if message.tool_calls and {later} else message %}}"
+    messages = [ASK, calling("{}", content="Look."), result("Snow")]
+    assert "Look.<tool_call>" in text(messages, before=rule)
+    assert "Look.][assistant\n<tool_call>" in text([*messages, said("assistant", "Cold."), ASK], before=rule)
+
+
+def test_tools_that_go_in_the_system_message_go_in_a_developers(granite):
+    template = "{% for m in messages if m.role in ('system', 'developer', 'user') %}"
+    template += "[{{ m.content }}{{ m.tools }}]{% endfor %}"
+    ids = unspool.load(granite, unspool.Format(), chat_template=template).render(
+        [said("developer", "A"), ASK], [WEATHER]
+    )
+    assert granite.vocabulary.decode(ids).startswith('[A[{"name": "weather"')

@@ -44,9 +44,9 @@ class Conventions:
         elif self.tools == "bare tools" and tools:
             tools = functions
         elif self.tools == "system message" and tools:
-            if not history or history[0].get("role") != "system":
+            if not history or history[0].get("role") not in ("system", "developer"):
                 history.insert(0, self._message({"role": "system", "content": ""}, names))
-            history[0]["tools"] = json.dumps(functions, ensure_ascii=False)
+            history[0] |= {"role": "system", "tools": json.dumps(functions, ensure_ascii=False)}
         return template.render(history, tools or self.no_tools, prompt, **variables)
 
     def _message(self, given: Json, names: dict[str, str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from unspool.formats import Format
 from unspool.formats.writing import write_turn
-from unspool.prompts.conventions import arguments_of
+from unspool.prompts.conventions import arguments_of, reasoning_of
 from unspool.prompts.discovery import attempt, conventions_of
 from unspool.prompts.history import History
 from unspool.prompts.probes import CALL, SECOND_CALL, Turn
@@ -43,6 +43,17 @@ def _say_before_calling(history: History, format: Format) -> History:
         return [{"role": "assistant", "content": message["content"]}, {**message, "content": ""}]
 
     return [part for each in history for part in (parts(each) if "tool_calls" in each and each["content"] else [each])]
+
+
+def _say_before_answered_calls(history: History, format: Format) -> History:
+    """Some templates take such words for reasoning: they drop them after an answer, and refuse both in one turn."""
+    ends = (
+        index + 1
+        for index, each in enumerate(history)
+        if each["role"] == "assistant" and ("tool_calls" not in each or (each["content"] and reasoning_of(each)))
+    )
+    count = max(ends, default=0)
+    return _say_before_calling(history[:count], format) + history[count:]
 
 
 def _say_with_result(history: History, format: Format) -> History:
@@ -156,7 +167,7 @@ _FAULTS: tuple[tuple[str, tuple[Recast, ...]], ...] = (
     ("UAAU UACTAU", (_joining("assistant", "assistant"),)),
     ("UPTT UPTTAU", (_call_one_at_a_time,)),
     ("UCU UPT UCCT", (_answer_every_call,)),
-    ("UWT UWTAU UCTWT", (_say_before_calling, _say_with_result)),
+    ("UWT UWTU UWTAU UCTWT", (_say_before_answered_calls, _say_before_calling, _say_with_result)),
     ("UAT UT UCTT", (_tell_stray_results,)),
     ("UCT", (_tell_results,)),
     ("SSU SDU DSU DDU", (_join_first_instructions,)),
