@@ -44,9 +44,9 @@ class Conventions:
         elif self.tools == "bare tools" and tools:
             tools = functions
         elif self.tools == "system message" and tools:
-            if not history or history[0].get("role") != "system":
+            if not history or history[0].get("role") not in ("system", "developer"):
                 history.insert(0, self._message({"role": "system", "content": ""}, names))
-            history[0]["tools"] = json.dumps(functions, ensure_ascii=False)
+            history[0] |= {"role": "system", "tools": json.dumps(functions, ensure_ascii=False)}
         return template.render(history, tools or self.no_tools, prompt, **variables)
 
     def _message(self, given: Json, names: dict[str, str]) -> dict[str, Any]:
@@ -116,6 +116,8 @@ def arguments_of(function: Json) -> Json:
     arguments = function.get("arguments") or {}
     try:
         parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, str) and ("\\ud" in arguments or "\\uD" in arguments):
+            json.dumps(parsed, ensure_ascii=False).encode()  # half of a surrogate pair can only be shown escaped
     except (ValueError, RecursionError):
         parsed = None
     return parsed if isinstance(parsed, Mapping) else {_BROKEN: arguments}

@@ -12,7 +12,7 @@ from typing import Any
 
 from unspool.formats import Format
 from unspool.formats.writing import write_turn
-from unspool.prompts.conventions import arguments_of
+from unspool.prompts.conventions import arguments_of, reasoning_of
 from unspool.prompts.discovery import attempt, conventions_of
 from unspool.prompts.history import History
 from unspool.prompts.probes import CALL, SECOND_CALL, Turn
@@ -45,12 +45,25 @@ def _say_before_calling(history: History, format: Format) -> History:
     return [part for each in history for part in (parts(each) if "tool_calls" in each and each["content"] else [each])]
 
 
+def _say_before_answered_calls(history: History, format: Format) -> History:
+    """Some templates take such words for reasoning: they drop them after an answer, and refuse both in one turn."""
+    ends = (
+        index + 1
+        for index, each in enumerate(history)
+        if each["role"] == "assistant" and ("tool_calls" not in each or (each["content"] and reasoning_of(each)))
+    )
+    count = max(ends, default=0)
+    return _say_before_calling(history[:count], format) + history[count:]
+
+
 def _say_with_result(history: History, format: Format) -> History:
     recast: History = []
     for turn, results in _turns(history):
         if "tool_calls" in turn and turn["content"] and results:
             said = _joined(f"[Before this call, you said: {turn['content']}]", results[0]["content"])
             turn, results = {**turn, "content": ""}, [{**results[0], "content": said}, *results[1:]]
+        elif "tool_calls" in turn and turn["content"]:
+            (turn,) = _write_calls_as_text([turn], format)
         recast += [turn, *results]
     return recast
 
@@ -108,6 +121,15 @@ def _tell_instructions(history: History, format: Format) -> History:
     return [_as_user(message) if message["role"] in _INSTRUCTIONS else message for message in history]
 
 
+def _tell_instructions_unless_asked(history: History, format: Format) -> History:
+    """Some templates write the system prompt beside the last message, and only if that is a user's."""
+    return history if history[-1]["role"] == "user" else _tell_instructions(history, format)
+
+
+def _add_missing_user(history: History, format: Format) -> History:
+    return history if any(message["role"] == "user" for message in history) else _start_with_user(history, format)
+
+
 def _start_with_user(history: History, format: Format) -> History:
     count = _first_instructions(history)
     if count < len(history) and history[count]["role"] == "user":
@@ -145,13 +167,13 @@ _FAULTS: tuple[tuple[str, tuple[Recast, ...]], ...] = (
     ("UAAU UACTAU", (_joining("assistant", "assistant"),)),
     ("UPTT UPTTAU", (_call_one_at_a_time,)),
     ("UCU UPT UCCT", (_answer_every_call,)),
-    ("UWT UWTAU UCTWT", (_say_before_calling, _say_with_result)),
+    ("UWT UWTU UWTAU UCTWT", (_say_before_answered_calls, _say_before_calling, _say_with_result)),
     ("UAT UT UCTT", (_tell_stray_results,)),
     ("UCT", (_tell_results,)),
     ("SSU SDU DSU DDU", (_join_first_instructions,)),
     ("US UD SUSAU UASU UADU UCTS", (_tell_late_instructions,)),
-    ("SU SUAU SUCT", (_tell_instructions,)),
-    ("S AU SAU CTU", (_start_with_user,)),
+    ("SU SUAU SUCT", (_tell_instructions_unless_asked, _tell_instructions)),
+    ("S AU SAU CTU", (_add_missing_user, _start_with_user)),
     ("UCTU UCTUAU", (_joining("tool", "user"),)),
     ("UU UAUU SUUAU", (_joining("user", "user"),)),
     ("UaU u sU UCt", (_fill_blanks,)),
