@@ -61,8 +61,8 @@ class World:
         return unspool.Model(self.vocabulary, unspool.get_format(format, unspool.Format(end=[EOS])))
 
     def with_end_ids(self, ids):
-        kind, (rules, added, _, checkpoint) = self.vocabulary.__reduce__()
-        return kind(rules, added, ids, checkpoint)
+        kind, (rules, added, _, *rest) = self.vocabulary.__reduce__()
+        return kind(rules, added, ids, *rest)
 
     def encode(self, text):
         """Tags as their tokens, and all else byte by byte."""

@@ -9,6 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 import unspool
 from tests.support.marked_models import END_ID, marked_model
 from tests.support.turns import tool
+from tests.support.vocabularies import SMOLLM, vocabulary_of
 from unspool.openai import ChatStream, TokenLogprobs
 
 CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "Oban \\"🌊\\""}}\n</tool_call>'
@@ -151,3 +152,17 @@ def test_mistakes_lose_nothing(special):
     with pytest.raises(unspool.InputError, match="has not ended"):
         chat.response()
     assert accumulate(chat.feed(encode("b")) + chat.finish()).choices[0].message.content == "b"
+
+
+@pytest.mark.parametrize("written", ['{"city": "Oslo"}} or so', ""])
+def test_a_call_that_broke_off_is_never_valid_json(written):
+    """Some clients run such a call whatever the finish reason, and take no arguments for an empty object."""
+    model = unspool.Model(vocabulary_of(SMOLLM), unspool.get_format("hermes"))
+    chat, text = (
+        ChatStream(model, {"tools": [tool("weather")]}, hold=0),
+        '<tool_call>{"name": "weather", "arguments": ' + written,
+    )
+    wire = b"".join(map(chat.feed_text, text)) + chat.finish("length")
+    deltas = [json.loads(frame[6:])["choices"][0]["delta"] for frame in wire.split(b"\n\n")[:-2]]
+    arguments = "".join(call["function"]["arguments"] for delta in deltas for call in delta.get("tool_calls", ()))
+    assert arguments == (written.partition("}")[0] or "{")

@@ -6,6 +6,7 @@ Run that on a release, as plain Python. `test_surface.py` holds every later vers
 """
 
 import dataclasses
+import enum
 import importlib
 import inspect
 import json
@@ -38,6 +39,7 @@ def names():
         for name in package.__all__:
             value, path = getattr(package, name), f"{package.__name__}:{name}"
             own_init = not inspect.isclass(value) or inspect.isfunction(value.__init__)
+            own_init &= not isinstance(value, enum.EnumType)  # its signature is Python's, and changes with it
             is_built = callable(value) and own_init and name not in (*NOT_BUILT_BY_USERS, "Engine")
             found[path] = parameters(value) if is_built else None
             if not inspect.isclass(value):

@@ -88,11 +88,11 @@ def shared(start):
     servers = {}
     with ExitStack() as stack:
 
-        def get(kind):
-            if kind not in servers:
-                servers[kind] = stack.enter_context(start(kind))
-            servers[kind].engine.reset()
-            return servers[kind]
+        def get(kind, constrain="auto"):
+            if (kind, constrain) not in servers:
+                servers[kind, constrain] = stack.enter_context(start(kind, constrain=constrain))
+            servers[kind, constrain].engine.reset()
+            return servers[kind, constrain]
 
         yield get
 
@@ -100,6 +100,12 @@ def shared(start):
 @pytest.fixture
 def server(shared):
     return shared("Vllm")
+
+
+@pytest.fixture
+def steered(shared):
+    """One that sends no grammar, and so leads the model by its prompt."""
+    return shared("Vllm", "none")
 
 
 @pytest.fixture(params=["Vllm", "Sglang", "IncrementalSglang", "LlamaCpp"])

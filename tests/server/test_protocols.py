@@ -191,3 +191,22 @@ def test_several_names_or_any_and_the_context_length(scripted, chat_model, caplo
             assert json.loads(fetch(f"{url}/v1/responses", {"model": "b", "input": "Hi"})[1])["model"] == "b"
             assert fetch(f"{url}/v1/messages", {"model": "claude", "messages": [ASK]})[0] == unlisted
     assert "<tool_call>" in caplog.messages[0]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_chats_older_functions_and_custom_tools(server, streams):
+    def choice(messages, **fields):
+        body = server.post(messages=messages, stream=streams, **fields)[1]
+        choices = [frame["choices"][0] for frame in last_frames(body)] if streams else body["choices"]
+        return choices[-2]["delta"] if streams else choices[0]["message"], choices[-1]["finish_reason"]
+
+    server.say(WEATHER_CALL)
+    said, reason = choice([ASK], functions=[WEATHER["function"]], function_call={"name": "weather"})
+    assert (said["function_call"], reason) == ({"name": "weather", "arguments": '{"city": "Oslo"}'}, "function_call")
+    assert "tool_calls" not in said and json.dumps(WEATHER["function"]) in decode(server.engine.prompts[0])
+
+    custom = {"type": "custom", "custom": {"name": "weather"}}
+    said, reason = choice([ASK], tools=[custom], tool_choice=custom)
+    assert (said["tool_calls"][0]["custom"], reason) == ({"name": "weather", "input": "Oslo"}, "tool_calls")
+    choice([ASK, {"role": "assistant", **said}, {"role": "tool", "content": "Snow"}], tools=[custom])
+    assert '{"input": "Oslo"}' in decode(server.engine.prompts[-1])

@@ -56,6 +56,7 @@ def is_listening(url):
         return False
 
 
+@pytest.mark.slow
 def test_sigterm_drains_and_then_cuts_with_an_error(serve, engine):
     go_on = threading.Event()
     with serve("--drain-timeout", 2) as process:
@@ -75,6 +76,7 @@ def test_sigterm_drains_and_then_cuts_with_an_error(serve, engine):
         assert process.wait(10) == 0
 
 
+@pytest.mark.slow
 def test_workers_share_the_settings_and_the_metrics(serve, engine):
     engine.script = encode(f"<think>Ask.</think>{WEATHER_CALL}")
     flags = ["--workers", 2, "--tool-call-parser", "hermes", "--reasoning-parser", "think"]
@@ -88,6 +90,7 @@ def test_workers_share_the_settings_and_the_metrics(serve, engine):
         wait_for(lambda: metric(process.url, 'requests_total{endpoint="chat",status="200"}') == 40)
 
 
+@pytest.mark.slow
 def test_the_documented_nginx_carries_on_when_a_replica_stops(serve, engine, tmp_path):
     if not shutil.which("nginx"):
         lacking("nginx is not on PATH")

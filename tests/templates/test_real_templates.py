@@ -5,13 +5,12 @@ The turns are cut out here, by comparing each rendering with its prompt, and not
 
 import json
 import re
-from functools import cache
 
 import pytest
 
 import unspool
+from tests.support.real_templates import package_templates
 from tests.support.turns import reply, tool
-from tests.support.vocabularies import llama_cpp_files, package_files
 from unspool.formats.writing import call_opener
 from unspool.templates import ChatTemplate
 
@@ -48,15 +47,6 @@ LEFT_OUT = {
     "R1-Distill-Qwen-32B": "it writes an answer that calls follow in a turn of its own",
     "K2-Horizon": "its calls cannot be derived",
 }
-
-
-@cache
-def templates(package):
-    folder = package_files("trl==1.20.0", "/chat_templates/") if package == "trl" else llama_cpp_files()
-    paths = sorted(
-        path for path in folder.glob("*.jinja") if not re.search("|".join(["_training", *LEFT_OUT]), path.name)
-    )
-    return list({path.read_text("utf-8"): path.name for path in paths}.items())
 
 
 def rendered(template, reasoning, content, calls):
@@ -106,10 +96,11 @@ def check(source):
     return read, wrong
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("package", EXPECTED)
 def test_every_turn_is_read_back_and_calls_are_opened_as_the_template_does(package, share):
-    results = {name: check(source) for source, name in templates(package)[share::SHARES]}
+    results = {name: check(source) for source, name in package_templates(package, "|".join(LEFT_OUT))[share::SHARES]}
     assert {name: wrong for name, (_, wrong) in results.items() if wrong} == {}
     assert (len(results), sum(read for read, _ in results.values())) == EXPECTED[package][share]

@@ -161,6 +161,7 @@ READS = ["top", "top ~ ''", "top | string", "top | tojson", "top == twin", "top 
 READS += ["top.index(twin[0])", "'%s' % top", "'{}'.format(top)", "raise_exception(top)", "{}[top].x", "top | sort"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [

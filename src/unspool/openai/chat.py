@@ -14,6 +14,7 @@ from unspool.decoding.ids import as_ids
 from unspool.errors import InputError
 from unspool.model import Model
 from unspool.openai.chat_logprobs import LogprobEntries
+from unspool.openai.chat_tools import RarerTools
 from unspool.openai.envelope import Envelope
 from unspool.parsing.characters import quote
 from unspool.parsing.options import as_count
@@ -21,7 +22,7 @@ from unspool.serving.choices import Writer, as_model
 from unspool.serving.logprobs import TokenLogprobs
 from unspool.serving.report import reasoning_tokens, report
 from unspool.serving.request import chat_options, choice_count, field
-from unspool.serving.sse import encode, escaped, members
+from unspool.serving.sse import compact, encode, escaped, members
 from unspool.signatures import Checked, Json, Prompt
 from unspool.stream.generation import Generation
 
@@ -63,7 +64,9 @@ class ChatStream(Envelope):
         self.prepare(request, "chatcmpl-", "chat.completion.chunk", system_fingerprint)
         top = field(request, "top_logprobs", int, 0)
         top = top if field(request, "logprobs", bool, False) else None
-        options = chat_options(format, request, prompt, hold)
+        rarer = rarer_tools(request)
+        # Their calls are put in another shape, for which each must be whole.
+        options = chat_options(format, rarer.request if rarer else request, prompt, None if rarer else hold)
         self.prompt_tokens = 0 if isinstance(options.prompt, str) else len(options.prompt)
         if self.returns_ids:
             self.extras["prompt_token_ids"] = [] if isinstance(options.prompt, str) else as_ids(options.prompt)
@@ -73,7 +76,10 @@ class ChatStream(Envelope):
         )
         super().__init__(
             model,
-            [(ChatWriter(self, i, fields, model.vocabulary, top, bool(keep_logprobs)), options) for i in range(count)],
+            [
+                (ChatWriter(self, i, fields, model.vocabulary, top, bool(keep_logprobs), rarer), options)
+                for i in range(count)
+            ],
         )
 
     def usage(self) -> dict[str, Any]:
@@ -93,8 +99,11 @@ class ChatWriter(Writer):
         vocabulary: Vocabulary,
         top: int | None,
         keeps_logprobs: bool,
+        rarer: RarerTools | None,
     ) -> None:
         super().__init__(top is not None or envelope.returns_ids)
+        self._rarer = rarer
+        self._call = ("", "")  # with `rarer`, the id and the name of the call that has started
         self._extras = envelope.extras
         self._ids: Final[list[int] | None] = [] if envelope.returns_ids else None
         self._ids_sent = 0
@@ -126,17 +135,21 @@ class ChatWriter(Writer):
         self._add(text)
 
     def call_start(self, index: int, id: str, name: str) -> None:
+        if self._rarer is not None:
+            self._call = id, name
+            return
         function = f'"function":{{"name":{quote(name)},"arguments":""}}'
-        delta = f'"tool_calls":[{{"index":{index},"id":{quote(id)},"type":"function",{function}}}]'
-        self._close_text()
-        self._ready.append(self._beginning() + encode(delta) + self._ending(None, {}))
-        self._kind = -1
+        self._write(encode(f'"tool_calls":[{{"index":{index},"id":{quote(id)},"type":"function",{function}}}]'))
 
     def call_arguments(self, index: int, text: str) -> None:
-        self._add_arguments(index, self.without_last_brace(text))
+        if self._rarer is None:
+            self._add_arguments(index, self.without_last_brace(text))
+        else:
+            self._write(compact(self._rarer.delta(index, self._call[0], self._call[1], text))[1:-1])
 
     def call_end(self, index: int, complete: bool) -> None:
-        self._add_arguments(index, self.last_brace(complete))
+        if self._rarer is None:
+            self._add_arguments(index, self.last_brace(complete))
 
     def start(self) -> bytes:
         foot = self._foot if self._index or not self._extras else b"]" + members(self._extras) + self._foot[1:]
@@ -153,17 +166,17 @@ class ChatWriter(Writer):
 
     def finish(self, generation: Generation) -> None:
         self._close_text()
-        self._ready.append(
-            self._beginning() + self._ending(generation.wire_finish_reason(), report(generation.message()))
-        )
+        reason = self._spelled(generation.wire_finish_reason())
+        self._ready.append(self._beginning() + self._ending(reason, report(generation.message())))
 
     def whole(self, generation: Generation) -> dict[str, Any]:
         message = generation.message()
-        body = message.to_dict()
+        body = message.to_dict() if self._rarer is None else self._rarer.message(message.to_dict())
         if body.pop("reasoning_content", None):
             body.update(dict.fromkeys(self._reasoning_fields, message.reasoning))
         logprobs = None if self._entries is None else json.loads(_content(self._logprobs))
-        choice = {"index": self._index, "message": body, "logprobs": logprobs, "finish_reason": message.finish_reason}
+        reason = self._spelled(message.finish_reason or "stop")
+        choice = {"index": self._index, "message": body, "logprobs": logprobs, "finish_reason": reason}
         return {**choice, **report(message), **({} if self._ids is None else {"token_ids": list(self._ids)})}
 
     def frames(self) -> bytes:
@@ -173,6 +186,15 @@ class ChatWriter(Writer):
         frames = b"".join(self._ready)
         self._ready.clear()
         return frames
+
+    def _spelled(self, finish_reason: str) -> str:
+        return finish_reason if self._rarer is None else self._rarer.finish_reason(finish_reason)
+
+    def _write(self, delta: bytes) -> None:
+        """Adds a frame whose delta has these members."""
+        self._close_text()
+        self._ready.append(self._beginning() + delta + self._ending(None, {}))
+        self._kind = -1
 
     def _add(self, text: str) -> None:
         if self._text:
@@ -219,6 +241,13 @@ class ChatWriter(Writer):
         self._unsent = 0
         reason = b"null" if finish_reason is None else quote(finish_reason).encode()
         return b'},"logprobs":' + logprobs + b',"finish_reason":' + reason + members(extras) + b"}" + self._foot
+
+
+def rarer_tools(request: Any) -> RarerTools | None:
+    """None for nearly every request."""
+    tools = request.get("tools")
+    is_custom = isinstance(tools, list) and any([isinstance(each, dict) and "custom" in each for each in tools])
+    return RarerTools(request) if is_custom or request.get("functions") else None
 
 
 def _content(entries: list[bytes]) -> bytes:

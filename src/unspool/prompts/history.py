@@ -110,6 +110,9 @@ def _message(given: object, param: str, index: int) -> dict[str, Any]:
 
 def _call(given: object, param: str, spare_id: str) -> dict[str, Any]:
     call = _object(given, param)
+    if call.get("type") == "custom":
+        custom = _function(call.get("custom"), f"{param}.custom")
+        call = {"id": call.get("id"), "function": {"name": custom["name"], "arguments": {"input": custom.get("input")}}}
     function = _function(call.get("function"), f"{param}.function")
     if not isinstance(call.get("id"), str | None):
         refuse(f"{param}.id", "it must be a string")

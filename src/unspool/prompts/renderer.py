@@ -14,6 +14,7 @@ from unspool.formats.call_ids import index_after
 from unspool.formats.patterns import fill
 from unspool.formats.writing import call_opener, write_turn
 from unspool.parsing import MessageParser
+from unspool.parsing.tools import chosen_tools
 from unspool.prompts.conventions import arguments_of
 from unspool.prompts.discovery import nearest_effort
 from unspool.prompts.encoder import Encoder
@@ -145,12 +146,14 @@ class Renderer:
         return self._continued(self.text(earlier, tools, variables), self._answer_opener()) + text
 
     def _opened(self, prompt: str, history: History, tools: Sequence[Json], tool_choice: object, answer: bool) -> str:
-        if tool_choice not in ("auto", "none"):
-            name, index = (
-                self._guard_outside(forced_name(tools, tool_choice)),
-                index_after(self.format.call_id, history),
-            )
-            return self._continued(prompt, call_opener(self.format, name, index))
+        mode, chosen = chosen_tools(tool_choice)
+        offered = [tool["function"]["name"] for tool in tools]
+        names = offered if chosen is None else chosen
+        if set(names) - set(offered) or (mode == "required" and not names):
+            raise RequestError("tool_choice asks for a tool that is not among the tools.", "tool_choice")
+        if mode == "required":
+            name = self._guard_outside(names[0]) if len(names) == 1 else None
+            return self._continued(prompt, call_opener(self.format, name, index_after(self.format.call_id, history)))
         return self._continued(prompt, self._answer_opener()) if answer else prompt
 
     def _answer_opener(self) -> str:
@@ -190,15 +193,3 @@ def _fitting(ids: list[int] | None, param: str, context: int | None, room: int =
     if not ids:
         raise RequestError(f"There must be at least one token in {param}.", param)
     return ids
-
-
-def forced_name(tools: Sequence[Json], tool_choice: object) -> str | None:
-    """The tool that must be called, if there is no other to choose."""
-    names: list[str] = [tool["function"]["name"] for tool in tools]
-    if tool_choice == "required" and names:
-        return names[0] if len(names) == 1 else None
-    for name in names:
-        if tool_choice == {"type": "function", "function": {"name": name}}:
-            return name
-    named = '{"type": "function", "function": {"name": NAME}} for one of them'
-    raise RequestError(f'tool_choice must be "auto" or "none" or, with tools, "required" or {named}.', "tool_choice")

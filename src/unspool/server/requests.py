@@ -23,7 +23,6 @@ _IGNORED = frozenset(
 )
 # OpenAI's, Anthropic's and vLLM's fields that are not honoured, each with what to do instead.
 _REFUSED = {
-    **dict.fromkeys(("functions", "function_call"), "Use tools and tool_choice."),
     "conversation": "Use previous_response_id.",
     **dict.fromkeys(("structured_outputs", "guided_json", "guided_grammar"), "Use response_format or grammar."),
     **dict.fromkeys(
@@ -159,6 +158,8 @@ class ChatRequest(GenerationRequest):
     top_logprobs: int = Field(0, ge=0, le=20)
     tools: Any = None
     tool_choice: Any = "auto"
+    functions: Any = None
+    function_call: Any = None
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

@@ -15,6 +15,7 @@ from unspool.anthropic import reader as messages_reader
 from unspool.errors import RequestError
 from unspool.model import Model
 from unspool.openai import EmbeddingOutput, Postprocessor, ResponseStream
+from unspool.openai.chat import rarer_tools
 from unspool.openai.responses import reader as responses_reader
 from unspool.parsing.tools import chosen_tools
 from unspool.prompts.history import read_tools
@@ -80,7 +81,8 @@ class Service:
         fields = await self._read(body, ChatRequest.model_fields)
 
         def job(context: int | None) -> Job:
-            return self._turn(fields, partial(self._postprocessor.open_chat, fields), context)
+            chat = rarer.request if (rarer := rarer_tools(fields)) else fields
+            return self._turn(chat, partial(self._postprocessor.open_chat, fields), context)
 
         return await self._run(len(body), job, exchange)
 

@@ -3,15 +3,11 @@
 from typing import Any, NamedTuple
 
 from unspool.errors import RequestError
+from unspool.openai.custom import custom_function
 from unspool.serving.fields import function_tool, named, objects, schema, text
 from unspool.signatures import Json
 
 SEARCH = "tool_search"
-_FREE_TEXT = {
-    "type": "object",
-    "properties": {"input": {"type": "string", "description": "The whole input, as plain text."}},
-    "required": ["input"],
-}
 
 
 class Tool(NamedTuple):
@@ -55,12 +51,12 @@ class Toolbox:
         own = Tool(kind, SEARCH if kind == SEARCH else text(tool, "name", param), namespace)
         if self.by_name.setdefault(name := flat_name(own.name, namespace), own) != own:
             raise RequestError(f"Two tools would both be called {name!r:.200}. Rename one.", param)
-        syntax = tool.get("format")
-        grammar = syntax.get("definition") if isinstance(syntax, dict) else None
-        rules = f"The input must match this grammar:\n{grammar}" if grammar else ""
-        description = "\n\n".join(filter(None, (about, text(tool, "description", param, ""), rules))) or None
-        parameters = _FREE_TEXT if kind == "custom" else schema(tool, "parameters", param)
-        self._functions[name] = function_tool(name, description, parameters, tool.get("strict"))
+        description = "\n\n".join(filter(None, (about, text(tool, "description", param, ""))))
+        if kind == "custom":
+            self._functions[name] = custom_function(name, description, tool.get("format"))
+        else:
+            parameters = schema(tool, "parameters", param)
+            self._functions[name] = function_tool(name, description or None, parameters, tool.get("strict"))
         (self._deferred.add if tool.get("defer_loading") and not is_found else self._deferred.discard)(name)
 
     def _read_choice(self, choice: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, Final, final
 from mypy_extensions import i64
 
 from unspool.model import Model
+from unspool.openai.custom import custom_input
 from unspool.openai.responses import reader
 from unspool.openai.responses.tools import SEARCH, Tool, Toolbox
 from unspool.serving.choices import Choices, as_model
@@ -142,7 +143,7 @@ class ResponseWriter(PartWriter):
             if complete:
                 self._send("response.function_call_arguments.done", {"name": self._item["name"], "arguments": text})
         elif complete:
-            self._write_held(decode_arguments(text), text)
+            self._write_held(text)
         else:
             # Any text is a custom tool's valid input. As broken JSON it cannot be run, and the model gets told.
             self._open_function()
@@ -187,13 +188,11 @@ class ResponseWriter(PartWriter):
         self._add("fc", {"type": "function_call", **self._call, "arguments": ""})
         self._fill_with("response.function_call_arguments.delta", {})
 
-    def _write_held(self, arguments: dict[str, Any], text: str) -> None:
+    def _write_held(self, text: str) -> None:
         if self._item["type"] == "tool_search_call":
-            self._add("tsc", {**self._item, "arguments": arguments})
+            self._add("tsc", {**self._item, "arguments": decode_arguments(text)})
             return
-        # A model may give the one argument another name.
-        values = [arguments["input"]] if "input" in arguments else list(arguments.values())
-        given: str = values[0] if len(values) == 1 and isinstance(values[0], str) else text
+        given = custom_input(text)
         self._add("ctc", {**self._item, "input": ""})
         self._send("response.custom_tool_call_input.delta", {"delta": given})
         self._send("response.custom_tool_call_input.done", {"input": given})
