@@ -2,7 +2,7 @@
 
     python benchmarks/writers.py
 
-It runs the unspool that is installed, and needs `orjson`. docs/benchmarks.md has the method.
+It runs the unspool that is installed, and needs `orjson` and `transformers`. docs/benchmarks.md has the method.
 """
 
 import statistics
