@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,9 +56,9 @@ def _is_settled(repo_id: str, folder: Path, name: str) -> bool:
 
 def _fetch(repo_id: str, revision: str | None, patterns: Sequence[str]) -> tuple[Path, bool]:
     """The folder, and whether the Hub's client takes it for complete."""
+    download = partial(snapshot_download, repo_id, revision=revision, allow_patterns=list(patterns))
     try:
-        folder = snapshot_download(repo_id, revision=revision, allow_patterns=list(patterns), tqdm_class=_NoProgressBar)
-        return Path(folder), True
+        return Path(download(tqdm_class=_NoProgressBar)), True
     except errors.RevisionNotFoundError as error:
         raise LoadError(
             f"The Hub repo {repo_id!r} has no revision {revision or 'main'!r}. Give a branch, a tag or a commit's hash."
@@ -73,6 +75,9 @@ def _fetch(repo_id: str, revision: str | None, patterns: Sequence[str]) -> tuple
             "for a private repo, run `hf auth login` or set HF_TOKEN."
         ) from error
     except Exception as error:  # the HTTP client's errors differ between versions of huggingface_hub
+        with suppress(OSError):  # one failed request takes nothing from a cache that has it all
+            if find_tokenizer(folder := Path(download(local_files_only=True))):
+                return folder, True
         if cached := _cached_folder(repo_id, revision):
             return cached, False
         name = f"{repo_id!r} at revision {revision!r}" if revision else repr(repo_id)
