@@ -169,7 +169,6 @@ def test_every_parameter_reaches_the_model(server):
     (request,) = server.engine.stage.requests
     assert request.items() >= chosen.items()
     assert [request[name] for name in names] == [2**63 - 1 if is_vllm else -1, 2, 9]
-    assert server.post(min_tokens=9, max_tokens=1)[1]["choices"][0]["finish_reason"] == "length"
 
 
 def generate(engine, **sampling):

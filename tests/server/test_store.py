@@ -112,6 +112,7 @@ def test_the_limit_on_bodies_holds_for_an_earlier_response_alone(start):
 
 
 def test_replicas_share_a_store_that_may_restart(start):
+    need("redis")
     port = free_port()
     url = f"redis://127.0.0.1:{port}/0"
     with start(store_url=url) as one, start(store_url=url) as other:
