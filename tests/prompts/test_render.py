@@ -229,3 +229,10 @@ def test_tools_that_go_in_the_system_message_go_in_a_developers(granite):
         [said("developer", "A"), ASK], [WEATHER]
     )
     assert granite.vocabulary.decode(ids).startswith('[A[{"name": "weather"')
+
+
+def test_a_value_that_holds_itself_is_an_error(granite):
+    schema = {}
+    schema["items"] = schema
+    with pytest.raises(unspool.RequestError, match="nested too deeply"):
+        granite.render([ASK], [{"name": "loop", "parameters": schema}])

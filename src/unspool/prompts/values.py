@@ -2,53 +2,63 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping, MappingView
+from collections.abc import Collection, Iterator, Mapping, MappingView
 from typing import Any, Final, final
 
 from unspool.prompts.encoders.spellings import GUARD, starts
 
 CONTAINERS: Final = (list, dict, tuple, set, Mapping, MappingView)
+_DEEPEST: Final = 256
 
 
 @final
 class Guard:
     """Keeps some added tokens from being read out of a value's strings. See `encoder`."""
 
-    def __init__(self, spellings: set[str]) -> None:
+    def __init__(self, spellings: Collection[str]) -> None:
         self._pattern: Final = re.compile("|".join(starts(spellings)) or "(?!)")
         self._initials: Final = sorted({spelling[:1] for spelling in spellings})
 
     def __call__(self, value: Any) -> Any:
-        return self._guarded(value)
+        return self._guarded(value, 0)
 
-    def _guarded(self, value: Any) -> Any:
+    def _guarded(self, value: Any, depth: int) -> Any:
         if isinstance(value, str):
             for initial in self._initials:
                 if initial in value:
                     # Unlike a replacement string, a function lets other threads run between matches.
                     return self._pattern.sub(lambda start: start[0] + GUARD, value)
             return value
+        depth = _deeper(depth)
         if isinstance(value, dict):
-            return {self._guarded(key): self._guarded(item) for key, item in value.items()}
+            return {self._guarded(key, depth): self._guarded(item, depth) for key, item in value.items()}
         if isinstance(value, (list, tuple)):
-            return [self._guarded(item) for item in value]
-        return self._guarded(dict(value)) if isinstance(value, Mapping) else value
+            return [self._guarded(item, depth) for item in value]
+        return self._guarded(dict(value), depth) if isinstance(value, Mapping) else value
 
 
-def copied(value: Any) -> Any:
+def copied(value: Any, depth: int = 0) -> Any:
     if isinstance(value, str) or value is None:
         return value
+    depth = _deeper(depth)
     if isinstance(value, dict):
-        return {key: copied(item) for key, item in value.items()}
+        return {key: copied(item, depth) for key, item in value.items()}
     if isinstance(value, list):
-        return [copied(item) for item in value]
+        return [copied(item, depth) for item in value]
     if isinstance(value, (int, float)):
         return value
     if type(value) is tuple:
-        return tuple([copied(item) for item in value])
+        return tuple([copied(item, depth) for item in value])
     if isinstance(value, Mapping):
-        return copied(dict(value))
-    return copied(list(value)) if isinstance(value, (MappingView, Iterator)) else copy.deepcopy(value)  # type: ignore[arg-type]
+        return copied(dict(value), depth)
+    return copied(list(value), depth) if isinstance(value, (MappingView, Iterator)) else copy.deepcopy(value)  # type: ignore[arg-type]
+
+
+def _deeper(depth: int) -> int:
+    """Compiled code has no limit on recursion of its own, and would overflow the stack."""
+    if depth >= _DEEPEST:
+        raise RecursionError
+    return depth + 1
 
 
 def measure(value: object, most_size: int, most_parts: int) -> tuple[int, int]:
