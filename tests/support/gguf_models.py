@@ -57,14 +57,7 @@ def _write_llama(gguf, writer, folder, dtype):
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_vocab_size(config["vocab_size"])
 
-    tokenizer = _add_tokens(gguf, writer, folder, lambda token: token)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
-    writer.add_bos_token_id(config["bos_token_id"])
-    writer.add_eos_token_id(config["eos_token_id"])
-    writer.add_pad_token_id(config["pad_token_id"])
-    writer.add_add_bos_token(False)
+    _add_bpe(writer, _add_tokens(gguf, writer, folder, lambda token: token), config, "smollm")
     writer.add_chat_template(_read(folder, "tokenizer_config.json")["chat_template"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
@@ -73,6 +66,16 @@ def _write_llama(gguf, writer, folder, dtype):
             # transformers rotates a head's two halves against each other, llama.cpp its adjacent pairs.
             tensor = tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor)
+
+
+def _add_bpe(writer, tokenizer, config, pre_tokenizer):
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre_tokenizer)
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_pad_token_id(config["pad_token_id"])
+    writer.add_add_bos_token(False)
 
 
 def _write_bert(gguf, writer, folder, dtype):

@@ -5,7 +5,7 @@ Its checkpoint is of the hybrid architecture, but has only attention layers and 
 
 from pathlib import Path
 
-from tests.support.gguf_models import _add_shape, _converted, _read, _tensors
+from tests.support.gguf_models import _add_bpe, _add_shape, _converted, _read, _tensors
 from tests.support.vocabularies import GRANITE
 
 
@@ -53,11 +53,5 @@ def _add_tokenizer(gguf, writer, folder, config):
     kinds = {True: gguf.TokenType.CONTROL, False: gguf.TokenType.USER_DEFINED}
     writer.add_token_list(tokens)
     writer.add_token_types([kinds[added[t]["special"]] if t in added else gguf.TokenType.NORMAL for t in tokens])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("dbrx")
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
-    writer.add_bos_token_id(config["bos_token_id"])
-    writer.add_eos_token_id(config["eos_token_id"])
-    writer.add_pad_token_id(config["pad_token_id"])
-    writer.add_add_bos_token(False)
+    _add_bpe(writer, tokenizer, config, "dbrx")
     writer.add_chat_template((folder / "chat_template.jinja").read_text("utf-8"))

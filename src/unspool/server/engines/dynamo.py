@@ -27,6 +27,7 @@ from dynamo.llm import (  # type: ignore[attr-defined, import-not-found, unused-
 from unspool.errors import BackendError, InputError, RequestError, UnspoolError
 from unspool.openai import BackendOutput, TokenLogprobs
 from unspool.server.engines.protocol import Dialect, Sampling
+from unspool.server.engines.sglang import check_penalties
 
 logger = logging.getLogger("unspool.server")
 
@@ -209,12 +210,8 @@ def _request(route: _Route, prompt: list[int], sampling: Sampling, dialect: Dial
     """Dynamo's `PreprocessedRequest`. It has every field, since a vLLM worker fills gaps from the model's defaults."""
     if sampling.logit_bias:
         raise RequestError("Dynamo cannot honour logit_bias: its router would drop it. Leave it out.", "logit_bias")
-    if route.is_sglang and sampling.repetition_penalty != 1:
-        raise RequestError(
-            "SGLang cannot honour repetition_penalty: it would leave out the prompt's tokens. "
-            "Leave it out, or use presence_penalty.",
-            "repetition_penalty",
-        )
+    if route.is_sglang:
+        check_penalties(sampling)
     guided: dict[str, Any] | None = None
     if sampling.constraint is not None:
         guided = {"structural_tag" if dialect == "structural_tag" else "grammar": sampling.constraint}

@@ -74,12 +74,7 @@ class SglangEngine(RemoteEngine):
     ) -> dict[str, Any]:
         if card.meta and card.meta.get("is_embedding"):
             raise RequestError("The engine's model does not generate text.", "model")
-        if sampling.repetition_penalty != 1:
-            raise RequestError(
-                "SGLang cannot honour repetition_penalty: it would leave out the prompt's tokens. "
-                "Leave it out, or use presence_penalty.",
-                "repetition_penalty",
-            )
+        check_penalties(sampling)
         parameters: dict[str, Any] = {
             # Null runs to the end of the context, while leaving it out means 128.
             "max_new_tokens": sampling.max_tokens,
@@ -136,6 +131,16 @@ class SglangEngine(RemoteEngine):
             return [BackendOutput(index, ids, logprobs, None, reason, cached_tokens=cached)] if ids or reason else []
 
         return read
+
+
+def check_penalties(sampling: Sampling) -> None:
+    """It holds for an SGLang worker behind Dynamo too."""
+    if sampling.repetition_penalty != 1:
+        raise RequestError(
+            "SGLang cannot honour repetition_penalty: it would leave out the prompt's tokens. "
+            "Leave it out, or use presence_penalty.",
+            "repetition_penalty",
+        )
 
 
 def _target(card: Card) -> dict[str, str | None]:
