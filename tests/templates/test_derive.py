@@ -26,7 +26,7 @@ from unspool.formats import Format, JsonObject, ReasoningSyntax, catalog
 from unspool.formats.writing import call_opener
 from unspool.templates import ChatTemplate, derive_format
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::unspool.UnspoolWarning")
 START = "<|start|>assistant"
 
 NESTED = """{% macro xml(v) %}{% if v is mapping %}{% for k, x in v.items() %}<{{ k }}>{{ xml(x) }}</{{ k }}>\

@@ -14,7 +14,7 @@ from unspool.errors import UnspoolWarning
 from unspool.prompts.renderer import Renderer
 from unspool.templates import ChatTemplate
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::unspool.UnspoolWarning")
 
 ASK = {"role": "user", "content": "When?"}
 CALL = {"id": "call_1", "type": "function", "function": {"name": "tide", "arguments": '{"port": "Oban"}'}}

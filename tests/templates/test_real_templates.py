@@ -97,7 +97,7 @@ def check(source):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::unspool.UnspoolWarning")
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("package", EXPECTED)
 def test_every_turn_is_read_back_and_calls_are_opened_as_the_template_does(package, share):

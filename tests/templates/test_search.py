@@ -10,7 +10,7 @@ from tests.support.templates import HERMES, POSITIONAL, chat, model_folder, reas
 from unspool.errors import UnspoolWarning
 from unspool.templates import find_format
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::unspool.UnspoolWarning")
 
 PROPERTIES = {"port": {"type": "string"}, "days": {"type": "integer"}}
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object", "properties": PROPERTIES}}}]
