@@ -7,6 +7,8 @@ from typer import Option
 from unspool.cli.options import ModelArgument, ReasoningParser, Revision, Template, ToolCallParser, load_model
 from unspool.errors import InputError
 
+_EXAMPLE_URLS = {"dynamo": "dyn://dynamo.backend.generate", "vllm-core": "tcp://127.0.0.1:29550"}
+
 
 def serve(
     model: ModelArgument,
@@ -15,9 +17,12 @@ def serve(
     workers: Annotated[int, Option(min=1, help="How many processes serve.")] = 1,
     api_key: Annotated[str | None, Option(envvar="UNSPOOL_API_KEY", help="The key that /v1 asks for.")] = None,
     engine: Annotated[
-        Literal["transformers", "llamacpp", "vllm", "sglang", "dynamo"], Option(help="What generates the ids.")
+        Literal["transformers", "llamacpp", "vllm", "vllm-core", "sglang", "dynamo"],
+        Option(help="What generates the ids."),
     ] = "transformers",
-    engine_url: Annotated[str | None, Option(metavar="URL", help="Where the engine listens.")] = None,
+    engine_url: Annotated[
+        str | None, Option(metavar="URL", help="Where the engine listens, or for vllm-core where it connects.")
+    ] = None,
     engine_api_key: Annotated[str | None, Option(envvar="UNSPOOL_ENGINE_API_KEY", help="The engine's key.")] = None,
     engine_timeout: Annotated[float, Option(min=0.001, help="Seconds that the engine may take for a token.")] = 300,
     engine_model: Annotated[str | None, Option(help="Which of the engine's models or LoRA adapters to use.")] = None,
@@ -52,10 +57,12 @@ def serve(
 ) -> None:
     """Serve OpenAI's and Anthropic's protocols in front of an engine that turns ids into ids."""
     if engine == "transformers" and engine_url is not None:
-        raise InputError("--engine-url needs --engine to say what listens there: llamacpp, vllm, sglang or dynamo.")
+        raise InputError("--engine-url needs --engine to say what listens there, such as llamacpp, vllm or sglang.")
     if engine != "transformers" and engine_url is None:
-        example = "dyn://dynamo.backend.generate" if engine == "dynamo" else "http://127.0.0.1:8080"
+        example = _EXAMPLE_URLS.get(engine, "http://127.0.0.1:8080")
         raise InputError(f"--engine {engine} needs --engine-url, such as {example}.")
+    if engine == "vllm-core" and workers > 1:
+        raise InputError("vLLM's core connects to one process, so --engine vllm-core needs --workers 1.")
     try:
         from unspool.server import Limits
         from unspool.server.process import Settings, run

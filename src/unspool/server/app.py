@@ -93,6 +93,8 @@ def create_app(
         calls = [("NAME", {"KEY": "VALUE"})] if model.format.reads_calls else []
         example = write_turn(model.format, "REASONING", "ANSWER", calls)
         logger.info("The format comes from the %s. A turn is written %r.", model.format_source, example)
+        if hasattr(engine, "open"):
+            await engine.open()
         yield
         await engine.aclose()
         await store.aclose()

@@ -100,6 +100,7 @@ def _app(model: Model, settings: Settings) -> Starlette:
             model=settings.engine_model,
             dialect=settings.dialect,
             revision=settings.revision,
+            vocabulary_size=len(model.vocabulary),
         ),
         name=settings.names,
         store_url=settings.store_url,

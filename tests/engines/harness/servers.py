@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import openai
@@ -51,6 +51,14 @@ class Launcher(ExitStack):
             lacking("vLLM and SGLang run only where there is no network but loopback; .ci/engines sees to that")
         self._folder = folder
         self._forkservers = {}
+
+    @contextmanager
+    def start_core(self, *flags, port=None, model=CHAT_MODEL):
+        """vLLM with no frontend. It keeps trying to reach one at `port`."""
+        port = port or free_port()
+        address = ["--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", port]
+        with self.start("vllm", "--headless", *address, *flags, model=model) as engine:
+            yield replace(engine, name="vllm-core", url=f"tcp://127.0.0.1:{port}")
 
     @contextmanager
     def start(self, kind, *flags, model=CHAT_MODEL):

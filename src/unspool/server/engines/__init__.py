@@ -24,21 +24,29 @@ def open_engine(
     model: str | None = None,
     dialect: Dialect | None = None,
     revision: str | None = None,
+    vocabulary_size: int | None = None,
 ) -> Engine:
-    """The engine `llamacpp`, `vllm`, `sglang` or `dynamo` at a URL, or `transformers` on a hub id or folder.
+    """The engine `llamacpp`, `vllm`, `vllm-core`, `sglang` or `dynamo` at a URL, or `transformers` on a hub id or path.
 
     `timeout` is how many seconds a remote engine may be silent, before its first token or between two. `model` is
     one of its models or LoRA adapters, and `dialect` the form in which it takes grammars.
-    `revision` is that of a hub id.
+    `revision` is that of a hub id. With `vocabulary_size`, `vllm-core` refuses the ids that its core would fail on.
     """
     if name in _REMOTE:
         return _REMOTE[name](location, api_key=api_key, timeout=timeout, model=model, dialect=dialect)
+    if name == "vllm-core":
+        if api_key or model:
+            raise InputError("vLLM's core has no key and one model. Leave out --engine-api-key and --engine-model.")
+        with _extra("vllm-core", "The engine vllm-core"):
+            from unspool.server.engines.vllm_core import VllmCoreEngine
+        return VllmCoreEngine(location, timeout=timeout, dialect=dialect, vocabulary_size=vocabulary_size)
     if name == "dynamo":
         with _extra("dynamo", "The engine dynamo"):
             from unspool.server.engines.dynamo import DynamoEngine
         return DynamoEngine(location, timeout=timeout, model=model, dialect=dialect)
     if name != "transformers":
-        raise InputError(f"There is no engine {name!r}. Choose one of transformers, {', '.join(_REMOTE)}, dynamo.")
+        names = ", ".join(["transformers", *_REMOTE, "dynamo", "vllm-core"])
+        raise InputError(f"There is no engine {name!r}. Choose one of {names}.")
     with _extra("local", "The embedded engine"):
         from unspool.server.engines.local.engine import TransformersEngine
     return TransformersEngine(location, revision)
