@@ -1,4 +1,4 @@
-"""`unspool serve` in front of vLLM's two frontends and SGLang's HTTP layer. Only the model is a script.
+"""`unspool serve` in front of vLLM's two frontends and its core, and of SGLang. Only the model is a script.
 
 Run these with `.ci/engines`, which installs the engines and takes the network away.
 """
@@ -14,7 +14,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.engines.harness.script import AGAIN, ALTERNATIVES, KILL, LOGPROB, RAISE
-from tests.engines.harness.servers import Launcher, in_front_of, model_folder
+from tests.engines.harness.servers import in_front_of, model_folder
 from tests.support.chat_model import WEATHER, WEATHER_CALL
 from tests.support.gguf_models import MINILM
 from tests.support.needs import need
@@ -40,10 +40,13 @@ SGLANG = ["--max-total-tokens", CONTEXT, "--enable-lora", "--lora-paths", "pirat
 SETUPS = {
     "vllm": ["vllm", *VLLM],
     "vllm-rs": ["vllm-rs", *VLLM],
+    # No flag has to keep its reasoning parser from holding grammars back.
+    "vllm-core": ["vllm-core", "--max-model-len", CONTEXT, "--reasoning-parser", "qwen3"],
     "sglang": ["sglang", *SGLANG],
     "sglang-incremental": ["sglang", *SGLANG, "--incremental-streaming-output"],
     "vllm-llguidance": ["vllm", "--structured-outputs-config.backend", "guidance"],
     "vllm-rs-llguidance": ["vllm-rs", "--structured-outputs-config.backend", "guidance"],
+    "vllm-core-llguidance": ["vllm-core"],
     "sglang-llguidance": ["sglang", "--grammar-backend", "llguidance"],
 }
 KINDS = ["vllm", "vllm-rs", "sglang"]
@@ -64,12 +67,6 @@ def say(server, *texts, pause=0.0):
 
 
 @pytest.fixture(scope="module")
-def launcher(tmp_path_factory):
-    with Launcher(tmp_path_factory.mktemp("engines")) as launcher:
-        yield launcher
-
-
-@pytest.fixture(scope="module")
 def shared(launcher, tmp_path_factory):
     """From a name in `SETUPS` to its one server."""
     adapter = tmp_path_factory.mktemp("adapter")
@@ -85,12 +82,12 @@ def shared(launcher, tmp_path_factory):
         yield get
 
 
-@pytest.fixture(params=[*KINDS, "sglang-incremental"])
+@pytest.fixture(params=[*KINDS, "vllm-core", "sglang-incremental"])
 def server(shared, request):
     return shared(request.param)
 
 
-@pytest.fixture(params=[*KINDS, *(f"{kind}-llguidance" for kind in KINDS)])
+@pytest.fixture(params=[kind + backend for backend in ("", "-llguidance") for kind in (*KINDS, "vllm-core")])
 def each_backend(shared, request):
     return shared(request.param)
 
@@ -161,7 +158,7 @@ def test_cached_tokens(server, stream):
 def test_every_parameter_reaches_the_model(server):
     chosen = {"temperature": 0.5, "top_p": 0.75, "top_k": 7, "min_p": 0.125, "logit_bias": {"5": -1}}
     chosen |= {"presence_penalty": 0.5, "frequency_penalty": 0.25}
-    is_vllm = server.engine.name == "vllm"
+    is_vllm = server.engine.name != "sglang"
     chosen |= {"repetition_penalty": 1.5} if is_vllm else {}
     say(server, "Hello there")
     assert server.post(**chosen, seed=-1, min_tokens=2, max_tokens=9)[0] == 200
@@ -182,7 +179,9 @@ def generate(engine, **sampling):
     return tokenizer().decode(asyncio.run(run()), skip_special_tokens=False)
 
 
-def test_the_engine_stops_at_the_ids_that_it_is_given(server):
+@pytest.mark.parametrize("setup", [*KINDS, "sglang-incremental"])
+def test_the_engine_stops_at_the_ids_that_it_is_given(shared, setup):
+    server = shared(setup)
     say(server, "One<|end_of_role|>two")
     assert generate(server.engine, stop_token_ids=tuple(encode("<|end_of_role|>"))) == "One<|end_of_role|>"
 
@@ -196,7 +195,7 @@ def test_an_output_runs_to_the_end_of_the_context(server, limit):
 
 def test_a_prompt_that_the_engine_cannot_hold(server):
     """SGLang keeps the last few places of its context from prompts."""
-    length = CONTEXT if server.engine.name == "vllm" else CONTEXT - 3
+    length = CONTEXT - 3 if server.engine.name == "sglang" else CONTEXT
     status, reply = server.post("completions", prompt=[5] * length, stream=True)
     assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
 
@@ -206,7 +205,7 @@ def test_a_clients_grammar(each_backend):
     assert each_backend.chat(extra_body={"grammar": 'root ::= "yes" | "no"'}).choices[0].message.content == "no"
 
 
-@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+@pytest.mark.parametrize("kind", ["vllm", "vllm-core", "vllm-core-llguidance", "sglang"])
 def test_a_grammar_that_does_not_parse_is_the_clients_fault(shared, kind):
     assert shared(kind).post(grammar="root ::= (", stream=True)[0] == 400
 

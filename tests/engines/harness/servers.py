@@ -6,8 +6,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import openai
@@ -53,19 +54,13 @@ class Launcher(ExitStack):
         self._forkservers = {}
 
     @contextmanager
-    def start_core(self, *flags, port=None, model=CHAT_MODEL):
-        """vLLM with no frontend. It keeps trying to reach one at `port`."""
-        port = port or free_port()
-        address = ["--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", port]
-        with self.start("vllm", "--headless", *address, *flags, model=model) as engine:
-            yield replace(engine, name="vllm-core", url=f"tcp://127.0.0.1:{port}")
-
-    @contextmanager
-    def start(self, kind, *flags, model=CHAT_MODEL):
-        """`kind` is "vllm", "vllm-rs" for its Rust frontend, or "sglang"."""
-        name, port = kind.removesuffix("-rs"), free_port()
-        stage = Stage(self._folder / f"{kind}-{port}")
-        stage.folder.mkdir()
+    def start(self, kind, *flags, model=CHAT_MODEL, port=None):
+        """`kind` is "vllm", "vllm-rs" for its Rust frontend, "vllm-core" for none, or "sglang"."""
+        name, port, scheme = kind.removesuffix("-rs"), port or free_port(), "http"
+        if kind == "vllm-core":
+            scheme = "tcp"
+            flags += ("--headless", "--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", port)
+        stage = Stage(tempfile.mkdtemp(prefix=f"{kind}-", dir=self._folder))
         stage.set([])
         # vLLM refuses some of the links of which the hub's cache is made.
         folder = shutil.copytree(
@@ -75,11 +70,12 @@ class Launcher(ExitStack):
         log.touch()
         arguments = [str(each) for each in [folder, "--port", port, "--served-model-name", "base", *flags]]
         environment = {VARIABLE: str(stage.folder), "VLLM_USE_RUST_FRONTEND": str(int(kind != name))}
-        forkserver = self._forkserver(name)
+        package = name.removesuffix("-core")
+        forkserver = self._forkserver(package)
         print(json.dumps([arguments, environment, str(log)]), file=forkserver.stdin, flush=True)
         group = forkserver.stdout.readline()
-        assert group, (self._folder / f"{name}.log").read_text()[-5000:]
-        engine = Engine(name, f"http://127.0.0.1:{port}", folder, stage, int(group))
+        assert group, (self._folder / f"{package}.log").read_text()[-5000:]
+        engine = Engine(name, f"{scheme}://127.0.0.1:{port}", folder, stage, int(group))
 
         def is_up():
             assert Path(f"/proc/{engine.group}").exists(), log.read_text()[-5000:]
@@ -126,6 +122,7 @@ class Server:
 
 @contextmanager
 def in_front_of(engine, *flags):
+    """Once the engine is ready."""
     port = free_port()
     command = [sys.executable, "-m", "unspool", "serve", engine.model, "--port", port, "--served-model-name", "m"]
     url = f"http://127.0.0.1:{port}"

@@ -3,17 +3,15 @@
 import asyncio
 from collections import deque
 from contextlib import ExitStack
-from functools import partial
 
 import msgspec
 import zmq
-from zmq.utils.monitor import parse_monitor_message
 
 from unspool.errors import BackendError
 from unspool.server.engines.push import Receiver
 from unspool.server.engines.vllm_core import outputs, requests
 from unspool.server.engines.vllm_core.flow import CoreFlow
-from unspool.server.engines.vllm_core.sockets import Reader, Socket, bound, each_message, receive
+from unspool.server.engines.vllm_core.sockets import PeerWatch, Reader, Socket, bound, each_message, receive
 from unspool.server.errors import logger
 
 # The messages have no version of their own, and one in another release's form leaves a core deaf.
@@ -40,20 +38,14 @@ class Core:
         self._loop = asyncio.get_running_loop()
         self._due: deque[CoreFlow] = deque()
         self._unsent_aborts: list[str] = []
-        self._is_refused = False
         with ExitStack() as stack:
             self._input = stack.enter_context(bound(context, zmq.DEALER, host, **_INPUT_OPTIONS))
             self._output = stack.enter_context(bound(context, zmq.PULL, host))
-            events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
-            for socket in self._input, self._output:
-                monitor = socket.get_monitor_socket(events, f"inproc://monitor-{id(self)}-{id(socket)}")
-                stack.callback(each_message(monitor, partial(self._on_event, socket)).close)
             stack.callback(each_message(self._input, self._on_ready).close)
             self._reader = Reader(self._output, self._work)
             stack.callback(self._reader.close)
-            # These go first, or ZeroMQ's thread would wait for a closed monitor to take an event.
-            stack.callback(self._input.disable_monitor)
-            stack.callback(self._output.disable_monitor)
+            stack.callback(PeerWatch(self._input, self._on_input_change).close)
+            stack.callback(PeerWatch(self._output, self._on_output_change).close)
             self._sockets = stack.pop_all()
         self._timer = self._loop.call_later(timeout / 10, self._tick)
 
@@ -147,30 +139,33 @@ class Core:
             self._refuse(f"The data-parallel ranks of a mixture of experts need vLLM's coordinator. {remedy}")
         else:
             logger.info("vLLM's core of rank %d is ready, with a context of %d.", self._rank, ready.max_model_len)
-            self.context_length, self.fault = ready.max_model_len, None
-            self._send(requests.ASK_FOR_TASKS)
+            self.context_length = ready.max_model_len
+            self.fault = None if self._send(requests.ASK_FOR_TASKS) else _GONE
 
-    def _on_event(self, socket: Socket, frames: list[bytes]) -> None:
-        if self._is_refused or not self.context_length:
-            return
-        if parse_monitor_message(frames)["event"] == zmq.EVENT_DISCONNECTED:
-            self._read()  # its last words
-            self._reader.wake()
-            if socket is self._input and self.fault is None:
-                logger.error("vLLM's core of rank %d is gone.", self._rank)
-                self.fault = _GONE
-            self._fail_all(_GONE)
-        elif socket is self._input and self.fault == _GONE:
-            # Only a core that has kept running knows this port.
+    def _on_input_change(self, is_connected: bool) -> None:
+        """Only this shows a core that was killed, or one whose thread for requests has ended."""
+        if not is_connected and self.fault is None:
+            logger.error("vLLM's core of rank %d is gone.", self._rank)
+            self.fault = _GONE
+            self._on_output_change(False)
+        elif is_connected and self.fault == _GONE:
+            # It has kept running, or it would not know this port.
             logger.info("vLLM's core of rank %d is back.", self._rank)
             self.fault = None
             if self._send(requests.abort(self._unsent_aborts)):
                 self._unsent_aborts = []
 
+    def _on_output_change(self, is_connected: bool) -> None:
+        """Tokens may be lost with a connection, so no generation goes on past what has arrived."""
+        if not is_connected:
+            self._read()
+            self._reader.wake()
+            self._fail_all(_GONE)
+
     def _refuse(self, reason: str) -> None:
         logger.error("vLLM's core of rank %d cannot be used. %s", self._rank, reason)
         self._fail_all(reason)
-        self.fault, self._is_refused = reason, True
+        self.fault = reason
 
     def _fail_all(self, reason: str, status: int = 503) -> None:
         for flow in list(self.flows.values()):

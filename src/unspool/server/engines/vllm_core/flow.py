@@ -115,27 +115,29 @@ class CoreFlow:
     def _take_logprobs(self, logprobs: Logprobs | None, count: int, frames: list[bytes]) -> bool:
         if logprobs is None:
             return False
-        columns = logprobs.ids.shape[1]
-        if columns < self._width:
-            if self._ids or not columns:
-                return False
-            self._width = columns
+        if not self._ids:
+            self._width = min(self._width, logprobs.ids.shape[1])
         try:
-            ids, values = logprobs.ids.cells(frames), logprobs.values.cells(frames)
-            if not len(ids) == len(values) == count * columns:
+            ids, values = logprobs.ids.cells(frames, self._width), logprobs.values.cells(frames, self._width)
+            if not len(ids) == len(values) == count * self._width:
                 return False
-            for start in range(0, len(ids), columns):
-                self._top_ids.fromlist(ids[start : start + self._width])
-                self._top_values.fromlist(values[start : start + self._width])
-        except (LookupError, TypeError, OverflowError):
+            if self._ids:
+                self._top_ids += ids
+                self._top_values += values
+            else:
+                self._top_ids, self._top_values = ids, values
+        except (LookupError, TypeError, ValueError):
             return False
         return True
 
     def _pop_logprobs(self, count: int) -> list[TokenLogprobs]:
-        width, size = self._width, count * self._width
-        pairs = list(zip(self._top_ids[:size], self._top_values, strict=False))
-        del self._top_ids[:size], self._top_values[:size]
-        return [TokenLogprobs(pairs[start][1], pairs[start + 1 : start + width]) for start in range(0, size, width)]
+        ids, values, width = self._top_ids, self._top_values, self._width
+        size, rows = count * width, []
+        for start in range(0, size, width):
+            top = slice(start + 1, start + width)
+            rows.append(TokenLogprobs(values[start], list(zip(ids[top], values[top]))))  # noqa: B905
+        del ids[:size], values[:size]
+        return rows
 
 
 def _error(output: Output) -> UnspoolError:

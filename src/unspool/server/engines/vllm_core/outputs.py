@@ -1,5 +1,6 @@
 """What a core sends to us. Most of it is read by position, and what follows the last field that we need is skipped."""
 
+from array import array
 from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct, msgpack
@@ -21,13 +22,19 @@ class Ready(Struct):
 
 class Matrix(Struct, array_like=True, gc=False):
     dtype: str
-    shape: tuple[Natural, Natural]
+    shape: tuple[Natural, Annotated[int, Meta(ge=1, le=1024)]]
     # For a large one, the index of the frame that has it.
     data: msgpack.Ext | int
 
-    def cells(self, frames: list[bytes]) -> list[Any]:
-        data = frames[self.data] if isinstance(self.data, int) else self.data.data
-        return memoryview(data).cast(_TYPECODES[self.dtype]).tolist()  # type: ignore[call-overload, no-any-return]
+    def cells(self, frames: list[bytes], width: int) -> "array[Any]":
+        """The first `width` of each row."""
+        data = self.data
+        cells = array(_TYPECODES[self.dtype], frames[data] if isinstance(data, int) else data.data)
+        columns = self.shape[1]
+        while columns > width:
+            del cells[width::columns]
+            columns -= 1
+        return cells
 
 
 class Logprobs(Struct, array_like=True, gc=False):

@@ -1,21 +1,27 @@
 """ZeroMQ's sockets on the event loop. pyzmq's own asyncio layer would make a future for each message."""
 
 import asyncio
+import itertools
 from collections.abc import Callable
 
 import zmq
+from zmq.utils.monitor import parse_monitor_message
 
 Socket = zmq.Socket[bytes]
 
 # As plain numbers, since arithmetic on pyzmq's enums takes longer than the calls do.
 _EVENTS, _POLLIN, _RCVMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
+# Without a domain, ZeroMQ takes any stray bytes, such as an HTTP probe's, for a peer that speaks its first protocol.
+_OPTIONS = {"linger": 0, "zap_domain": b"unspool"}
+
+_monitors = itertools.count()
 
 
 def bound(context: zmq.Context[Socket], kind: int, host: str, port: int | str = "*", **options: int) -> Socket:
     """`host` is an IP address, in brackets if it is IPv6. By default the system chooses the port."""
     socket = context.socket(kind)
     try:
-        for name, value in {"linger": 0, "ipv6": host.startswith("["), **options}.items():
+        for name, value in {**_OPTIONS, "ipv6": host.startswith("["), **options}.items():
             setattr(socket, name, value)
         socket.bind(f"tcp://{host}:{port}")
     except zmq.ZMQError:
@@ -80,3 +86,32 @@ def each_message(socket: Socket, handle: Callable[[list[bytes]], None]) -> Reade
         return frames is not None
 
     return Reader(socket, work)
+
+
+class PeerWatch:
+    """Tells `on_change` whether `socket` has gained its peer or lost it. Stray connections do not count."""
+
+    def __init__(self, socket: Socket, on_change: Callable[[bool], None]) -> None:
+        self._socket = socket
+        self._on_change = on_change
+        # File descriptors. The event of a handshake has none, so it counts for the newest connection.
+        self._newest = self._peer = -1
+        events = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        monitor = socket.get_monitor_socket(events, f"inproc://monitor-{next(_monitors)}")
+        self._reader = each_message(monitor, self._on_event)
+
+    def close(self) -> None:
+        # Or ZeroMQ's thread would wait for a closed monitor to take an event.
+        self._socket.disable_monitor()
+        self._reader.close()
+
+    def _on_event(self, frames: list[bytes]) -> None:
+        event = parse_monitor_message(frames)
+        if event["event"] == zmq.EVENT_ACCEPTED:
+            self._newest = event["value"]
+        elif event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._peer = self._newest
+            self._on_change(True)
+        elif event["value"] == self._peer:
+            self._peer = -1
+            self._on_change(False)
