@@ -31,7 +31,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def start(model):
-    need("aiohttp")
+    need("httptools")
     from unspool.server import create_app, open_engine
 
     engine = need("tests.support.scripted_engines").LlamaCpp(model.vocabulary)

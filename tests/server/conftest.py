@@ -47,7 +47,7 @@ def chat_model(chat_folder):
 @pytest.fixture(scope="session")
 def scripted(chat_model):
     """From a kind of scripted engine to the one such engine and its URL."""
-    for module in ("aiohttp", "msgspec", "prometheus_client"):
+    for module in ("httptools", "msgspec", "prometheus_client"):
         need(module)
     engines = need("tests.support.scripted_engines")
     started = {}
@@ -65,16 +65,18 @@ def scripted(chat_model):
 
 @pytest.fixture(scope="session")
 def start(scripted, chat_model):
-    """Starts a server with options of its own."""
+    """Starts a server with options of its own. Unless it `lends` its connections, it is any ASGI server."""
 
     @contextmanager
-    def start(kind="Vllm", *, model=chat_model, url=None, timeout=30, engine_key=None, **options):
+    def start(kind="Vllm", *, model=chat_model, url=None, timeout=30, engine_key=None, lends=True, **options):
         from unspool.server import create_app, open_engine
+        from unspool.server.process import LendingProtocol
 
         engine, engine_url = scripted(kind)
         adapter = open_engine(engine.name, url or engine_url, timeout=timeout, api_key=engine_key)
+        protocol = LendingProtocol if lends else "h11"
         with (
-            serving(create_app(model, adapter, name="tiny", **options)) as address,
+            serving(create_app(model, adapter, name="tiny", **options), http=protocol) as address,
             openai.OpenAI(base_url=f"{address}/v1", api_key=options.get("api_key", "-"), max_retries=0) as client,
         ):
             yield Server(address, engine, client)

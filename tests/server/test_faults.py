@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPResponse
 from itertools import chain, pairwise, repeat
 
 import openai
@@ -122,11 +123,11 @@ def test_a_stop_string_cancels_its_choice_while_another_goes_on(server):
         assert [choice.message.content for choice in reply.result().choices] == ["Hello", "Hello"]
 
 
-@pytest.mark.parametrize("n", [1, 2])
-def test_a_slow_client_holds_the_engine_back(start, chat_model, n):
+@pytest.mark.parametrize(("n", "lends"), [(1, True), (2, True), (2, False)])
+def test_a_slow_client_holds_the_engine_back(start, chat_model, n, lends):
     """The script is endless, so the engine can only come to rest by back-pressure."""
     longest = max(range(len(chat_model.vocabulary)), key=lambda i: len(chat_model.vocabulary.token_bytes(i).strip()))
-    with start() as server:
+    with start(lends=lends) as server:
         server.engine.context = 10**9
         server.engine.script = repeat(longest)
         token = server.engine.token
@@ -147,6 +148,21 @@ def test_a_slow_client_holds_the_engine_back(start, chat_model, n):
         finally:
             del server.engine.token
         wait_for(lambda: server.engine.active == 0)
+
+
+@pytest.mark.parametrize("lends", [True, False])
+def test_a_client_that_lags_gets_every_frame_in_order(start, lends):
+    text = "".join(f"{number} " for number in range(400))
+    with start(lends=lends) as server:
+        server.engine.script = encode(text)
+        with send_raw(server, stream=True, n=2) as connection, HTTPResponse(connection) as response:
+            response.begin()
+            time.sleep(0.2)
+            frames = response.read().decode().split("\n\n")
+    assert frames[-2:] == ["data: [DONE]", ""]
+    choices = [json.loads(frame.removeprefix("data: "))["choices"][0] for frame in frames[:-2]]
+    for index in (0, 1):
+        assert "".join(each["delta"].get("content", "") for each in choices if each["index"] == index) == text
 
 
 @pytest.mark.parametrize("held", [0, 12])

@@ -37,8 +37,9 @@ def test_a_template_stops_when_its_client_leaves(start, chat_model):
         assert server.post(messages=[{"role": "user", "content": "word " * 1000}])[0] == 200
 
 
-def test_a_client_that_stops_reading_loses_its_generation(start):
-    with start(keep_alive=0.05, limits=Limits(send_seconds=0.2)) as server:
+@pytest.mark.parametrize("lends", [True, False])
+def test_a_client_that_stops_reading_loses_its_generation(start, lends):
+    with start(keep_alive=0.05, lends=lends, limits=Limits(send_seconds=0.2)) as server:
         server.engine.script = [*encode(" a") * 7000, "hang"]
         with sent(server, {"messages": [{"role": "user", "content": "Hi"}], "stream": True, "n": 4}):
             wait_for(lambda: server.engine.bodies)
@@ -51,10 +52,36 @@ def test_a_client_that_stops_reading_loses_its_generation(start):
     [
         ({"messages": [{"role": "user", "content": "word " * 1_000_000}]}, "more tokens in messages"),
         ({"messages": [{"role": "user", "content": ""}] * 9000}, "9000 items in messages"),
-        ({"messages": [{"role": "assistant", "tool_calls": [1] * 800_000}]}, "tool_calls[0]"),
+        ({"messages": [{"role": "assistant", "tool_calls": [1] * 200_000}]}, "tool_calls[0]"),
+        ({"messages": [{"role": "assistant", "tool_calls": [1] * 800_000}]}, "262144 JSON values"),
+        ({"unknown": ["\\", '"'] * 200_000}, "262144 JSON values"),
         ({"logit_bias": dict.fromkeys(map(str, range(100_000)), "x")}, "at most 1024 entries"),
     ],
 )
 def test_what_is_far_too_much_is_refused_at_its_start(server, fields, cause):
     status, body = server.post(**fields)
     assert status == 400 and cause in body["error"]["message"]
+
+
+def test_what_only_looks_like_json_values_is_not_counted(server):
+    assert server.post(metadata={"note": '\\", [{"a": 1}' * 200_000})[0] == 200
+
+
+def test_token_ids_count_for_less_than_other_values(server):
+    status, body = server.post("embeddings", input=[[7] * 4000] * 100)
+    assert status == 200 and body["usage"]["prompt_tokens"] == 400_000
+    assert [item["index"] for item in body["data"]] == list(range(100))
+
+
+def test_a_conversation_cannot_grow_past_the_limit_on_values_in_the_store(server):
+    item = {"role": "user", "content": "Hi", "unknown": [0] * 150_000}
+    first = server.post("responses", input=[item])[1]
+    status, body = server.post("responses", input=[item], previous_response_id=first["id"])
+    assert status == 400 and "JSON values" in body["error"]["message"]
+
+
+def test_a_long_reply_arrives_whole(server):
+    server.engine.script = encode(" a" * 300)
+    reply = server.chat(n=30, logprobs=True, top_logprobs=2)
+    assert [len(choice.logprobs.content) for choice in reply.choices] == [len(server.engine.script)] * 30
+    assert len(reply.model_dump_json()) > 2**20

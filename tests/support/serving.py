@@ -28,10 +28,10 @@ def wait_for(condition, seconds=20):
 
 
 @contextmanager
-def serving(app):
-    """The app's URL."""
+def serving(app, **options):
+    """The app's URL. The options are uvicorn's."""
     uvicorn = need("uvicorn")
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1, **options))
     listener = socket.create_server(("127.0.0.1", 0))
     # Left to itself, the kernel would hide megabytes of a slow reader's backlog.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**15)

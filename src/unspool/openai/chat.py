@@ -160,7 +160,8 @@ class ChatWriter(Writer):
             self._ids.extend(ids)
         if self._entries is None:
             return
-        for index, item in enumerate(logprobs):
+        items: list[Any] = logprobs
+        for index, item in enumerate(items):
             self._logprobs.append(self._entries.entry(ids[index] if text is None else text, item[0], item[1]))
         self._unsent += len(logprobs)
 
@@ -170,13 +171,20 @@ class ChatWriter(Writer):
         self._ready.append(self._beginning() + self._ending(reason, report(generation.message())))
 
     def whole(self, generation: Generation) -> dict[str, Any]:
+        logprobs = None if self._entries is None else json.loads(_content(self._logprobs))
+        return {**self._without_logprobs(generation), "logprobs": logprobs}
+
+    def whole_json(self, generation: Generation) -> bytes:
+        logprobs = b"null" if self._entries is None else _content(self._logprobs)
+        return b"".join([compact(self._without_logprobs(generation))[:-1], b',"logprobs":', logprobs, b"}"])
+
+    def _without_logprobs(self, generation: Generation) -> dict[str, Any]:
         message = generation.message()
         body = message.to_dict() if self._rarer is None else self._rarer.message(message.to_dict())
         if body.pop("reasoning_content", None):
             body.update(dict.fromkeys(self._reasoning_fields, message.reasoning))
-        logprobs = None if self._entries is None else json.loads(_content(self._logprobs))
         reason = self._spelled(message.finish_reason or "stop")
-        choice = {"index": self._index, "message": body, "logprobs": logprobs, "finish_reason": reason}
+        choice = {"index": self._index, "message": body, "finish_reason": reason}
         return {**choice, **report(message), **({} if self._ids is None else {"token_ids": list(self._ids)})}
 
     def frames(self) -> bytes:
@@ -226,8 +234,9 @@ class ChatWriter(Writer):
         data = escaped(text)
         if self._kind == _REASONING and len(self._reasoning_fields) > 1:
             data += f'","{self._reasoning_fields[1]}":"'.encode() + data
-        after = self._delta_end + self._ending(None, {}) if self.wants_tokens else self._after
-        return self._before + (data + after)
+        if self.wants_tokens:
+            return b"".join([self._before, data, self._delta_end, self._ending(None, {})])
+        return self._before + (data + self._after)
 
     def _beginning(self) -> bytes:
         return self._head + f'{{"index":{self._index},"delta":{{'.encode()
@@ -240,7 +249,7 @@ class ChatWriter(Writer):
             self._logprobs.clear()
         self._unsent = 0
         reason = b"null" if finish_reason is None else quote(finish_reason).encode()
-        return b'},"logprobs":' + logprobs + b',"finish_reason":' + reason + members(extras) + b"}" + self._foot
+        return b"".join([b'},"logprobs":', logprobs, b',"finish_reason":', reason, members(extras), b"}", self._foot])
 
 
 def rarer_tools(request: Any) -> RarerTools | None:
@@ -251,4 +260,4 @@ def rarer_tools(request: Any) -> RarerTools | None:
 
 
 def _content(entries: list[bytes]) -> bytes:
-    return b'{"content":[' + b",".join(entries) + b"]}"
+    return b"".join([b'{"content":[', b",".join(entries), b"]}"])

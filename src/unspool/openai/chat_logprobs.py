@@ -7,7 +7,18 @@ from unspool.decoding import Vocabulary
 from unspool.serving.sse import compact
 
 _MOST_TOKENS: Final = 1 << 16
-_around_by_vocabulary: Final[WeakKeyDictionary[Vocabulary, dict[int, tuple[bytes, bytes]]]] = WeakKeyDictionary()
+
+
+@final
+class _Around:
+    """What an entry has on either side of its number."""
+
+    def __init__(self, token: bytes) -> None:
+        self.before: Final = b'{"token":' + compact(token.decode(errors="replace")) + b',"logprob":'
+        self.after: Final = b',"bytes":' + compact(list(token))
+
+
+_around_by_vocabulary: Final[WeakKeyDictionary[Vocabulary, dict[int, _Around]]] = WeakKeyDictionary()
 
 
 @final
@@ -19,30 +30,28 @@ class LogprobEntries:
         self._top: Final = top
         self._around: Final = _around_by_vocabulary.setdefault(vocabulary, {})
 
-    def entry(self, token: int | str, logprob: Any, top: Any) -> bytes:
+    def entry(self, token: int | str, logprob: Any, top: list[tuple[Any, ...]]) -> bytes:
         """`token` is an id, or the text that stands for some."""
-        alternatives: list[Any] = list(top)[: self._top]
+        count = min(len(top), self._top)
+        numbers = [top[index][1] for index in range(count)]
+        numbers.append(logprob)
         # One call spells all the numbers, several times as fast as `repr` does.
-        numbers = compact([logprob, *[each[1] for each in alternatives]])[1:-1].split(b",")
-        before, after = self._of(token) if isinstance(token, int) else _around(token.encode(errors="replace"))
-        pieces = [before, numbers[0], after, b',"top_logprobs":[']
-        for index, each in enumerate(alternatives):
-            before, after = self._of(each[0])
-            pieces.append(before)
-            pieces.append(numbers[index + 1])
-            pieces.append(after)
-            pieces.append(b"}," if index + 1 < len(alternatives) else b"}")
+        spelled = compact(numbers)[1:-1].split(b",")
+        around = self._of(token) if isinstance(token, int) else _Around(token.encode(errors="replace"))
+        pieces = [around.before, spelled[count], around.after, b',"top_logprobs":[']
+        for index in range(count):
+            around = self._of(top[index][0])
+            pieces.append(around.before)
+            pieces.append(spelled[index])
+            pieces.append(around.after)
+            pieces.append(b"}," if index + 1 < count else b"}")
         pieces.append(b"]}")
         return b"".join(pieces)
 
-    def _of(self, token: int) -> tuple[bytes, bytes]:
+    def _of(self, token: Any) -> _Around:
         around = self._around.get(token)
         if around is None:
             if len(self._around) >= _MOST_TOKENS:
                 self._around.clear()
-            around = self._around[token] = _around(self._vocabulary.token_bytes(token))
+            around = self._around[token] = _Around(self._vocabulary.token_bytes(token))
         return around
-
-
-def _around(data: bytes) -> tuple[bytes, bytes]:
-    return b'{"token":' + compact(data.decode(errors="replace")) + b',"logprob":', b',"bytes":' + compact(list(data))

@@ -20,7 +20,7 @@ class EmbeddingOutput:
 
 
 class Embeddings:
-    """Collects the vectors of one request's `inputs`, each a sequence of ids, in any order."""
+    """The answer to one request, whose `inputs` are each a sequence of ids."""
 
     def __init__(self, request: Mapping[str, Any], inputs: Sequence[Sequence[int]]) -> None:
         self._model = field(request, "model", str, "")
@@ -31,27 +31,28 @@ class Embeddings:
         if self._dimensions == 0:
             raise RequestError("dimensions must be a whole number of at least 1.", "dimensions")
         self._tokens = sum(map(len, inputs))
-        self._vectors: list[list[float] | str | None] = [None] * len(inputs)
+        self._count = len(inputs)
 
-    def add(self, output: EmbeddingOutput) -> None:
-        if not 0 <= output.index < len(self._vectors):
-            raise BackendError(f"The backend sent embedding {output.index}, but there are {len(self._vectors)} inputs.")
+    def item(self, output: EmbeddingOutput) -> dict[str, Any]:
+        if not 0 <= output.index < self._count:
+            raise BackendError(f"The backend sent embedding {output.index}, but there are {self._count} inputs.")
         vector = output.embedding.tolist() if hasattr(output.embedding, "tolist") else list(output.embedding)
         if not _is_finite(vector):
             raise BackendError(f"The backend's embedding {output.index} is not a vector of finite numbers.")
         if self._dimensions is not None:
             vector = _shortened(vector, self._dimensions)
-        self._vectors[output.index] = vector if self._encoding == "float" else _base64(vector)
+        embedding = vector if self._encoding == "float" else _base64(vector)
+        return {"object": "embedding", "index": output.index, "embedding": embedding}
 
-    def response(self) -> dict[str, Any]:
-        if None in self._vectors:
-            raise BackendError(f"The backend sent no embedding for input {self._vectors.index(None)}.")
-        return {
-            "object": "list",
-            "data": [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(self._vectors)],
-            "model": self._model,
-            "usage": {"prompt_tokens": self._tokens, "total_tokens": self._tokens},
-        }
+    def response(self, items: Mapping[int, object]) -> dict[str, Any]:
+        """`items` are by their index."""
+        if missing := [index for index in range(self._count) if index not in items]:
+            raise BackendError(f"The backend sent no embedding for input {missing[0]}.")
+        return self.around([items[index] for index in range(self._count)])
+
+    def around(self, data: list[object]) -> dict[str, Any]:
+        usage = {"prompt_tokens": self._tokens, "total_tokens": self._tokens}
+        return {"object": "list", "data": data, "model": self._model, "usage": usage}
 
 
 def _is_finite(vector: list[Any]) -> bool:

@@ -47,7 +47,7 @@ class Envelope(Choices):
     def error(self, status: int, body: dict[str, Any]) -> bytes:
         return b"data: " + compact(body) + b"\n\n"
 
-    def whole(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+    def whole(self, choices: list[Any]) -> Any:
         extra = {} if self._fingerprint is None else {"system_fingerprint": self._fingerprint}
         start = {"id": self._id, "object": self._kind.removesuffix(".chunk"), "created": self._created}
         return {**start, "model": self._model, **extra, "choices": choices, "usage": self.usage(), **self.extras}

@@ -111,9 +111,7 @@ class Postprocessor:
         """The answer to an Embeddings request, whose `inputs` are each a sequence of ids."""
         embeddings = Embeddings(request, as_batch(inputs, "inputs"))
         async with aclosing(Source(outputs)) as source:
-            async for output in source.iterator:
-                embeddings.add(output)
-        return embeddings.response()
+            return embeddings.response({each.index: embeddings.item(each) async for each in source.iterator})
 
     def open(self, kind: type[ResponseStream | MessageStream], request: Json, prompt: Prompt, streams: bool) -> Choices:
         """A reply that is not streamed holds every call, so that it never has one that broke off."""

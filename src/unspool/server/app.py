@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -24,14 +24,12 @@ from unspool.server.archive import Archive
 from unspool.server.constraints import Constrain
 from unspool.server.engines import Engine
 from unspool.server.errors import HttpError, error_body, explain, for_route, logger
-from unspool.server.exchange import Exchange
+from unspool.server.exchange import Exchange, Handler
 from unspool.server.limits import Limits
 from unspool.server.metrics import CONTENT_TYPE, Metrics
 from unspool.server.names import Names
 from unspool.server.service import Service
 from unspool.server.store import open_store
-
-Handler = Callable[[bytes, Exchange], Coroutine[Any, Any, dict[str, Any] | None]]
 
 _CARD_SECONDS = 2
 
@@ -143,15 +141,15 @@ class _Gate:
         self._keep_alive = keep_alive
         self._active = 0
 
-    async def serve(self, handler: Handler, exchange: Exchange) -> None:
+    async def serve(self, handler: Handler, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send, self._limits, self._keep_alive)
         self._active += 1
         self._metrics.active.inc()
         try:
             if self._active > self._limits.concurrent_requests:
                 message = f"The server is at its limit of {self._limits.concurrent_requests} requests. Try again soon."
                 raise HttpError(message, status=429, code="rate_limit_exceeded")
-            if (body := await exchange.read(self._limits)) is not None:
-                await exchange.run(handler(body, exchange), self._keep_alive, self._limits.send_seconds)
+            await exchange.run(handler)
         except asyncio.CancelledError:  # the task ends here all the same, and uvicorn would log a traceback for each
             await exchange.fail(BackendError("The server shut down before the generation ended.", 503))
         except Exception as error:
@@ -170,7 +168,7 @@ class _Endpoint:
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._gate.serve(self._handler, Exchange(scope, receive, send))
+        await self._gate.serve(self._handler, scope, receive, send)
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

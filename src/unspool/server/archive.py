@@ -24,17 +24,19 @@ _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{32}")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_([0-9]{1,9})")
 
 
+def as_field(value: object) -> bytes:
+    return compact({"version": VERSION, "value": value})
+
+
 class Archive:
     def __init__(self, store: Store, limits: Limits) -> None:
         self._store = store
         self._limits = limits
 
-    async def keep(self, request: dict[str, Any], response: dict[str, Any]) -> None:
-        """A store that fails must not cost the client its answer."""
-        values = {"response": response, "input": request["input"]}
+    async def keep(self, input: bytes, response: dict[str, Any]) -> None:
+        """`input` is `as_field`'s. A store that fails must not cost the client its answer."""
         try:
-            entry = {name: compact({"version": VERSION, "value": value}) for name, value in values.items()}
-            await self._store.put(response["id"], entry)
+            await self._store.put(response["id"], {"response": as_field(response), "input": input})
         except BackendError as error:
             logger.warning("%s was not stored. %s", response["id"], error)
 

@@ -1,131 +1,201 @@
 """One request and its reply, at the level of ASGI."""
 
 import asyncio
+import re
 import time
-from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
-from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
+from unspool.errors import RequestError
 from unspool.server.errors import HttpError, explain, for_route
+from unspool.server.fanout import Fanout
 from unspool.server.limits import Limits
-from unspool.serving.choices import Choices
+from unspool.server.pieces import response_pieces
 from unspool.serving.sse import compact
 
 # nginx's name for a request whose client left. It is never sent, only counted.
 CLIENT_LEFT = 499
+# The ASGI extension by which our own server lends the connection of an HTTP/1.1 request.
+TRANSPORT = "unspool.transport"
 
 Keep = Callable[[dict[str, Any]], Awaitable[None]]
 
+
+class Job(NamedTuple):
+    """All that stays of a request while the engine works on it.
+
+    `keep` has the whole reply before the client has its end, since the next request may refer to it.
+    """
+
+    fanout: Fanout
+    streams: bool
+    keep: Keep | None = None
+
+
+# It gives a job, or JSON in pieces.
+Handler = Callable[[bytes, "Exchange"], Awaitable[Job | Iterable[bytes]]]
+
+_JSON = (b"content-type", b"application/json")
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_PIECE_BYTES = 2**20
 
 
 class Exchange:
     """A stream's headers wait for its first bytes, so that a failure until then can have its own status.
 
     `status` is how the exchange ended, which for a stream that broke off is not the status that it began with.
+    `params` has the client's names for the fields that its protocol does not call as Chat Completions does.
     """
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits, keep_alive: float) -> None:
         self.arrived = time.monotonic()
         self.status = CLIENT_LEFT
         self.path_params: dict[str, str] = scope.get("path_params", {})
-        self._scope = scope
-        self._receive = receive
-        self._send = send
-        self._choices: Choices | None = None  # set if the reply is a stream
-        self._started = False
-        self._is_sending = False
-        self._latest = b""  # written since the last keep-alive was due
+        self.params: Mapping[str, str] = {}
+        self._scope, self._receive, self._send = scope, receive, send
+        self._limits, self._keep_alive = limits, keep_alive
+        self._transport: asyncio.Transport | None = (scope.get("extensions") or {}).get(TRANSPORT)
+        self._work: asyncio.Timeout | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._stream: Fanout | None = None
+        self._started = self._is_sending = False
+        self._has_written = False  # since the last tick
+        self._stalled = 0.0
 
-    async def read(self, limits: Limits) -> bytes | None:
-        """The body, or None if the client left."""
-        declared = Headers(scope=self._scope).get("content-length", "")
-        body = bytearray()
+    async def run(self, handler: Handler) -> None:
+        """The work is cancelled if the client leaves or stops reading."""
+        leaving = None
         try:
-            async with asyncio.timeout(limits.body_seconds):
-                while max(len(body), int(declared) if declared.isdecimal() else 0) <= limits.body_bytes:
-                    message = await self._receive()
-                    if message["type"] == "http.disconnect":
-                        return None
-                    body += message.get("body", b"")
-                    if not message.get("more_body") and len(body) <= limits.body_bytes:
-                        return bytes(body)
+            async with asyncio.timeout(self._limits.body_seconds) as work:
+                if (body := await self._read()) is None:
+                    return
+                work.reschedule(None)
+                self._work = work
+                # `send` does not fail once the client has gone; only `receive` tells.
+                leaving = asyncio.ensure_future(self._receive())
+                leaving.add_done_callback(self._cancel)
+                self._wind()
+                reply = await handler(body, self)
+                del body
+                await (self._generate(reply) if isinstance(reply, Job) else self._reply(200, reply))
         except TimeoutError:
-            raise HttpError(f"The body did not arrive within {limits.body_seconds:g} seconds.", status=408) from None
-        raise HttpError(f"The body is over this server's limit of {limits.body_bytes} bytes.", status=413)
-
-    async def run(self, work: Coroutine[Any, Any, dict[str, Any] | None], keep_alive: float, patience: float) -> None:
-        """Runs `work`, which either returns the reply or calls `stream`.
-
-        It is cancelled if the client leaves, or reads nothing for `patience` seconds.
-        """
-        working = asyncio.create_task(work)
-        # `send` does not fail once the client has gone; only `receive` tells.
-        leaving = asyncio.ensure_future(self._receive())
-        stalled = 0.0
-        try:
-            while (
-                stalled < patience
-                and not (await asyncio.wait([working, leaving], timeout=keep_alive, return_when="FIRST_COMPLETED"))[0]
-            ):
-                stalled = stalled + keep_alive if self._is_sending and not self._latest else 0.0
-                if self._choices and not (self._latest or self._is_sending):
-                    await self._start()
-                    sign = self._choices.keep_alive()
-                    await self._send({"type": "http.response.body", "body": sign, "more_body": True})
-                self._latest = b""
+            if not work.expired():
+                raise
+            if leaving is None:
+                message = f"The body did not arrive within {self._limits.body_seconds:g} seconds."
+                raise HttpError(message, status=408) from None
         finally:
-            leaving.cancel()
-            if working.cancel():
-                await asyncio.wait([working])
-        if working.cancelled():
-            # Clients may hang up as soon as they have the last frame.
-            self.status = 200 if self._choices and not self._choices.left else CLIENT_LEFT
-            return
-        if (reply := working.result()) is not None:
-            await self._reply(200, reply)
-        else:
-            self.status = 200
-            await self._send({"type": "http.response.body"})
-
-    async def stream(self, chunks: AsyncIterable[bytes], choices: Choices, keep: Keep | None = None) -> None:
-        """Each write waits until the client has room for it, and nothing is read from the engine meanwhile."""
-        self._choices = choices
-        send = self._send
-        async for chunk in chunks:
-            self._latest = chunk
-            if keep and not choices.left:
-                await keep(choices.response())
-            if not self._started:
-                await self._start()
-            self._is_sending = True
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            self._is_sending = False
+            self._work = None
+            if leaving and self._timer:
+                leaving.cancel()
+                self._timer.cancel()
 
     async def fail(self, error: BaseException) -> None:
         """A stream that has begun ends with its protocol's error frame."""
+        if isinstance(error, RequestError) and (param := self.params.get(error.param or "")):
+            error.args, error.param = (re.sub(rf"\b{error.param}\b", param, str(error), count=1),), param
         self.status, body = explain(error)
-        if self._started and self._choices:
-            await self._send({"type": "http.response.body", "body": self._choices.error(self.status, body)})
-        else:
-            await self._reply(self.status, for_route(self._scope["path"], self.status, body))
+        if not self._started:
+            await self._reply(self.status, [compact(for_route(self._scope["path"], self.status, body))])
+        elif self._stream and not self._is_sending:
+            await self._write(self._stream.choices.error(self.status, body), more=False)
 
-    async def _start(self) -> None:
+    async def _read(self) -> bytes | None:
+        """The body, or None if the client left."""
+        declared, limit = dict(self._scope["headers"]).get(b"content-length", b""), self._limits.body_bytes
+        parts: list[bytes] = []
+        size = 0
+        while max(size, int(declared) if declared.isdigit() else 0) <= limit:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                return None
+            parts.append(message.get("body", b""))
+            size += len(parts[-1])
+            if not message.get("more_body") and size <= limit:
+                return b"".join(parts)
+        raise HttpError(f"The body is over this server's limit of {limit} bytes.", status=413)
+
+    async def _generate(self, job: Job) -> None:
+        fanout, choices = job.fanout, job.fanout.choices
+        self._stream = fanout if job.streams else None
+        async with fanout:
+            while True:
+                frames = await fanout.frames(self._shortcut if job.streams else _discard)
+                if fanout.is_over:
+                    break
+                if job.streams and frames:
+                    await self._start(200, _EVENT_HEADERS)
+                    await self._write(frames)
+        if job.keep:
+            await job.keep(choices.response())
+        if job.streams:
+            self.status = 200
+            await self._start(200, _EVENT_HEADERS)
+            await self._write(frames, more=False)
+        else:
+            await self._reply(200, response_pieces(choices))
+
+    def _shortcut(self, frames: bytes) -> bool:
+        """Writes a chunk as the ASGI server would, but with no task to wake."""
+        transport = self._transport
+        if not (transport and self._started) or transport.get_write_buffer_size() or transport.is_closing():
+            return False
+        transport.write(b"%x\r\n%b\r\n" % (len(frames), frames))
+        self._has_written = True
+        return True
+
+    async def _reply(self, status: int, pieces: Iterable[bytes]) -> None:
+        """A long reply is sent as it is encoded, and the other requests have a turn between its parts."""
+        headers = [_JSON, (b"retry-after", b"1")] if status in (429, 503) else [_JSON]
+        body = b""
+        for piece in pieces:
+            if len(body) > _PIECE_BYTES:
+                await self._start(status, headers)
+                await self._write(body)
+                await asyncio.sleep(0)
+                body = b""
+            body += piece
+        self.status = status
+        await self._start(status, [*headers, (b"content-length", b"%d" % len(body))])
+        await self._write(body, more=False)
+
+    async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         if not self._started:
             self._started = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+            await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
-    async def _reply(self, status: int, reply: dict[str, Any]) -> None:
-        body = compact(reply)
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        if status in (429, 503):
-            headers.append((b"retry-after", b"1"))
-        self.status = status
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        await self._send({"type": "http.response.body", "body": body})
+    async def _write(self, body: bytes, more: bool = True) -> None:
+        """Waits until the client has room."""
+        self._is_sending = self._has_written = True
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        self._is_sending = False
+
+    def _wind(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(self._keep_alive, self._tick)
+
+    def _tick(self) -> None:
+        self._stalled = self._stalled + self._keep_alive if self._is_sending and not self._has_written else 0.0
+        if self._stalled >= self._limits.send_seconds:
+            if self._transport:
+                self._transport.abort()  # to close it would wait for the client
+            self._cancel()
+            return
+        if self._stream and self._stream.choices.left and not (self._has_written or self._is_sending):
+            self._stream.add(self._stream.choices.keep_alive())
+        self._has_written = False
+        self._wind()
+
+    def _cancel(self, _: object = None) -> None:
+        if work := self._work:
+            self._work = None
+            work.reschedule(0)
+
+
+def _discard(frames: bytes) -> bool:
+    return True

@@ -1,91 +1,181 @@
-"""A request's choices, generated side by side and merged into one stream."""
+"""A request's choices, generated side by side and written as one stream of frames."""
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
+from typing import Self
 
 from unspool.message import Message
 from unspool.openai import BackendError, BackendOutput
 from unspool.server.engines import Engine, Sampling
+from unspool.server.engines.push import Flow, PushEngine
 from unspool.server.errors import logger
 from unspool.server.metrics import Metrics
+from unspool.serving.choices import Choices
+
+# Sends frames at once if it can, and says whether it did.
+Shortcut = Callable[[bytes], bool]
 
 # Odd and large, so that the choices of one seed are not those of the next.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 _BROKEN_CALLS = ("truncated", "malformed", "unknown_tool", "invalid")
+# With this much waiting for the client, the engine is paused.
+_BACKLOG_BYTES = 2**16
+# After an output that took this long, a request's other choices wait a turn, so that their times do not add up.
+_LONG_SECONDS = 0.0005
 
 
 class Fanout:
-    """`n` choices for each prompt, each a request of its own, so that `n` means the same on every engine."""
+    """`n` choices for each prompt, each a request of its own, so that `n` means the same on every engine.
+
+    They run inside `async with`. This is the `Receiver` of them all.
+    """
 
     def __init__(
-        self, engine: Engine, prompts: list[tuple[list[int], Sampling]], n: int, metrics: Metrics, arrived: float
+        self,
+        engine: Engine,
+        prompts: list[tuple[list[int], Sampling]],
+        n: int,
+        choices: Choices,
+        metrics: Metrics,
+        arrived: float,
     ) -> None:
+        self.choices = choices
         self._engine = engine
-        self._prompts = prompts
-        self._n = n
         self._metrics = metrics
         self._arrived = arrived
+        self._prompt_tokens = sum(len(prompt) for prompt, _ in prompts)
+        self._unstarted = [(prompt, _seeded(sampling, k)) for prompt, sampling in prompts for k in range(n)]
+        self._silent = set(range(len(self._unstarted)))
+        self._is_many = len(self._unstarted) > 1
         self._tasks: list[asyncio.Task[None]] = []
+        self._flows: dict[int, Flow] = {}
+        self._error: Exception | None = None
+        self._backlog = bytearray()
+        self._shortcut: Shortcut | None = None
+        self._has_news = asyncio.Event()
+        self._has_room = asyncio.Event()
+        self._has_room.set()
 
-    def outputs(self) -> AsyncGenerator[BackendOutput, None]:
-        count = len(self._prompts) * self._n
-        return self._one(0) if count == 1 else self._merged(count)
+    async def __aenter__(self) -> Self:
+        self._metrics.prompt_tokens.inc(self._prompt_tokens)
+        self._start_next()
+        return self
 
-    def end(self, index: int, message: Message) -> None:
-        """Stops a choice that a stop string has ended while others go on."""
-        if self._tasks:
-            self._tasks[index].cancel()
+    async def __aexit__(self, *error: object) -> None:
+        self._unstarted.clear()
+        self._shortcut = None
+        for flow in self._flows.values():
+            flow.close()
+        for choice, task in zip(self.choices.choices, self._tasks, strict=False):
+            if not choice.generation.finished:
+                self._metrics.completion_tokens.inc(int(choice.generation.tokens))
+                task.cancel()
+        if closing := [task for task in self._tasks if not task.done()]:
+            await asyncio.wait(closing)
+
+    @property
+    def is_over(self) -> bool:
+        """Every choice has ended, and its frames are taken."""
+        return not (self.choices.left or self._backlog)
+
+    async def frames(self, shortcut: Shortcut) -> bytes:
+        """Waits for frames that `shortcut` did not take. A failure is raised after those before it."""
+        if not (self._backlog or self._has_room.is_set()):
+            await asyncio.sleep(0)
+            self._has_room.set()
+            for flow in list(self._flows.values()):
+                if self._has_room.is_set():
+                    flow.resume()
+        if self.choices.left and self._has_room.is_set() and not (self._backlog or self._error):
+            self._shortcut = shortcut
+            self._has_news.clear()
+            await self._has_news.wait()
+        if self._error and not self._backlog:
+            raise self._error
+        frames, self._backlog = bytes(self._backlog), bytearray()
+        return frames
+
+    def add(self, frames: bytes) -> None:
+        self._shortcut = None
+        self._backlog += frames
+        self._has_news.set()
+        if len(self._backlog) > _BACKLOG_BYTES:
+            self._pause()
+
+    def receive(self, output: BackendOutput) -> None:
+        if self._error:
+            return
+        began = self._is_many and time.monotonic()
+        try:
+            frames = self.choices.take(output, self._end)
+        except Exception as error:
+            self.fail(error)
+            return
+        if self._silent and output.index in self._silent:
+            self._silent.remove(output.index)
+            self._metrics.first_token.observe(time.monotonic() - self._arrived)
+        if not self.choices.left or (frames and not (self._shortcut and self._shortcut(frames))):
+            self.add(frames or b"")
+        if began and time.monotonic() - began > _LONG_SECONDS:
+            self._pause()
+
+    def fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._has_news.set()
+
+    def _pause(self) -> None:
+        """Until `frames` is called with nothing waiting."""
+        self._has_news.set()
+        if self._has_room.is_set():
+            self._has_room.clear()
+            for flow in self._flows.values():
+                flow.pause()
+
+    def _start_next(self) -> None:
+        """One in each turn of the loop, since a long prompt takes milliseconds to send."""
+        if self._unstarted:
+            self._tasks.append(asyncio.create_task(self._start(len(self._tasks), *self._unstarted.pop(0))))
+
+    async def _start(self, index: int, prompt: list[int], sampling: Sampling) -> None:
+        self._start_next()
+        try:
+            if sampling.max_tokens == 0:
+                self.receive(BackendOutput(index, finish_reason="length"))
+            elif isinstance(self._engine, PushEngine):
+                self._flows[index] = flow = await self._engine.start(prompt, sampling, index, self)
+                if not self._has_room.is_set():
+                    flow.pause()
+            else:
+                await self._pull(index, prompt, sampling)
+        except Exception as error:
+            self.fail(error)
+
+    async def _pull(self, index: int, prompt: list[int], sampling: Sampling) -> None:
+        generation = self.choices.choices[index].generation
+        async with aclosing(self._engine.generate(prompt, sampling, index)) as outputs:
+            async for output in outputs:
+                self.receive(output)
+                if generation.finished or self._error:
+                    return
+                await self._has_room.wait()
+        raise BackendError(f"The engine's output ended before choice {index} did.")
+
+    def _end(self, index: int, message: Message) -> None:
+        """An engine knows nothing of a stop string, and would go on."""
+        if flow := self._flows.pop(index, None):
+            flow.close()
+        self._metrics.completion_tokens.inc(int(self.choices.choices[index].generation.tokens))
         for problem in message.problems:
             self._metrics.problems.labels(problem.kind).inc()
             if problem.kind in _BROKEN_CALLS:
                 # Its text and detail may hold what a user wrote.
                 logger.warning("The model wrote a broken call: %s, at character %d.", problem.kind, problem.offset)
 
-    async def _one(self, index: int) -> AsyncGenerator[BackendOutput, None]:
-        prompt, sampling = self._prompts[index // self._n]
-        sample = index % self._n
-        if sample == 0:
-            self._metrics.prompt_tokens.inc(len(prompt))
-        elif sampling.seed is not None:
-            sampling = replace(sampling, seed=(sampling.seed + sample * _SEED_STRIDE) % 2**63)
-        if sampling.max_tokens == 0:
-            yield BackendOutput(index, finish_reason="length")
-            return
-        tokens = 0
-        try:
-            async with aclosing(self._engine.generate(prompt, sampling, index)) as outputs:
-                async for output in outputs:
-                    if not tokens:
-                        self._metrics.first_token.observe(time.monotonic() - self._arrived)
-                    tokens += len(output.token_ids) + output.text_tokens
-                    yield output
-        finally:
-            self._metrics.completion_tokens.inc(tokens)
 
-    async def _merged(self, count: int) -> AsyncGenerator[BackendOutput, None]:
-        """Runs until it is closed, which the Postprocessor does once every choice has ended."""
-        ready: asyncio.Queue[BackendOutput | Exception] = asyncio.Queue(count)
-
-        async def pump(index: int) -> None:
-            try:
-                async with aclosing(self._one(index)) as outputs:
-                    async for output in outputs:
-                        await ready.put(output)
-                        if output.finish_reason is not None:
-                            return
-                raise BackendError(f"The engine's output ended before choice {index} did.")
-            except Exception as error:
-                await ready.put(error)
-
-        self._tasks = [asyncio.create_task(pump(index)) for index in range(count)]
-        try:
-            while not isinstance(item := await ready.get(), Exception):
-                yield item
-            raise item
-        finally:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.wait(self._tasks)
+def _seeded(sampling: Sampling, sample: int) -> Sampling:
+    if sample == 0 or sampling.seed is None:
+        return sampling
+    return replace(sampling, seed=(sampling.seed + sample * _SEED_STRIDE) % 2**63)

@@ -14,12 +14,14 @@ import uvicorn
 from pydantic import TypeAdapter
 from starlette.applications import Starlette
 from uvicorn.config import LOGGING_CONFIG
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from unspool.model import Model
 from unspool.server.app import create_app
 from unspool.server.constraints import Constrain
 from unspool.server.engines import open_engine
 from unspool.server.engines.protocol import Dialect
+from unspool.server.exchange import TRANSPORT
 from unspool.server.limits import Limits
 
 # How the workers, which are new interpreters, get the settings.
@@ -45,6 +47,15 @@ class Settings:
     limits: Limits
 
 
+class LendingProtocol(HttpToolsProtocol):
+    """Lets a stream write to its connection. That is safe only with no middleware between that rewrites a body."""
+
+    def on_headers_complete(self) -> None:
+        if self.parser.get_http_version() == "1.1":
+            self.scope["extensions"] = {TRANSPORT: self.transport}  # type: ignore[dict-item]
+        super().on_headers_complete()
+
+
 def run(model: Model, settings: Settings, *, host: str, port: int, workers: int, drain_seconds: int) -> None:
     """Serves until SIGTERM or SIGINT, then gives the requests under way `drain_seconds` to end."""
     _allow_many_sockets()
@@ -58,6 +69,7 @@ def run(model: Model, settings: Settings, *, host: str, port: int, workers: int,
             host=host,
             port=port,
             workers=workers,
+            http=LendingProtocol,
             ws="none",
             log_config={
                 **LOGGING_CONFIG,

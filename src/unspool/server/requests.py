@@ -8,14 +8,20 @@ from collections.abc import Collection
 from itertools import islice
 from typing import Annotated, Any, Literal, Self
 
+import regex
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from unspool.errors import RequestError
 from unspool.server.errors import logger
+from unspool.server.limits import Limits
 
 _MOST_IDS = 1024
 _MOST_UNKNOWN_FIELDS = 256
+# This many token ids cost about what one value of another kind does.
+_IDS_PER_VALUE = 6
+# Unlike `re`, this module lets other threads run while it searches.
+_STRING = regex.compile(rb'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', regex.DOTALL)
 # These do not bear on the output, or are only hints.
 _IGNORED = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity"}
@@ -78,11 +84,26 @@ class _ResponseFormat(_Part):
 class BodyReader:
     """Remembers the unknown fields that it has logged, up to a bound."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self._most_values = max(limits.body_bytes // 32, 2**18)
         self._logged: set[str] = set()
 
-    def read(self, body: bytes, known: Collection[str]) -> dict[str, Any]:
+    def check_values(self, body: bytes, takes_ids: bool = False) -> None:
+        """No stream moves while JSON is read, and how long that takes goes by its values and keys, not its bytes."""
+
+        def fits(text: bytes) -> bool:
+            commas = text.count(b",") // (_IDS_PER_VALUE if takes_ids else 1)
+            return commas + sum(map(text.count, b"[{:")) <= most
+
+        most = self._most_values
+        if len(body) > most and not fits(body):
+            outside, strings = _STRING.subn(b"", body, most + 1, concurrent=True)
+            if strings > most or not fits(outside):
+                raise RequestError(f"The request is over this server's limit of {most} JSON values and keys.")
+
+    def read(self, body: bytes, known: Collection[str], takes_ids: bool) -> dict[str, Any]:
         """The known fields that are not null."""
+        self.check_values(body, takes_ids)
         try:
             # It stops at 200 levels of nesting, which all later code can follow.
             fields = from_json(body, allow_inf_nan=False)

@@ -1,10 +1,8 @@
 """The endpoints: from a request's body, through the engine and the Postprocessor, to its reply."""
 
 import asyncio
-import re
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, contextmanager
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -12,36 +10,43 @@ from typing import Any, NamedTuple, TypeVar
 
 from unspool.anthropic import MessageStream
 from unspool.anthropic import reader as messages_reader
-from unspool.errors import RequestError
+from unspool.errors import BackendError, RequestError
 from unspool.model import Model
 from unspool.openai import EmbeddingOutput, Postprocessor, ResponseStream
 from unspool.openai.chat import rarer_tools
+from unspool.openai.embeddings import Embeddings
 from unspool.openai.responses import reader as responses_reader
 from unspool.parsing.tools import chosen_tools
 from unspool.prompts.history import read_tools
 from unspool.prompts.hooks import abandoned
-from unspool.server.archive import Archive
+from unspool.server.archive import Archive, as_field
 from unspool.server.constraints import Constrain, Constrainer
 from unspool.server.engines import Engine, Sampling
-from unspool.server.exchange import Exchange, Keep
+from unspool.server.exchange import Exchange, Job, Keep
 from unspool.server.fanout import Fanout
 from unspool.server.limits import Limits
 from unspool.server.metrics import Metrics
 from unspool.server.names import Names
+from unspool.server.pieces import GAP, pieces
 from unspool.server.requests import BodyReader, ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
 from unspool.server.sampling import sampling_of
 from unspool.serving.choices import Choices
 from unspool.serving.request import field
-from unspool.serving.results import Results, respond
+from unspool.serving.sse import compact
 
 T = TypeVar("T")
 Fields = dict[str, Any]
 
 # A body up to this size is prepared in a millisecond or two. A larger one would hold up the other streams.
 _INLINE_BYTES = 4096
+# Reading its JSON is about a hundred times as quick.
+_INLINE_JSON_BYTES = 2**18
+# The vectors of more inputs than this would take too long to read at once.
+_EMBEDDING_BATCH = 64
+_CHAT_FIELDS = ChatRequest.model_fields.keys()
 
 
-class Job(NamedTuple):
+class Plan(NamedTuple):
     """A request that is ready for the engine."""
 
     request: GenerationRequest
@@ -49,6 +54,7 @@ class Job(NamedTuple):
     sampling: Sampling
     choices: Choices
     constraint: Callable[[], str] | None = None
+    keep: Keep | None = None
 
 
 class Service:
@@ -73,50 +79,58 @@ class Service:
         self._archive = archive
         self._limits = limits
         self._metrics = metrics
-        self._bodies = BodyReader()
+        self._bodies = BodyReader(limits)
         # Few, since encoding takes about a hundred times a text's size in memory.
         self._threads = ThreadPoolExecutor(4, "unspool-prompts")
 
-    async def chat(self, body: bytes, exchange: Exchange) -> Fields | None:
-        fields = await self._read(body, ChatRequest.model_fields)
+    async def chat(self, body: bytes, exchange: Exchange) -> Job:
+        fields = await self._read(body, _CHAT_FIELDS)
 
-        def job(context: int | None) -> Job:
+        def plan(context: int | None) -> Plan:
             chat = rarer.request if (rarer := rarer_tools(fields)) else fields
             return self._turn(chat, partial(self._postprocessor.open_chat, fields), context)
 
-        return await self._run(len(body), job, exchange)
+        return await self._job(len(body), plan, exchange)
 
-    async def responses(self, body: bytes, exchange: Exchange) -> Fields | None:
+    async def responses(self, body: bytes, exchange: Exchange) -> Job:
         fields, size = await self._archive.resolved(await self._read(body, responses_reader.KNOWN), len(body))
-        keep = (lambda whole: self._archive.keep(fields, whole)) if field(fields, "store", bool, True) else None
-        with _calling(responses_reader.PARAMS):
-            return await self._run(size, lambda context: self._job(ResponseStream, fields, context), exchange, keep)
+        stores = field(fields, "store", bool, True)
+        exchange.params = responses_reader.PARAMS
 
-    async def stored_response(self, body: bytes, exchange: Exchange) -> Fields:
-        return await self._archive.response(exchange.path_params["id"])
+        def plan(context: int | None) -> Plan:
+            keep = None
+            if stores:
+                self._bodies.check_values(conversation := as_field(fields["input"]))
+                keep = partial(self._archive.keep, conversation)
+            return self._translated(ResponseStream, fields, context)._replace(keep=keep)
 
-    async def delete_response(self, body: bytes, exchange: Exchange) -> Fields:
-        return await self._archive.delete(exchange.path_params["id"])
+        return await self._job(size, plan, exchange)
 
-    async def messages(self, body: bytes, exchange: Exchange) -> Fields | None:
+    async def stored_response(self, body: bytes, exchange: Exchange) -> Iterable[bytes]:
+        return [compact(await self._archive.response(exchange.path_params["id"]))]
+
+    async def delete_response(self, body: bytes, exchange: Exchange) -> Iterable[bytes]:
+        return [compact(await self._archive.delete(exchange.path_params["id"]))]
+
+    async def messages(self, body: bytes, exchange: Exchange) -> Job:
         fields = await self._read(body, messages_reader.KNOWN)
-        with _calling(messages_reader.PARAMS):
-            return await self._run(len(body), lambda context: self._job(MessageStream, fields, context), exchange)
+        exchange.params = messages_reader.PARAMS
+        return await self._job(len(body), partial(self._translated, MessageStream, fields), exchange)
 
-    async def count_tokens(self, body: bytes, exchange: Exchange) -> Fields:
+    async def count_tokens(self, body: bytes, exchange: Exchange) -> Iterable[bytes]:
         fields = await self._read(body, messages_reader.KNOWN)
+        exchange.params = messages_reader.PARAMS
 
         def count() -> int:
             chat = MessageStream.to_chat(fields)
             return len(self._prompt(ChatRequest.check(chat), self._is_constrained(chat), None))
 
-        with _calling(messages_reader.PARAMS):
-            return {"input_tokens": await self._prepare(len(body), count)}
+        return [compact({"input_tokens": await self._prepare(len(body) <= _INLINE_BYTES, count)})]
 
-    async def completions(self, body: bytes, exchange: Exchange) -> Fields | None:
-        fields = await self._read(body, CompletionRequest.model_fields)
+    async def completions(self, body: bytes, exchange: Exchange) -> Job:
+        fields = await self._read(body, CompletionRequest.model_fields, takes_ids=True)
 
-        def job(context: int | None) -> Job:
+        def plan(context: int | None) -> Plan:
             request = CompletionRequest.check(fields)
             if request.best_of not in (None, request.n):
                 raise RequestError("This server does not rank choices, so best_of must equal n.", "best_of")
@@ -126,12 +140,13 @@ class Service:
             sampling = self._sampling(request, len(request.prompt), request.max_tokens, request.logprobs)
             # Unguarded: whoever writes a raw prompt writes its special tokens too.
             prompts = [self._renderer.encode(each, "prompt", context) for each in request.prompt]
-            return Job(request, prompts, sampling, self._postprocessor.open_completion(fields, prompts))
+            return Plan(request, prompts, sampling, self._postprocessor.open_completion(fields, prompts))
 
-        return await self._run(len(body), job, exchange)
+        return await self._job(len(body), plan, exchange)
 
-    async def embeddings(self, body: bytes, exchange: Exchange) -> Fields:
-        fields, context = await self._read(body, EmbeddingRequest.model_fields), await self._engine.context_length()
+    async def embeddings(self, body: bytes, exchange: Exchange) -> Iterable[bytes]:
+        fields = await self._read(body, EmbeddingRequest.model_fields, takes_ids=True)
+        context = await self._engine.context_length()
 
         def encoded() -> list[list[int]]:
             request, most = EmbeddingRequest.check(fields), self._limits.embedding_inputs
@@ -142,16 +157,24 @@ class Service:
             guarded = (self._renderer.guard(each) if isinstance(each, str) else each for each in request.input)
             return [self._renderer.encode(each, "input", context, room=0) for each in guarded]
 
-        inputs = await self._prepare(len(body), encoded)
-        return await self._postprocessor.embeddings(self._embed(inputs), fields, inputs)
+        inputs = await self._prepare(len(body) <= _INLINE_BYTES, encoded)
+        embeddings = Embeddings(fields, inputs)
+        items: list[bytes] = []
+        for start in range(0, len(inputs), _EMBEDDING_BATCH):
+            vectors = await self._engine.embed(batch := inputs[start : start + _EMBEDDING_BATCH])
+            if len(vectors) != len(batch):
+                raise BackendError(f"The engine sent {len(vectors)} vectors for {len(batch)} inputs.")
+            self._metrics.prompt_tokens.inc(sum(map(len, batch)))
+            items += [compact(embeddings.item(EmbeddingOutput(*each))) for each in enumerate(vectors, start)]
+        return pieces(embeddings.around([GAP]), items)
 
-    async def _read(self, body: bytes, known: Collection[str]) -> Fields:
-        fields = await self._prepare(len(body), lambda: self._bodies.read(body, known))
+    async def _read(self, body: bytes, known: Collection[str], takes_ids: bool = False) -> Fields:
+        fields = await self._prepare(len(body) <= _INLINE_JSON_BYTES, lambda: self._bodies.read(body, known, takes_ids))
         return {**fields, "model": self._names.answer_to(fields.get("model"))}
 
-    async def _prepare(self, size: int, work: Callable[[], T]) -> T:
+    async def _prepare(self, is_quick: bool, work: Callable[[], T]) -> T:
         try:
-            return work() if size <= _INLINE_BYTES else await self._on_thread(work)
+            return work() if is_quick else await self._on_thread(work)
         except RecursionError:
             raise RequestError("The request is nested too deeply.") from None
 
@@ -163,10 +186,10 @@ class Service:
         finally:
             left.append(True)  # if the client has left, this stops a template that is still running
 
-    def _job(self, kind: type[ResponseStream | MessageStream], fields: Fields, context: int | None) -> Job:
+    def _translated(self, kind: type[ResponseStream | MessageStream], fields: Fields, context: int | None) -> Plan:
         return self._turn(kind.to_chat(fields), partial(self._postprocessor.open, kind, fields), context)
 
-    def _turn(self, chat: Fields, open: Callable[[list[int], bool], Choices], context: int | None) -> Job:
+    def _turn(self, chat: Fields, open: Callable[[list[int], bool], Choices], context: int | None) -> Plan:
         """An assistant's turn, in any protocol. `open` gives the protocol's reply to a prompt, streamed or not."""
         request = ChatRequest.check(chat)
         limit = request.max_completion_tokens or request.max_tokens
@@ -179,7 +202,7 @@ class Service:
             remedy = 'With tools, set tool_choice to "none" or force a call.'
             raise RequestError(f"Without a grammar, response_format rules out every call. {remedy}", "response_format")
         constraint = partial(self._constrainer.constraint, chat, prompt) if is_constrained else None
-        return Job(request, [prompt], sampling, open(prompt, request.stream), constraint)
+        return Plan(request, [prompt], sampling, open(prompt, request.stream), constraint)
 
     def _is_constrained(self, chat: Fields) -> bool:
         return "grammar" not in chat and self._constrainer.applies({**chat, "tools": read_tools(chat.get("tools"))})
@@ -211,12 +234,11 @@ class Service:
             raise RequestError(message, "return_token_ids")
         return sampling_of(request, self._model, self._limits, prompts, max_tokens, logprobs)
 
-    async def _run(
-        self, size: int, prepare: Callable[[int | None], Job], exchange: Exchange, keep: Keep | None = None
-    ) -> Fields | None:
-        """`keep` has the whole reply before the client has its end, since the next request may refer to it."""
+    async def _job(self, size: int, plan: Callable[[int | None], Plan], exchange: Exchange) -> Job:
         context = await self._engine.context_length()
-        request, prompts, sampling, choices, constraint = await self._prepare(size, lambda: prepare(context))
+        request, prompts, sampling, choices, constraint, keep = await self._prepare(
+            size <= _INLINE_BYTES, partial(plan, context)
+        )
         if constraint:  # even a small schema can be much work
             sampling = replace(sampling, constraint=await self._on_thread(constraint))
 
@@ -225,32 +247,7 @@ class Service:
             overflows = context and sampling.max_tokens and len(prompt) + sampling.max_tokens >= context
             return replace(sampling, max_tokens=None) if overflows else sampling
 
-        fanout = Fanout(
-            self._engine, [(each, fitted(each)) for each in prompts], request.n, self._metrics, exchange.arrived
+        each = [(prompt, fitted(prompt)) for prompt in prompts]
+        return Job(
+            Fanout(self._engine, each, request.n, choices, self._metrics, exchange.arrived), request.stream, keep
         )
-        if not request.stream:
-            whole = await respond(fanout.outputs(), choices, fanout.end)
-            if keep:
-                await keep(whole)
-            return whole
-        async with aclosing(Results[bytes](fanout.outputs(), choices, fanout.end)) as chunks:
-            await exchange.stream(chunks, choices, keep)
-        return None
-
-    async def _embed(self, inputs: list[list[int]]) -> AsyncGenerator[EmbeddingOutput, None]:
-        vectors = await self._engine.embed(inputs)
-        self._metrics.prompt_tokens.inc(sum(map(len, inputs)))
-        for index, vector in enumerate(vectors):
-            yield EmbeddingOutput(index, vector)
-
-
-@contextmanager
-def _calling(params: Mapping[str, str]) -> Iterator[None]:
-    """Has an error name the field as the client's protocol does."""
-    try:
-        yield
-    except RequestError as error:
-        if error.param and error.param in params:
-            error.args = (re.sub(rf"\b{error.param}\b", params[error.param], str(error), count=1),)
-            error.param = params[error.param]
-        raise

@@ -13,6 +13,7 @@ from unspool.parsing.options import Options, as_count, is_truncated, not_copyabl
 from unspool.parsing.sink import EventSink
 from unspool.serving.backend import BackendOutput
 from unspool.serving.logprobs import Logprobs, TokenLogprobs, as_logprobs, for_text
+from unspool.serving.sse import compact
 from unspool.signatures import Checked, Ids
 from unspool.stream.generation import Generation
 
@@ -64,6 +65,9 @@ class Writer(EventSink):
     def whole(self, generation: Generation) -> dict[str, Any]:
         """The choice in a response that is not streamed."""
         return generation.message().to_dict()
+
+    def whole_json(self, generation: Generation) -> bytes:
+        return compact(self.whole(generation))
 
 
 @final
@@ -164,7 +168,8 @@ class Choices:
                 raise InputError(
                     f"choice {choice.index} has not ended; call finish(reason, index={choice.index}) first"
                 )
-        return self.whole([choice.writer.whole(choice.generation) for choice in self.choices])
+        whole: dict[str, Any] = self.whole([choice.writer.whole(choice.generation) for choice in self.choices])
+        return whole
 
     def end(self) -> bytes:
         """For a protocol to give: what follows the last choice, such as the usage."""
@@ -186,7 +191,7 @@ class Choices:
         self._started = True
         return b"".join([each.writer.start() for each in self.choices])
 
-    def whole(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+    def whole(self, choices: list[Any]) -> Any:
         """For a protocol to give: the response that holds these choices."""
         return choices[0]
 

@@ -25,8 +25,8 @@ Logprobs: TypeAlias = Checked[SupportsFloat | TokenLogprobs | Iterable[SupportsF
 def as_logprobs(logprobs: Any, count: int) -> list[TokenLogprobs]:
     """One float or `TokenLogprobs` for each of `count` tokens, checked."""
     try:
-        items = logprobs.tolist() if hasattr(logprobs, "tolist") else logprobs
-        if isinstance(items, TokenLogprobs | float | int):
+        items = logprobs if type(logprobs) is list or not hasattr(logprobs, "tolist") else logprobs.tolist()
+        if type(items) is not list and isinstance(items, (TokenLogprobs, float, int)):
             items = [items]
         checked = [_checked(item) for item in items]
     except (TypeError, ValueError) as error:
@@ -37,24 +37,34 @@ def as_logprobs(logprobs: Any, count: int) -> list[TokenLogprobs]:
 
 
 def _checked(item: Any) -> TokenLogprobs:
+    if type(item) is TokenLogprobs and _is_clean(item):
+        return item
     own, top = item if isinstance(item, tuple) else (item, ())
-    if type(item) is TokenLogprobs and _is_finite(own) and isinstance(top, (list, tuple)):
-        for token, logprob in top:
-            if not (type(token) is int and token >= 0 and _is_finite(logprob)):
-                break
-        else:
-            return item
     return TokenLogprobs(_finite(own), [(as_id(token), _finite(logprob)) for token, logprob in top])
 
 
+def _is_clean(item: tuple[Any, ...]) -> bool:
+    """As nearly all are. The annotations spare the compiled code an iterator for each pair."""
+    if type(item[1]) is not list or not _is_finite(item[0]):
+        return False
+    top: list[Any] = item[1]
+    for each in top:
+        if type(each) is not tuple:
+            return False
+        pair: tuple[Any, ...] = each
+        if len(pair) != 2 or type(pair[0]) is not int or int(pair[0]) < 0 or not _is_finite(pair[1]):
+            return False
+    return True
+
+
 def _is_finite(value: Any) -> bool:
-    return type(value) is float and math.isfinite(value)
+    return type(value) is float and -math.inf < value < math.inf
 
 
 def for_text(logprobs: Any) -> list[TokenLogprobs]:
     """Text has no token boundaries, so it gets one item, with the sum of what the engine gave for its tokens."""
     items = as_logprobs(logprobs, len(logprobs) if isinstance(logprobs, list) else 1)
-    return items if len(items) < 2 else [TokenLogprobs(sum(item.logprob for item in items))]
+    return items if len(items) < 2 else [TokenLogprobs(sum(item.logprob for item in items), [])]
 
 
 def spell(token: bytes) -> str:

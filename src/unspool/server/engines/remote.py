@@ -1,27 +1,25 @@
-"""What the engines that are reached over HTTP share: the connection, its faults, and server-sent events."""
+"""What the engines that are reached over HTTP share: their models, their faults, and server-sent events."""
 
 import asyncio
-import logging
 import math
 import re
-from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, closing
-from functools import cached_property, partial
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from time import monotonic
 from typing import Annotated, Any, ClassVar, TypeVar
 
-import aiohttp
 import msgspec
 
 from unspool.errors import InputError, RequestError, UnspoolError
 from unspool.openai import BackendError, BackendOutput
+from unspool.server.engines.http import Client, Connection, Unreachable
 from unspool.server.engines.protocol import Dialect, Sampling
-from unspool.server.errors import HttpError
+from unspool.server.engines.push import Flow, PushEngine, Receiver
+from unspool.server.errors import HttpError, logger
 
 T = TypeVar("T")
-
-logger = logging.getLogger("unspool.server")
 
 # An id, or a number of tokens.
 Natural = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -33,7 +31,8 @@ _PROBE_SECONDS = 5.0
 _CARD_SECONDS = 30.0
 # Stands in a body for the constraint. No other JSON holds this byte.
 _GAP = b"\0"
-_SLICE_BYTES = 2**16
+_SHARED_SECONDS = 1.0
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 # The engines tell these faults of a request only in words, and llama.cpp gives some of them status 500.
 _TOO_LONG = re.compile("maximum (context|model) length|(available|max) context size|too large to process")
 _ONLY_EMBEDS = "does not logits computation"
@@ -58,7 +57,7 @@ class NoRoute(BackendError):
     """The engine does not have the route."""
 
 
-class RemoteEngine(ABC):
+class RemoteEngine(PushEngine):
     """An engine at `url`. `timeout` is how many seconds it may be silent, before its first token or between two."""
 
     generate_path: ClassVar[str]
@@ -79,16 +78,10 @@ class RemoteEngine(ABC):
         model: str | None = None,
         dialect: Dialect | None = None,
     ) -> None:
-        if not url.startswith(("http://", "https://")):
-            raise InputError(f"The engine's URL must be like http://127.0.0.1:8080, but is {url!r}.")
+        self._client = Client(url.rstrip("/").removesuffix("/v1"), api_key, timeout, self.reuses_connections)
         self.dialect = dialect or self.dialects[0]
         if self.dialect not in self.dialects:
             raise InputError(f"This engine's grammar dialect is {' or '.join(self.dialects)}, not {dialect}.")
-        self._url = url.rstrip("/").removesuffix("/v1")
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
-        self._timeout = timeout
         self._model = model
         self._lookup: asyncio.Task[Card] | None = None
         self._card_expires = 0.0
@@ -107,46 +100,26 @@ class RemoteEngine(ABC):
     @abstractmethod
     async def _embed(self, card: Card, inputs: list[list[int]]) -> list[list[float]]: ...
 
-    async def generate(self, prompt: list[int], sampling: Sampling, index: int) -> AsyncGenerator[BackendOutput, None]:
-        read, decoder = self._reader(sampling, index), self.frame_decoder
-        field, constraint = self._constraint(sampling)
-        body = self._generate_body(await self._card(), prompt, sampling, {field: msgspec.Raw(_GAP)} if field else {})
+    async def start(self, prompt: list[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
+        card, (field, constraint) = await self._card(), self._constraint(sampling)
+        body = self._generate_body(card, prompt, sampling, {field: msgspec.Raw(_GAP)} if field else {})
         head, _, tail = msgspec.json.encode(body).partition(_GAP)
-        async with self._request(self.generate_path, head, constraint, tail) as (response, watch):
-            receive, unfinished = response.content.readany, b""
-            fault: UnspoolError | None = None
-            while fault is None:
-                data = unfinished + (news := await receive())
-                try:
-                    # Nearly always, a read is exactly one frame.
-                    frames, unfinished = [decoder.decode(data.removeprefix(b"data:"))], b""
-                except msgspec.DecodeError:
-                    *lines, unfinished = data.split(b"\n")
-                    frames, fault = _frames(lines, decoder) if news else ([], _ended_early())
-                for output in read(frames, fault is not None):
-                    scores = output.logprobs
-                    if isinstance(scores, list) and output.text is None and len(scores) != len(output.token_ids):
-                        raise engine_error(None, "Its logprobs do not match its tokens.")
-                    # Time spent on a slow client is not the engine's.
-                    watch.ticks = None
-                    yield output
-                    if output.finish_reason is not None:
-                        return
-                    watch.ticks = 0
-            raise fault
+        refusal = partial(self._refusal, card, self.generate_path)
+        events = _Events(self.frame_decoder, self._reader(sampling, index), refusal, receiver)
+        with self._asking():
+            events.connection = await self._client.send(self.generate_path, (head, constraint, tail), events)
+        return events
 
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
-        vectors = await self._embed(await self._card(), inputs)
-        if len(vectors) != len(inputs):
-            raise engine_error(None, f"It sent {len(vectors)} vectors for {len(inputs)} inputs.")
-        return [_normalized(vector) for vector in vectors]
+        return [_normalized(vector) for vector in await self._embed(await self._card(), inputs)]
 
     async def context_length(self) -> int | None:
         return (await self._card()).max_model_len
 
     async def check_health(self) -> None:
         try:
-            async with asyncio.timeout(_PROBE_SECONDS), self._request("/health"):
+            async with asyncio.timeout(_PROBE_SECONDS):
+                await self._fetch("/health")
                 await self._card()
         except TimeoutError:
             raise BackendError("The engine does not answer its health check.", 503) from None
@@ -154,10 +127,10 @@ class RemoteEngine(ABC):
     async def aclose(self) -> None:
         if self._lookup:
             self._lookup.cancel()
-        await self._session.close()
+        await self._client.aclose()
 
     def _constraint(self, sampling: Sampling) -> tuple[str | None, bytes]:
-        """Its field and its JSON. A request's choices start in one turn of the loop, and share one encoding."""
+        """Its field and its JSON. A request's choices start together, and share one encoding."""
         given = {self.dialect: sampling.constraint, "schema": sampling.json_schema}
         kind, value = next((each for each in given.items() if each[1] is not None), ("gbnf", sampling.grammar))
         if value is None:
@@ -167,7 +140,7 @@ class RemoteEngine(ABC):
             if kind == "schema" and self.schema_is_text:
                 data = msgspec.json.encode(data.decode())
             self._encoded[id(value)] = value, data
-            asyncio.get_running_loop().call_soon(self._encoded.pop, id(value))
+            asyncio.get_running_loop().call_later(_SHARED_SECONDS, self._encoded.pop, id(value))
         return self.constraint_fields[kind], self._encoded[id(value)][1]
 
     async def _card(self) -> Card:
@@ -207,87 +180,104 @@ class RemoteEngine(ABC):
     async def _get(self, path: str, answer: type[T]) -> T | None:
         """None if there is no such route, as behind some routers."""
         try:
-            async with self._request(path) as (response, _):
-                return msgspec.json.decode(await response.read(), type=answer)
+            with self._asking():
+                return msgspec.json.decode(await self._fetch(path), type=answer)
         except NoRoute:
             return None
 
     async def _post(self, path: str, body: object, answer: type[T]) -> T:
-        async with self._request(path, msgspec.json.encode(body)) as (response, _):
-            return msgspec.json.decode(await response.read(), type=answer)
+        with self._asking():
+            return msgspec.json.decode(await self._fetch(path, msgspec.json.encode(body)), type=answer)
 
-    @cached_property
-    def _session(self) -> aiohttp.ClientSession:
-        if self.reuses_connections:
-            # Engines close idle connections after 5 s. Ours go first, so that no request meets one as it closes.
-            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-        else:
-            connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        return aiohttp.ClientSession(
-            connector=connector,
-            headers=self._headers,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            # Connecting counts towards our own timeout: a busy engine's backlog of connections is part of its queue.
-            timeout=aiohttp.ClientTimeout(),
-            # Twice this is all that is read ahead of a slow client.
-            read_bufsize=2**15,
-        )
+    async def _fetch(self, path: str, *body: bytes) -> bytes:
+        with self._asking():
+            status, answer = await self._client.fetch(path, *body)
+        if status != 200:
+            raise self._refusal(await self._card() if body else None, path, status, answer)
+        return answer
 
-    @asynccontextmanager
-    async def _request(self, path: str, *body: bytes) -> AsyncIterator[tuple[aiohttp.ClientResponse, "_Watch"]]:
-        """A GET, or with a body a POST. Whatever goes wrong, here or in reading the answer, becomes our own error."""
-        size = sum(map(len, body))
-        send = partial(self._session.post, headers={"Content-Length": str(size)}) if body else self._session.get
-        data = _slices(body) if size > _SLICE_BYTES else b"".join(body) or None
+    def _refusal(self, card: Card | None, path: str, status: int, answer: bytes) -> UnspoolError:
+        """`card` is that of the model that a POST was for."""
+        refusal = engine_error(status, _error_in(answer)[1])
+        # To a POST, a 404 with an error of the engine's own is about the model.
+        is_absent = status in (404, 405, 501) and not (card and b'"error"' in answer)
+        return NoRoute(str(refusal)) if is_absent else refusal
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
         try:
-            async with asyncio.timeout(self._timeout):
-                response = await send(self._url + path, data=data, allow_redirects=False)
-            async with response:
-                with closing(_Watch(response.content, self._timeout)) as watch:
-                    if response.status != 200:
-                        answer = await response.read()
-                        refusal = engine_error(response.status, _error_in(answer)[1])
-                        # To a POST, a 404 with an error of the engine's own is about the model.
-                        absent = response.status in (404, 405, 501) and not (body and b'"error"' in answer)
-                        raise NoRoute(str(refusal)) if absent else refusal
-                    yield response, watch
-        except UnspoolError:
-            raise
-        except aiohttp.ClientConnectorError as error:
-            # The engine's address goes to the log only.
-            logger.warning("Cannot connect to %s: %s", self._url, error)
+            yield
+        except Unreachable:
             self._card_expires = 0.0
-            raise BackendError("The engine cannot be reached.", 503) from error
-        except TimeoutError as error:
-            raise BackendError(f"The engine made no progress for {self._timeout:g} seconds.", 504) from error
-        except aiohttp.ClientError as error:
-            raise BackendError("The connection to the engine broke.") from error
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise BackendError(f"The engine's answer cannot be read ({error!r}). Is --engine right?") from error
+            raise
+        except _UNREADABLE as error:
+            raise _ours(error) from None
 
 
-class _Watch:
-    """Fails a read once `timeout` seconds have passed without an output, which a ping is not.
+class _Events:
+    """One generation: the listener to its connection, and its `Flow`."""
 
-    `ticks` counts tenths of that time, and is None while nobody reads. A socket timeout would restart a timer for
-    every token, which costs more than parsing it.
-    """
+    connection: Connection
 
-    def __init__(self, content: aiohttp.StreamReader, timeout: float) -> None:
-        self.ticks: int | None = 0
-        self._content = content
-        self._tenth = timeout / 10
-        self._tick()
+    def __init__(
+        self,
+        decoder: msgspec.json.Decoder[Any],
+        read: Reader,
+        refusal: Callable[[int, bytes], UnspoolError],
+        receiver: Receiver,
+    ) -> None:
+        self._decoder, self._read, self._refusal = decoder, read, refusal
+        self._receiver: Receiver | None = receiver
+        self._unfinished = b""
+
+    def read(self, data: bytes) -> None:
+        data, fault = self._unfinished + data, None
+        try:
+            try:
+                # Nearly always, a read is exactly one frame.
+                frames, self._unfinished = [self._decoder.decode(data.removeprefix(b"data:"))], b""
+            except msgspec.DecodeError:
+                *lines, self._unfinished = data.split(b"\n")
+                frames, fault = _frames(lines, self._decoder)
+        except _UNREADABLE as error:
+            frames, fault = [], _ours(error)
+        self._hand_on(frames, fault)
+
+    def end(self, status: int, body: bytes) -> None:
+        self._hand_on([], _ended_early() if status == 200 else self._refusal(status, body))
+
+    def fail(self, error: Exception) -> None:
+        if receiver := self._receiver:
+            self.close()
+            receiver.fail(error)
+
+    def pause(self) -> None:
+        self.connection.pause(self)
+
+    def resume(self) -> None:
+        self.connection.resume(self)
 
     def close(self) -> None:
-        self._timer.cancel()
+        self._receiver = None
+        self.connection.drop(self)
 
-    def _tick(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(self._tenth, self._tick)
-        if self.ticks is not None:
-            self.ticks += 1
-            if self.ticks > 10:
-                self._content.set_exception(TimeoutError())
+    def _hand_on(self, frames: list[Any], fault: Exception | None) -> None:
+        try:
+            for output in self._read(frames, fault is not None):
+                scores, receiver = output.logprobs, self._receiver
+                if receiver is None:
+                    return
+                if isinstance(scores, list) and output.text is None and len(scores) != len(output.token_ids):
+                    raise engine_error(None, "Its logprobs do not match its tokens.")
+                self.connection.silent = 0.0
+                if output.finish_reason is not None:
+                    self._receiver = None
+                    self.connection.drop(self, has_all=True)
+                receiver.receive(output)
+        except (UnspoolError, *_UNREADABLE) as error:
+            fault = _ours(error)
+        if fault:
+            self.fail(fault)
 
 
 def engine_error(status: object, message: str) -> UnspoolError:
@@ -295,12 +285,16 @@ def engine_error(status: object, message: str) -> UnspoolError:
     if status in (400, 500) and _TOO_LONG.search(message):
         return HttpError(f"The engine refused the request: {message}", code="context_length_exceeded")
     if _ONLY_EMBEDS in message:
-        return RequestError("The engine's model does not generate text.", "model")
+        return cannot("generate text")
     if status in (400, 413, 422, 501):
         return RequestError(f"The engine refused the request: {message}")
     if status in (429, 503):
         return BackendError(f"The engine is unavailable: {message}", 503)
     return BackendError(f"The engine failed{f' with status {status}' if status else ''}: {message}")
+
+
+def cannot(task: str) -> RequestError:
+    return RequestError(f"The engine's model does not {task}.", "model")
 
 
 def _normalized(vector: list[float]) -> list[float]:
@@ -309,11 +303,10 @@ def _normalized(vector: list[float]) -> list[float]:
     return vector if length == 0 or math.isclose(length, 1, abs_tol=1e-6) else [each / length for each in vector]
 
 
-async def _slices(parts: tuple[bytes, ...]) -> AsyncIterator[bytes]:
-    """Written whole, a large constraint would be copied into the buffer of each choice's connection."""
-    for part in parts:
-        for start in range(0, len(part), _SLICE_BYTES):
-            yield part[start : start + _SLICE_BYTES]
+def _ours(error: Exception) -> UnspoolError:
+    if isinstance(error, UnspoolError):
+        return error
+    return BackendError(f"The engine's answer cannot be read ({error!r}). Is --engine right?")
 
 
 def _frames(lines: list[bytes], decoder: msgspec.json.Decoder[T]) -> tuple[list[T], UnspoolError | None]:
@@ -337,5 +330,5 @@ def _error_in(body: bytes) -> tuple[object, str]:
     try:
         error = msgspec.json.decode(body)["error"]
         return (error.get("code"), str(error["message"])) if isinstance(error, dict) else (None, str(error))
-    except (ValueError, LookupError, TypeError):
+    except _UNREADABLE:
         return None, f"It sent {body[:200].decode(errors='replace')!r}. Is --engine right?"

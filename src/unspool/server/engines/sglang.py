@@ -9,7 +9,7 @@ from msgspec import Struct, json
 from unspool.errors import RequestError, UnspoolError
 from unspool.openai import BackendOutput, TokenLogprobs
 from unspool.server.engines.protocol import Sampling
-from unspool.server.engines.remote import Card, Natural, Reader, RemoteEngine, engine_error
+from unspool.server.engines.remote import Card, Natural, Reader, RemoteEngine, cannot, engine_error
 
 # A logprob, its token's id and its text. Minus infinity is not JSON, and arrives as null.
 _Entry = tuple[float | None, Natural, str | None]
@@ -73,7 +73,7 @@ class SglangEngine(RemoteEngine):
         self, card: Card, prompt: list[int], sampling: Sampling, constraint: Mapping[str, object]
     ) -> dict[str, Any]:
         if card.meta and card.meta.get("is_embedding"):
-            raise RequestError("The engine's model does not generate text.", "model")
+            raise cannot("generate text")
         check_penalties(sampling)
         parameters: dict[str, Any] = {
             # Null runs to the end of the context, while leaving it out means 128.

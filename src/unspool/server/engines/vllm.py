@@ -1,15 +1,14 @@
 """A stock vLLM server, through `/v1/completions` with ids for a prompt and `return_token_ids`."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from msgspec import Struct, convert, json
 
-from unspool.errors import RequestError
+from unspool.errors import RequestError, UnspoolError
 from unspool.openai import BackendOutput, TokenLogprobs
 from unspool.server.engines.protocol import Sampling
-from unspool.server.engines.remote import Card, Natural, NoRoute, Reader, RemoteEngine, engine_error
+from unspool.server.engines.remote import Card, Natural, NoRoute, Reader, RemoteEngine, cannot, engine_error
 
 
 class _Logprobs(Struct):
@@ -56,17 +55,12 @@ class VllmEngine(RemoteEngine):
         "structural_tag": "structural_tag",
     }
 
-    @asynccontextmanager
-    async def _request(self, path: str, *body: bytes) -> AsyncIterator[Any]:
+    def _refusal(self, card: Card | None, path: str, status: int, answer: bytes) -> UnspoolError:
         """It has only the routes of its model's task, so asking for the other is the client's fault."""
-        try:
-            async with super()._request(path, *body) as answer:
-                yield answer
-        except NoRoute:
-            if body and (await self._card()).max_model_len:
-                task = "generate text" if path == self.generate_path else "make embeddings"
-                raise RequestError(f"The engine's model does not {task}.", "model") from None
-            raise
+        refusal = super()._refusal(card, path, status, answer)
+        if isinstance(refusal, NoRoute) and card and card.max_model_len:
+            return cannot("generate text" if path == self.generate_path else "make embeddings")
+        return refusal
 
     async def _embed(self, card: Card, inputs: list[list[int]]) -> list[list[float]]:
         body = {"model": card.id, "input": inputs, "encoding_format": "float"}

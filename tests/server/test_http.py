@@ -1,0 +1,96 @@
+"""The ways to reach an engine over HTTP: TLS, a login, a path, and servers that frame their replies differently."""
+
+import asyncio
+import shutil
+import subprocess
+from contextlib import aclosing
+
+import pytest
+
+from tests.support.chat_model import encode
+from tests.support.needs import lacking, need
+from tests.support.serving import serving
+from unspool import InputError
+from unspool.openai import BackendError
+
+engines = need("tests.support.scripted_engines")
+adapters = need("unspool.server.engines")
+
+CARDS = b'{"data": [{"id": "m", "max_model_len": 77}]}'
+SIZED = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(CARDS), CARDS)
+
+
+def against(reply, ask, closes=False, url="http://{}"):
+    """What `ask` gives of an engine that answers everything so, and the heads of each connection's requests."""
+    connections = []
+
+    async def answer(reader, writer):
+        connections.append(heads := [])
+        try:
+            while not (closes and heads):
+                heads.append((await reader.readuntil(b"\r\n\r\n")).decode())
+                writer.write(reply)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+        finally:
+            writer.close()
+
+    async def run():
+        async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+            address = url.format(f"127.0.0.1:{server.sockets[0].getsockname()[1]}")
+            async with aclosing(adapters.open_engine("vllm", address)) as engine:
+                return await ask(engine)
+
+    return asyncio.run(run()), connections
+
+
+def context_length(engine):
+    return engine.context_length()
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        SIZED,
+        b"HTTP/1.1 100 Continue\r\n\r\n" + SIZED,
+        b"HTTP/1.0 200 OK\r\n\r\n" + CARDS,
+        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (len(CARDS), CARDS),
+    ],
+    ids=["sized", "continued", "until-closed", "chunked"],
+)
+def test_each_framing_of_a_reply(reply):
+    assert against(reply, context_length, closes=True)[0] == 77
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"), [(b"SSH-2.0\r\n", "not answer in HTTP"), (b"", "broke"), (SIZED[:-3], "read")]
+)
+def test_a_reply_that_is_not_whole_http(reply, cause):
+    with pytest.raises(BackendError, match=cause):
+        against(reply, context_length, closes=True)
+
+
+def test_a_connection_is_used_again_with_the_urls_path_and_login():
+    _, (heads,) = against(SIZED, lambda engine: engine.check_health(), url="http://me:p%40ss@{}/team/v1/")
+    assert [head.split()[1] for head in heads] == ["/team/health", "/team/v1/models"]
+    assert "Authorization: Basic bWU6cEBzcw==" in heads[0] and "me:" not in heads[0]
+
+
+def test_a_key_cannot_add_a_header():
+    with pytest.raises(InputError, match="line break"):
+        adapters.open_engine("vllm", "http://127.0.0.1:1", api_key="a\r\nX-Admin: 1")
+
+
+def test_tls_and_only_to_a_trusted_certificate(start, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    program = shutil.which("openssl") or lacking("openssl is not installed")
+    options = "req -x509 -newkey rsa:2048 -nodes -subj /CN=engine -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([program, *options.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    engine = engines.Vllm()
+    engine.script = encode("Hello there")
+    with serving(engine.app, ssl_keyfile=key, ssl_certfile=certificate) as url:
+        with start(url=url.replace("http", "https")) as server:
+            assert server.post()[0] == 503
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        with start(url=url.replace("http", "https")) as server:
+            assert server.chat().choices[0].message.content == "Hello there"
