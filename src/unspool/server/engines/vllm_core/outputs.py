@@ -29,7 +29,8 @@ class Matrix(Struct, array_like=True, gc=False):
     def cells(self, frames: list[bytes], width: int) -> "array[Any]":
         """The first `width` of each row."""
         data = self.data
-        cells = array(_TYPECODES[self.dtype], frames[data] if isinstance(data, int) else data.data)
+        cells = array(_TYPECODES[self.dtype])
+        cells.frombytes(frames[data] if isinstance(data, int) else data.data)
         columns = self.shape[1]
         while columns > width:
             del cells[width::columns]
