@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from unspool.grammars.nodes import Chars, Choice, Node, Repeat
+from unspool.prompts.hooks import pause
 
 Show = Callable[[Node], str]
 
@@ -20,6 +21,7 @@ class Printer:
         self._pending.append((name, body))
         lines = []
         while self._pending:
+            pause()
             name, body = self._pending.popleft()
             lines.append(f"{name}{self._assignment}{body()}\n")
         return "".join(lines)

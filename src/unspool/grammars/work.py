@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from unspool.errors import RequestError
+from unspool.prompts.hooks import pause
 
 
 class Unenforced(NamedTuple):
@@ -30,9 +31,11 @@ class Work:
 
     def finish(self) -> None:
         while self._pending:
+            pause()
             self._pending.popleft()()
 
     def spend(self, steps: int, tool: str | None) -> None:
+        pause()
         self._steps -= steps
         if self._steps < 0:
             whose = "the response_format" if tool is None else f"the tool {tool!r}"

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 from unspool.errors import TemplateError
-from unspool.prompts.hooks import abandoned
+from unspool.prompts.hooks import Abandoned, abandoned
 from unspool.prompts.values import measure
 
 BASE_STEPS = 100_000
@@ -15,7 +15,7 @@ BASE_SIZE = 8_000_000
 BASE_SECONDS = 5.0
 STEPS_A_SECOND = 200_000
 MAX_INTEGER_BITS = 4096
-_TRIFLE = 4096  # characters, on which no one operation takes long enough to look at the clock
+TRIFLE = 4096  # characters, on which no one operation takes long enough to look at the clock
 
 _WIDTH = re.compile(r"[%:][^%{}\d]{0,3}(\d*)\.?(\d*)")
 
@@ -47,7 +47,7 @@ class Budget:
         if self._steps < 0 or (time.monotonic() > self._earliest and time.thread_time() > self._deadline):
             raise TemplateError("the chat template was stopped because it runs too long; look for a runaway loop in it")
         if self._abandoned:
-            raise TemplateError("the chat template was stopped because nobody waits for its prompt")
+            raise Abandoned
 
     def allow(self, size: int) -> None:
         if size > self._size:
@@ -59,13 +59,18 @@ class Budget:
 
     def weigh(self, value: object) -> int:
         """About how long `value` is when written out, which for shared parts is far more than it takes to hold."""
-        size, count = (len(value), 0) if isinstance(value, str) else measure(value, self._size, 16 * (self._steps + 1))
-        # This is called for nearly every value, so it looks before it calls.
+        if isinstance(value, str) and len(value) <= TRIFLE:
+            return len(value)
+        return self.measure(value)[0]
+
+    def measure(self, value: object) -> tuple[int, int, bool]:
+        """Weighs the value, and gives all that was found."""
+        size, count, _ = measured = measure(value, self._size, 16 * (self._steps + 1))
         if size > self._size:
             self.allow(size)
-        if count > 15 or size > _TRIFLE:
+        if count > 15 or size > TRIFLE:
             self.step(count // 16)
-        return size
+        return measured
 
     def store(self, values: object) -> None:
         """Count what is put into lists and dicts as one sum, since weighing them at each change would be quadratic."""
@@ -108,7 +113,7 @@ class Budget:
         elif name in ("indent", "expandtabs"):
             self.allow((str(subject).count("\n" if name == "indent" else "\t") + 1) * max(number, longest))
         elif name in ("tojson", "translate", "wordwrap"):
-            self.allow(self.weigh(subject) * (max(number, longest) // 16))
+            self.allow(self.weigh(subject) * (max(number, longest) // 16) if max(number, longest) > 15 else 0)
         elif name == "round":
             self.allow_integer(number)
         else:

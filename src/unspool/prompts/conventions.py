@@ -1,13 +1,14 @@
 """The shape in which one template wants its messages, and how to put an OpenAI history in it."""
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
 from unspool.errors import RequestError
+from unspool.prompts.hooks import Abandoned, pause
+from unspool.prompts.notations import from_json, to_json
 from unspool.prompts.source import Template
 from unspool.signatures import Json
 
@@ -17,6 +18,12 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", "to
 REASONING_PLACES = (*REASONING_FIELDS, "thinking part", "think part", "thoughts block")
 SHORT_ID_LENGTH = 9
 _BROKEN = "invalid_json"
+
+
+class Decoded(str):
+    """A call's arguments as text, with what `arguments_of` made of them, so that they are decoded only once."""
+
+    value: Json
 
 
 @dataclass(frozen=True)
@@ -39,18 +46,19 @@ class Conventions:
         history = [self._message(message, names) for message in messages]
         functions = [tool.get("function", tool) for tool in tools or ()]
         if self.tools == "functions":
-            listed = json.dumps(functions, indent=4, ensure_ascii=False) if tools else ""
+            listed = to_json(functions, indent=4) if tools else ""
             variables = {"functions": listed, "datetime": datetime.now().strftime("%b %d %Y %H:%M:%S"), **variables}
         elif self.tools == "bare tools" and tools:
             tools = functions
         elif self.tools == "system message" and tools:
             if not history or history[0].get("role") not in ("system", "developer"):
                 history.insert(0, self._message({"role": "system", "content": ""}, names))
-            history[0] |= {"role": "system", "tools": json.dumps(functions, ensure_ascii=False)}
+            history[0] |= {"role": "system", "tools": to_json(functions)}
         return template.render(history, tools or self.no_tools, prompt, **variables)
 
     def _message(self, given: Json, names: dict[str, str]) -> dict[str, Any]:
         """`names` gathers the tool of each call, since a result names only the call."""
+        pause()
         dropped = ("reasoning_content", "reasoning", "tool_calls")
         message = {key: value for key, value in given.items() if value is not None and key not in dropped}
         message["content"] = self._content(given.get("content"))
@@ -76,8 +84,8 @@ class Conventions:
         return content or ""
 
     def _call(self, call: Any, names: dict[str, str]) -> dict[str, Any]:
-        function = call.get("function") if isinstance(call, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        function = call.get("function") if isinstance(call, (dict, Mapping)) else None
+        if not isinstance(function, (dict, Mapping)) or not isinstance(function.get("name"), str):
             raise RequestError("each of a message's `tool_calls` needs a `function` with a `name`", "messages")
         adapted = {"type": "function", **call, "function": {**function, "arguments": self._arguments(function)}}
         if isinstance(call.get("id"), str):
@@ -90,7 +98,7 @@ class Conventions:
         if self.arguments == "object":
             return arguments
         is_whole = given and isinstance(given, str) and _BROKEN not in arguments
-        return given if is_whole else json.dumps(arguments, ensure_ascii=False)
+        return str(given) if is_whole else to_json(arguments)
 
     def _id(self, id: str) -> str:
         """A history that began with another model has ids that this template would refuse."""
@@ -114,13 +122,17 @@ class Conventions:
 def arguments_of(function: Json) -> Json:
     """A call's arguments. Rule 22: text that is no JSON object, as when a call broke off, is shown as what it is."""
     arguments = function.get("arguments") or {}
+    if isinstance(arguments, Decoded):
+        return arguments.value
     try:
-        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+        parsed = from_json(arguments) if isinstance(arguments, str) else arguments
         if isinstance(arguments, str) and ("\\ud" in arguments or "\\uD" in arguments):
-            json.dumps(parsed, ensure_ascii=False).encode()  # half of a surrogate pair can only be shown escaped
+            to_json(parsed).encode()  # half of a surrogate pair can only be shown escaped
+    except Abandoned:
+        raise
     except (ValueError, RecursionError):
         parsed = None
-    return parsed if isinstance(parsed, Mapping) else {_BROKEN: arguments}
+    return parsed if isinstance(parsed, (dict, Mapping)) else {_BROKEN: arguments}
 
 
 def reasoning_of(message: Json) -> str:

@@ -9,7 +9,6 @@ import re
 import threading
 import zlib
 from collections.abc import Collection
-from itertools import pairwise
 from operator import itemgetter
 from sys import getsizeof
 from typing import TYPE_CHECKING
@@ -21,21 +20,24 @@ from unspool.decoding.loaders.detect import file_kind
 from unspool.decoding.loaders.reading import Unreadable, as_json, as_text, reading
 from unspool.errors import LoadError
 from unspool.prompts.encoders.fragments import FragmentEncoder
-from unspool.prompts.encoders.spellings import any_of
+from unspool.prompts.encoders.spellings import any_of, search
+from unspool.prompts.hooks import pause
 
 if TYPE_CHECKING:
     from unspool.prompts.encoders.tokenizer_json import JsonEncoder
 
 _CACHE_BYTES = 64 * 2**20
 _ENTRY_BYTES = 320
-_SAMPLE = 2**16  # characters
+# In characters.
+_SAMPLE = 2**15
+_SHORTEST_PIECE = 256  # to look up less costs more than it saves
 _REMEDY = "Load the model from a hub id or a folder that has its tokenizer.json: the weights need not be there."
 
 
 class Encoder:
     """Encodes as the model's own tokenizer does. `guarded` are the added tokens that a `Guard` may hide.
 
-    An agent sends its whole history with every turn. So a prompt is cut before each of the `markers` at which that
+    An agent sends its whole history with every turn. So a prompt is cut before some of the `markers` at which that
     changes no id, and the ids of each piece are remembered.
     """
 
@@ -48,20 +50,23 @@ class Encoder:
                 raise LoadError(f"Cannot encode prompts with {name}: {error}. {_REMEDY}") from error
         cuts = [each for each in markers if self._encoder.stands_alone(each) and _is_whole(each, vocabulary)]
         self._cuts = re.compile(any_of(cuts) if cuts else "(?!)")
+        self._longest_cut = max(map(len, cuts), default=0)
         self._pieces: LRUCache[str, tuple[list[int], int]] = LRUCache(_CACHE_BYTES, getsizeof=itemgetter(1))
         self._lock = threading.Lock()
         self._numbers = list(range(len(vocabulary)))  # shared by all pieces, so that an id takes 8 bytes and not 40
 
     def encode(self, text: str, *, framed: bool) -> list[int]:
         """With `framed`, the tokenizer adds what it puts around any text, such as a start token."""
+        pause()
         text.encode()  # half a surrogate pair gets this error, and not one that differs by encoder
         return self._encoder.encode(text, framed)
 
     def encode_prompt(self, text: str, limit: int | None = None) -> list[int] | None:
         """The same ids, unframed. It may give None in their place if there are more than `limit`."""
-        bounds = [0, *(cut.start() for cut in self._cuts.finditer(text)), len(text)]
         ids: list[int] = []
-        for start, end in pairwise(bounds):
+        end = 0
+        while end < len(text):
+            start, end = end, search(self._cuts, text, end + _SHORTEST_PIECE, self._longest_cut)
             with self._lock:
                 known = self._pieces.get(piece := text[start:end])
             if limit and (len(ids) > limit or (known is None and self.exceeds(piece, limit - len(ids)))):
@@ -71,7 +76,10 @@ class Encoder:
 
     def exceeds(self, text: str, limit: int) -> bool:
         """Whether the text is sure to have more tokens. One that is far too long is not encoded to its end."""
-        for start in range(0, len(text), _SAMPLE) if len(text) > 6 * limit + _SAMPLE else ():
+        # Few texts have more tokens than bytes. One that may be a little too long is quicker to encode just once.
+        if len(text) * (1 if text.isascii() else 4) <= limit + 4 * _SAMPLE:
+            return False
+        for start in range(0, len(text), _SAMPLE):
             # To cut a text just anywhere adds a few tokens.
             limit -= len(self.encode(text[start : start + _SAMPLE], framed=False)) - 64
             if limit < 0:
@@ -84,7 +92,8 @@ class Encoder:
         return prompt if tuple(prompt[: len(start)]) == start else [*start, *prompt]
 
     def _remember(self, piece: str) -> list[int]:
-        ids = list(map(self._numbers.__getitem__, self.encode(piece, framed=False)))
+        numbers = self._numbers
+        ids = [numbers[id] for id in self.encode(piece, framed=False)]
         if (size := getsizeof(piece) + getsizeof(ids) + _ENTRY_BYTES) < _CACHE_BYTES:
             with self._lock:
                 self._pieces[piece] = ids, size

@@ -3,13 +3,15 @@
 A message of a `History` has a role of `ROLES` and text for content. Each call has an id, and each result names one.
 """
 
-import json
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from types import NoneType
 from typing import Any, NoReturn
 
 from unspool.errors import RequestError
 from unspool.message import Message
+from unspool.prompts.hooks import Abandoned, pause
+from unspool.prompts.notations import to_json
 
 History = list[dict[str, Any]]
 
@@ -19,6 +21,7 @@ LONGEST_NAME = 256
 PREFILL_FLAGS = ("prefix", "partial")
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_TEXTS = ("name", "tool_call_id", "refusal", "reasoning", "reasoning_content")
 _READ = frozenset({"refusal", "function_call", "tool_calls", "reasoning", "reasoning_content"})
 
 
@@ -87,24 +90,27 @@ def _message(given: object, param: str, index: int) -> dict[str, Any]:
         refuse(f"{param}.role", f"it must be one of {', '.join(ROLES)}, not {role!r:.80}")
     if role == "user" and fields.get("content") is None:
         refuse(param, "a user message needs content")
-    for key in ("name", "tool_call_id", "refusal", "reasoning", "reasoning_content"):
-        if not isinstance(fields.get(key), str | None):
+    for key in _TEXTS:
+        if key in fields and not isinstance(fields[key], (str, NoneType)):
             refuse(f"{param}.{key}", "it must be a string")
 
     message = {key: value for key, value in fields.items() if value is not None and key not in _READ}
     content = text_of(fields.get("content"), f"{param}.content", in_result=role == "tool")
-    message |= {"role": role, "content": "\n".join(filter(None, (content, fields.get("refusal"))))}
+    if refusal := fields.get("refusal"):
+        content = f"{content}\n{refusal}" if content else refusal
+    message["role"], message["content"] = role, content
     if reasoning := fields.get("reasoning_content") or fields.get("reasoning"):
         message["reasoning_content"] = reasoning
     calls = fields.get("tool_calls") or ([{"function": fields["function_call"]}] if fields.get("function_call") else [])
-    if not isinstance(calls, Sequence) or isinstance(calls, str):
+    if not calls:
+        return message
+    if not isinstance(calls, (list, Sequence)) or isinstance(calls, str):
         refuse(f"{param}.tool_calls", "it must be a list")
-    if calls and role != "assistant":
+    if role != "assistant":
         refuse(f"{param}.tool_calls", "only an assistant makes calls")
-    if calls:
-        message["tool_calls"] = [
-            _call(call, f"{param}.tool_calls[{number}]", f"call_{index}_{number}") for number, call in enumerate(calls)
-        ]
+    message["tool_calls"] = [
+        _call(call, f"{param}.tool_calls[{number}]", f"call_{index}_{number}") for number, call in enumerate(calls)
+    ]
     return message
 
 
@@ -114,11 +120,13 @@ def _call(given: object, param: str, spare_id: str) -> dict[str, Any]:
         custom = _function(call.get("custom"), f"{param}.custom")
         call = {"id": call.get("id"), "function": {"name": custom["name"], "arguments": {"input": custom.get("input")}}}
     function = _function(call.get("function"), f"{param}.function")
-    if not isinstance(call.get("id"), str | None):
+    if not isinstance(call.get("id"), (str, NoneType)):
         refuse(f"{param}.id", "it must be a string")
     try:
         if not isinstance(function.get("arguments"), str):
-            json.dumps(function.get("arguments"), default=dict)
+            to_json(function.get("arguments"), default=dict)
+    except Abandoned:
+        raise
     except (TypeError, ValueError, RecursionError):
         refuse(f"{param}.function.arguments", "it must be a string, or a value that JSON can hold")
     return {**call, "id": call.get("id") or spare_id, "function": function}
@@ -130,7 +138,7 @@ def _tool(tool: Mapping[str, Any], param: str) -> dict[str, Any]:
     if "function" not in tool:
         tool = {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
     function = _function(tool["function"], f"{param}.function")
-    for key, kind, name in (("description", str, "a string"), ("parameters", Mapping, "an object")):
+    for key, kind, name in (("description", str, "a string"), ("parameters", (dict, Mapping), "an object")):
         if function.get(key) is not None and not isinstance(function[key], kind):
             refuse(f"{param}.function.{key}", f"it must be {name}")
     return {**({} if "type" in tool else {"type": "function"}), **tool, "function": function}
@@ -145,10 +153,13 @@ def _function(given: object, param: str) -> dict[str, Any]:
 
 def _object(value: Any, param: str) -> Mapping[str, Any]:
     """Loops append what they got back: our own message, or one of the openai client's."""
+    pause()
+    if type(value) is dict:
+        return value
     if isinstance(value, Message):
         value = value.to_dict()
     elif hasattr(value, "model_dump"):
         value = value.model_dump(exclude_none=True)
-    if not isinstance(value, dict | Mapping):
+    if not isinstance(value, Mapping):
         refuse(param, "it must be an object")
     return value

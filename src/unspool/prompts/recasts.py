@@ -15,6 +15,7 @@ from unspool.formats.writing import write_turn
 from unspool.prompts.conventions import arguments_of, reasoning_of
 from unspool.prompts.discovery import attempt, conventions_of
 from unspool.prompts.history import History
+from unspool.prompts.notations import to_json
 from unspool.prompts.probes import CALL, SECOND_CALL, Turn
 from unspool.prompts.source import Template
 
@@ -31,7 +32,7 @@ def _write_calls_as_text(history: History, format: Format) -> History:
     def written(message: dict[str, Any]) -> dict[str, Any]:
         functions = [call["function"] for call in message["tool_calls"]]
         calls = [(function["name"], arguments_of(function)) for function in functions]
-        lines = (json.dumps({"name": name, "arguments": values}, ensure_ascii=False) for name, values in calls)
+        lines = (to_json({"name": name, "arguments": values}) for name, values in calls)
         text = write_turn(format, calls=calls) if format.reads_calls else "\n".join(lines)
         return {**_without(message, "tool_calls"), "content": _joined(message["content"], text)}
 

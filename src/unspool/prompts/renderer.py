@@ -1,6 +1,5 @@
 """From OpenAI's messages and tools to the ids that an engine is given."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,18 +14,21 @@ from unspool.formats.patterns import fill
 from unspool.formats.writing import call_opener, write_turn
 from unspool.parsing import MessageParser
 from unspool.parsing.tools import chosen_tools
-from unspool.prompts.conventions import arguments_of
+from unspool.prompts.conventions import Decoded, arguments_of
 from unspool.prompts.discovery import nearest_effort
 from unspool.prompts.encoder import Encoder
 from unspool.prompts.encoders.spellings import GUARD
 from unspool.prompts.history import History, is_prefill, read_messages, read_tools, refuse
-from unspool.prompts.hooks import json_guard
+from unspool.prompts.hooks import json_guard, pause
+from unspool.prompts.notations import to_json
 from unspool.prompts.recasts import recast
 from unspool.prompts.template import ChatTemplate
 from unspool.prompts.values import Guard
 from unspool.signatures import Json
 
 _PROMPT_END = 2048
+# Of the JSON in all calls' arguments, counted by commas and opening brackets. Python's collector walks them at once.
+_MOST_VALUES = 2**18
 # What a template makes of the guard by writing a value as ASCII JSON or in Python's notation.
 _ESCAPED_GUARD = ascii(GUARD)[1:-1]
 _RESERVED_VARIABLES = frozenset({"self", "messages", "tools", "add_generation_prompt"})
@@ -76,9 +78,12 @@ class Renderer:
         context: int | None = None,
     ) -> list[int]:
         """The prompt goes on into a call if `tool_choice` forces one, and else with `answer` past any reasoning."""
-        if context and isinstance(messages, list) and len(messages) > context:
+        # A message takes a token, and another parts it from the next.
+        if context and isinstance(messages, list) and 2 * len(messages) > context + 1:
             raise PromptTooLong(f"{len(messages)} items", "messages", context)
         history, offered, variables = read_messages(messages), read_tools(tools), variables or {}
+        if context:
+            _check_values(history)
         if continue_final_message or is_prefill(history[-1]):
             text = self._prefilled(history, offered, variables)
         else:
@@ -105,7 +110,9 @@ class Renderer:
             elif effort is None:
                 variables = {name: value for name, value in variables.items() if name != "reasoning_effort"}
             history = recast([self._guarded(message) for message in history], template, self.format, bool(tools))
-            text = template.render_request(history, self._guard_outside(tools), prompt, **self.guard(dict(variables)))
+            text = template.render_request(
+                history, [*map(self._guard_outside, tools)], prompt, **self.guard(dict(variables))
+            )
             return text.replace(_ESCAPED_GUARD, GUARD)
         except TemplateError as error:
             raise RequestError(str(error), "messages") from error
@@ -168,14 +175,37 @@ class Renderer:
         return prompt + opener[written:]
 
     def _guarded(self, message: dict[str, Any]) -> dict[str, Any]:
-        own = () if message["role"] in ("user", "tool") else ("content", "reasoning_content")
-        guarded: dict[str, Any] = self._guard_outside({key: None if key in own else message[key] for key in message})
-        guarded |= {key: self.guard(message[key]) for key in own if key in message}
-        for call, given in zip(guarded.get("tool_calls", ()), message.get("tool_calls", ()), strict=True):
-            # The template gets the value, in which an escape, or what is written after a string, may make a spelling.
-            if arguments_of(call["function"]) != (safe := self._guard_outside(arguments_of(given["function"]))):
-                call["function"]["arguments"] = json.dumps(safe, ensure_ascii=False)
+        pause()
+        guarded = message
+        if not self._guard_outside.passes(message):
+            own = () if message["role"] in ("user", "tool") else ("content", "reasoning_content")
+            guarded = self._guard_outside({key: None if key in own else message[key] for key in message})
+            guarded |= {key: self.guard(message[key]) for key in own if key in message}
+        if "tool_calls" in message:
+            calls = map(self._decoded, guarded["tool_calls"], message["tool_calls"])
+            return {**guarded, "tool_calls": list(calls)}
         return guarded
+
+    def _decoded(self, guarded: Json, given: Json) -> Json:
+        """The template gets the value, in which an escape, or what is written after a string, may make a spelling."""
+        pause()
+        function, value = guarded["function"], arguments_of(given["function"])
+        text, safe = function.get("arguments"), self._guard_outside(value)
+        is_untouched = safe is value and text is given["function"].get("arguments")
+        if not is_untouched and arguments_of(function) != safe:
+            text = to_json(safe)
+        if not isinstance(text, str):
+            return guarded
+        arguments = Decoded(text)
+        arguments.value = safe
+        return {**guarded, "function": {**function, "arguments": arguments}}
+
+
+def _check_values(history: History) -> None:
+    texts = [call["function"].get("arguments") for message in history for call in message.get("tool_calls", ())]
+    texts = [text for text in texts if isinstance(text, str)]
+    if sum(map(len, texts)) > _MOST_VALUES and sum(text.count(each) for text in texts for each in ",[{") > _MOST_VALUES:
+        refuse("messages", f"the calls' arguments can have at most {_MOST_VALUES} commas and opening brackets in all")
 
 
 @contextmanager

@@ -4,11 +4,11 @@ As in llama.cpp and OpenVINO, a template may also change lists and dicts. So it 
 value is weighed where it is read in depth, since it may have grown after it was built.
 """
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cache, lru_cache, wraps
+from types import BuiltinMethodType
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
@@ -18,12 +18,13 @@ from jinja2.ext import Extension, do, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace, missing
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from unspool.errors import TemplateError
-from unspool.prompts.budget import Budget, RefusalError, RenderError
-from unspool.prompts.hooks import json_guard
+from unspool.prompts.budget import BASE_SIZE, GROWING, SLOW, TRIFLE, Budget, RefusalError, RenderError
+from unspool.prompts.hooks import Abandoned, json_guard
+from unspool.prompts.notations import from_json, to_json, to_python
 from unspool.prompts.values import CONTAINERS, copied
 
 _budget: ContextVar[Budget] = ContextVar("budget")
@@ -41,6 +42,9 @@ _HARMLESS = frozenset(
     | {(str, name) for name in dir(str) if not name.startswith(("_", "format"))}
     | {(LoopContext, name) for name in ("first", "last", "index", "index0", "length")}
 )
+# Methods of a string that take linear time, and give no more than a few times what they are given.
+_LINEAR = frozenset(name for kind, name in _HARMLESS if kind is str) - GROWING - SLOW
+_STRIPPING = frozenset({"lstrip", "rstrip", "strip"})
 _REMAINDERS = frozenset({"divisibleby", "even", "odd"})
 
 
@@ -57,7 +61,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     token = _budget.set(Budget(variables))
     try:
         return _concat(template.generate(copied(variables)))
-    except TemplateError:
+    except (TemplateError, Abandoned):
         raise
     except RecursionError:
         raise RenderError("the chat template was stopped because it recurses too deeply") from None
@@ -86,10 +90,11 @@ def _environment() -> jinja2.Environment:
     environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, do, loopcontrols], optimized=False
     )
-    filters: dict[str, Callable[..., Any]] = {**environment.filters, "tojson": _tojson}
+    filters: dict[str, Callable[..., Any]] = {**environment.filters, "tojson": _tojson, "string": _string}
     filters["from_json"] = filters["fromjson"] = _from_json
     environment.filters = {name: _metered(name, function) for name, function in filters.items()}
-    environment.filters.update(_counted=_counted, _weighed=_weighed, _timed=_timed)
+    environment.filters.update(_counted=_counted, _weighed=_weighed, _written=_written, _timed=_timed)
+    environment.filters["tojson"] = _quick_tojson(environment.filters["tojson"])
     tests: dict[str, Callable[..., Any]] = environment.tests  # type: ignore[assignment]
     for name, test in tests.items():
         if name in _REMAINDERS or name in ("in", "lower", "upper") or test.__module__ == "_operator":
@@ -107,7 +112,8 @@ def _concat(pieces: Iterable[str]) -> str:
     budget, size, kept = _budget.get(), 0, []
     for piece in pieces:
         size += len(piece)
-        budget.allow(size)
+        if size > BASE_SIZE:
+            budget.allow(size)
         kept.append(piece)
     return "".join(kept)
 
@@ -116,6 +122,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
     concat = staticmethod(_concat)
 
+    def make_globals(self, d: Any) -> dict[str, Any]:
+        return {**self.globals, **(d or {})}  # Jinja's ChainMap is slow to copy into each rendering
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if obj is dict and attr in _CHANGING:  # unbound, it would get past `call`
             return False
@@ -123,35 +132,54 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Nearly always a message's field or a string's method, for which Jinja's general checks are slow."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if (type(obj), attribute) in _HARMLESS:
+        if kind is _Namespace and attribute[0] != "_" and attribute in (members := obj.__dict__):
+            return members[attribute]
+        if (kind, attribute) in _HARMLESS:
             return getattr(obj, attribute)
-        if (
-            type(obj) is _Namespace
-            and attribute[0] != "_"
-            and (value := getattr(obj, attribute, missing)) is not missing
-        ):
-            return value
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(obj) is dict and type(argument) is str and argument in obj:
+            return obj[argument]
         # An error would spell the key out.
         return super().getitem(obj, argument if isinstance(argument, (str, int)) else _weighed(argument))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        budget = _budget.get()
         if operator != "+":
-            budget.before_operator(operator, left, right)
-        budget.weigh(result := self.binop_table[operator](left, right))
+            _budget.get().before_operator(operator, left, right)
+            return _weighed(self.binop_table[operator](left, right))
+        result = left + right
+        if type(result) is not str or len(result) > TRIFLE:
+            _budget.get().weigh(result)
         return result
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
         budget.step()
-        if not (function is _Namespace or isinstance(function, Macro | LoopContext)):
+        if function is _Namespace or _is_trifling(function, args):
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            if function is _Namespace or not kwargs:
+                return _checked(function(*args, **kwargs))
+        if not isinstance(function, (Macro, LoopContext)):
             args = _before_builtin(budget, function, tuple(map(_settled, args)), kwargs)
         return _checked(super().call(context, function, *args, **kwargs))
+
+
+def _is_trifling(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether this is one of the usual methods with a few short strings, for which there is nothing to charge."""
+    if type(function) is not BuiltinMethodType or len(args) > 2:
+        return False
+    for argument in args:
+        if type(argument) is not str or len(argument) > 64:
+            return False
+    subject, name = function.__self__, function.__name__
+    if type(subject) is str:
+        return name in _LINEAR or (name in _STRIPPING and len(subject) <= TRIFLE)
+    return type(subject) is dict and name in ("get", "items")
 
 
 def _before_builtin(budget: Budget, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -177,6 +205,16 @@ def _before_builtin(budget: Budget, function: Any, args: tuple[Any, ...], kwargs
 
 
 class _Namespace(Namespace):
+    """Its members are its `__dict__`, which is many times as quick as Jinja's way."""
+
+    __getattribute__ = object.__getattribute__
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.__dict__.update(*args, **kwargs)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.__dict__[name] = value
+
     def __repr__(self) -> str:
         return "<Namespace>"  # what it holds is never weighed
 
@@ -197,7 +235,7 @@ class _Meter(NodeTransformer):
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         super().generic_visit(node)
         if isinstance(node, nodes.Output | nodes.Concat):
-            node.nodes = [self._weighing(part) for part in node.nodes]
+            node.nodes = [self._weighing(part, "_written") for part in node.nodes]
         if isinstance(node, nodes.For):
             node.iter = self._through("_counted", node.iter)
         elif isinstance(node, nodes.Compare):
@@ -221,9 +259,9 @@ class _Meter(NodeTransformer):
                 operand.expr = self._weighing(operand.expr)
         return node
 
-    def _weighing(self, node: nodes.Expr) -> nodes.Expr:
+    def _weighing(self, node: nodes.Expr, name: str = "_weighed") -> nodes.Expr:
         is_bounded = isinstance(node, nodes.Const | nodes.TemplateData | nodes.Add)
-        return node if is_bounded else self._through("_weighed", node)
+        return node if is_bounded else self._through(name, node)
 
     @staticmethod
     def _through(name: str, node: nodes.Node) -> nodes.Filter:
@@ -238,16 +276,33 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         # There is no budget while compiling, so Jinja's attempt to run a filter on constants there fails, harmlessly.
         budget = _budget.get()
         budget.step()
-        if name not in _SHALLOW:
+        if name not in _SHALLOW and not (len(args) == 1 and not kwargs and _is_short_text(name, args[0])):
             args = tuple(map(_settled, args))
             budget.weigh((args[start:], kwargs))
             budget.before_call(name, args[start], (*args[start + 1 :], *kwargs.values()))
         if name in _ITERATING and args[start]:
             args = (*args[:start], _counted(args[start]), *args[start + 1 :])
         result = function(*args, **kwargs)
-        return _counted(result) if isinstance(result, Iterator) else _checked(result)
+        return _counted(result) if type(result) is not str and isinstance(result, Iterator) else _checked(result)
 
     return metered
+
+
+def _is_short_text(name: str, subject: object) -> bool:
+    return name in ("lower", "safe", "string", "trim", "upper") and type(subject) is str and len(subject) <= TRIFLE
+
+
+def _quick_tojson(metered: Callable[..., str]) -> Callable[..., Any]:
+    """Templates write each tool and each call this way, and one walk through the value is enough."""
+
+    def tojson(value: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(value) is not dict or args or (kwargs and kwargs != {"ensure_ascii": False}):
+            return metered(value, *args, **kwargs)
+        budget = _budget.get()
+        budget.step()
+        return _weighed(to_json(value, budget.measure(value)))
+
+    return tojson
 
 
 def _metered_test(name: str, test: Callable[..., Any]) -> Callable[..., Any]:
@@ -256,7 +311,7 @@ def _metered_test(name: str, test: Callable[..., Any]) -> Callable[..., Any]:
         budget.step(0)
         if name in _REMAINDERS:  # `%` on text formats it
             budget.before_operator("%", value, next(iter((*args, *kwargs.values())), 2))
-        elif isinstance(value, CONTAINERS) or (isinstance(value, str | bytes) and len(value) > 1024):
+        elif len(value) > 1024 if isinstance(value, (str, bytes)) else isinstance(value, CONTAINERS):
             budget.weigh((value, args, kwargs))
         return test(value, *args, **kwargs)
 
@@ -266,7 +321,7 @@ def _metered_test(name: str, test: Callable[..., Any]) -> Callable[..., Any]:
 def _checked(result: Any) -> Any:
     if isinstance(result, int):
         _budget.get().allow_integer(result.bit_length())
-    return _weighed(result) if isinstance(result, str | bytes) else result
+    return _weighed(result) if isinstance(result, (str, bytes)) else result
 
 
 def _timed(value: Any) -> Any:
@@ -282,8 +337,22 @@ def _counted(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _weighed(value: Any) -> Any:
-    _budget.get().weigh(value)
+    if type(value) is not str or len(value) > TRIFLE:
+        _budget.get().weigh(value)
     return value
+
+
+def _written(value: Any) -> Any:
+    """A value that is about to become text."""
+    if type(value) is str and len(value) <= TRIFLE:
+        return value
+    is_large = _budget.get().weigh(value) > TRIFLE
+    return to_python(value) if is_large and type(value) in (list, dict) else value
+
+
+def _string(value: Any) -> str:
+    written = _written(value)
+    return written if isinstance(written, str) else str(written)
 
 
 def _settled(value: Any) -> Any:
@@ -293,11 +362,11 @@ def _settled(value: Any) -> Any:
 def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return to_json(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 def _from_json(text: str) -> Any:
-    return json_guard.get()(json.loads(text))
+    return json_guard.get()(from_json(text))
 
 
 def _raise_exception(message: object) -> NoReturn:

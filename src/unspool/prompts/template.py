@@ -37,9 +37,9 @@ class ChatTemplate(Template):
         """Render a history in OpenAI's shape, after putting it in the shape that this template wants."""
         conventions = conventions_of(self)
         # Some templates refuse reasoning in some places, and some need more of a tool than OpenAI does.
-        ways = [conventions, replace(conventions, reasoning="")]
         has_reasoning = conventions.reasoning and any(map(reasoning_of, messages))
-        *earlier, last = product(ways if has_reasoning else ways[:1], (False, True) if tools else (False,))
+        ways = [conventions, replace(conventions, reasoning="")] if has_reasoning else [conventions]
+        *earlier, last = product(ways, (False, True) if tools else (False,))
 
         def render(way: Conventions, spelled_out: bool) -> str:
             offered = [_spelled_out(tool) for tool in tools or ()] if spelled_out else tools

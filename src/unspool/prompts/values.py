@@ -5,10 +5,12 @@ import re
 from collections.abc import Collection, Iterator, Mapping, MappingView
 from typing import Any, Final, final
 
-from unspool.prompts.encoders.spellings import GUARD, starts
+from unspool.prompts.encoders.spellings import GUARD, WINDOW, starts
+from unspool.prompts.hooks import pause
 
 CONTAINERS: Final = (list, dict, tuple, set, Mapping, MappingView)
 _DEEPEST: Final = 256
+_STRIDE: Final = 2048  # parts between two pauses
 
 
 @final
@@ -16,19 +18,43 @@ class Guard:
     """Keeps some added tokens from being read out of a value's strings. See `encoder`."""
 
     def __init__(self, spellings: Collection[str]) -> None:
-        self._pattern: Final = re.compile("|".join(starts(spellings)) or "(?!)")
-        self._initials: Final = sorted({spelling[:1] for spelling in spellings})
+        by_initial = starts(spellings)
+        self._pattern: Final = re.compile("|".join(by_initial.values()) or "(?!)")
+        # A pattern that begins with one known character is several times as quick to search for.
+        self._searches: Final = [(initial, re.compile(pattern).search) for initial, pattern in by_initial.items()]
+        self._longest: Final = max([len(spelling) for spelling in spellings], default=0)
 
     def __call__(self, value: Any) -> Any:
-        return self._guarded(value, 0)
+        """The value itself if it is plain JSON with nothing to hide, as nearly all are; otherwise a copy."""
+        return value if self.passes(value) else self._guarded(value, 0)
+
+    def passes(self, value: object, depth: int = 0) -> bool:
+        """True only if the value needs no change."""
+        if isinstance(value, str):
+            for initial, search in self._searches:
+                if initial in value:
+                    _PACE.advance(len(value) // 16)
+                    if len(value) > WINDOW or search(value):
+                        return False
+            return True
+        if isinstance(value, dict):
+            depth = _deeper(depth)
+            for key, item in value.items():
+                if not (self.passes(key, depth) and self.passes(item, depth)):
+                    return False
+            return True
+        if isinstance(value, list):
+            depth = _deeper(depth)
+            for item in value:
+                if not self.passes(item, depth):
+                    return False
+            return True
+        return value is None or isinstance(value, (int, float))
 
     def _guarded(self, value: Any, depth: int) -> Any:
         if isinstance(value, str):
-            for initial in self._initials:
-                if initial in value:
-                    # Unlike a replacement string, a function lets other threads run between matches.
-                    return self._pattern.sub(lambda start: start[0] + GUARD, value)
-            return value
+            _PACE.advance(0)
+            return value if self.passes(value) else self._text(value)
         depth = _deeper(depth)
         if isinstance(value, dict):
             return {self._guarded(key, depth): self._guarded(item, depth) for key, item in value.items()}
@@ -36,13 +62,30 @@ class Guard:
             return [self._guarded(item, depth) for item in value]
         return self._guarded(dict(value), depth) if isinstance(value, Mapping) else value
 
+    def _text(self, text: str) -> str:
+        windows = []
+        for start in range(0, len(text), WINDOW):
+            pause()
+            end, pieces = start + WINDOW, []
+            for found in self._pattern.finditer(text, start, end + self._longest):
+                # The pattern takes a window's end for the text's, so it is asked again.
+                if found.start() < end and self._pattern.match(text, found.start()):
+                    pieces.append(text[start : found.end()])
+                    start = found.end()
+            windows.append(GUARD.join([*pieces, text[start:end]]))
+        return "".join(windows)
+
 
 def copied(value: Any, depth: int = 0) -> Any:
     if isinstance(value, str) or value is None:
         return value
     depth = _deeper(depth)
-    if isinstance(value, dict):
-        return {key: copied(item, depth) for key, item in value.items()}
+    if type(value) is dict:
+        members: dict[object, object] = value.copy()
+        for key, item in members.items():
+            if not isinstance(item, str):
+                members[key] = copied(item, depth)
+        return members
     if isinstance(value, list):
         return [copied(item, depth) for item in value]
     if isinstance(value, (int, float)):
@@ -54,35 +97,72 @@ def copied(value: Any, depth: int = 0) -> Any:
     return copied(list(value), depth) if isinstance(value, (MappingView, Iterator)) else copy.deepcopy(value)  # type: ignore[arg-type]
 
 
+def measure(value: object, most_size: int, most_parts: int) -> tuple[int, int, bool]:
+    """About how long the value is when written out, how many parts it has, and whether it is JSON with no float.
+
+    It stops once past either limit. A container counts its items up front, so one that holds itself is too large
+    before `pending` is.
+    """
+    pending: list[Any] = [value]
+    size = count = 0
+    is_simple = True
+    next_pause = _STRIDE
+    while pending and size <= most_size and count <= most_parts:
+        part = pending.pop()
+        count += 1
+        if count > next_pause:
+            next_pause = count + _STRIDE
+            pause()
+        if type(part) is dict:
+            members: dict[object, object] = part
+            size += 2 * len(members)
+            for key, item in members.items():
+                if type(key) is str and type(item) is str:
+                    size += len(key) + len(item)
+                    count += 2
+                else:
+                    is_simple = is_simple and type(key) is str
+                    pending.append(key)
+                    pending.append(item)
+        elif isinstance(part, str):
+            size += len(part)
+            is_simple = is_simple and type(part) is str
+        elif type(part) is list:
+            pending.extend(part)
+            size += len(part)
+        elif type(part) is int or type(part) is bool:
+            size += part.bit_length() // 4
+        elif part is not None:
+            is_simple = False
+            if isinstance(part, bytes):
+                size += len(part)
+            elif isinstance(part, CONTAINERS):
+                waiting, items = len(pending), part
+                pending.extend([*items.keys(), *items.values()] if isinstance(items, Mapping) else items)  # type: ignore[arg-type]
+                size += len(pending) - waiting
+    return size, count, is_simple
+
+
+@final
+class _Pace:
+    """Counts the parts walked, by whichever thread, in order to pause now and then."""
+
+    def __init__(self) -> None:
+        self._left = _STRIDE
+
+    def advance(self, more: int) -> None:
+        self._left -= 1 + more
+        if self._left < 0:
+            self._left = _STRIDE
+            pause()
+
+
+_PACE: Final = _Pace()
+
+
 def _deeper(depth: int) -> int:
     """Compiled code has no limit on recursion of its own, and would overflow the stack."""
     if depth >= _DEEPEST:
         raise RecursionError
+    _PACE.advance(0)
     return depth + 1
-
-
-def measure(value: object, most_size: int, most_parts: int) -> tuple[int, int]:
-    """About how long the value is when written out, and how many parts it has. It stops once past either limit.
-
-    A container counts its items up front, so one that holds itself is too large before `pending` is.
-    """
-    pending: list[Any] = [value]
-    size = count = 0
-    while pending and size <= most_size and count <= most_parts:
-        part = pending.pop()
-        count += 1
-        if isinstance(part, str):
-            size += len(part)
-        elif isinstance(part, dict):
-            pending.extend(part)
-            pending.extend(part.values())
-            size += 2 * len(part)
-        elif isinstance(part, int):
-            size += part.bit_length() // 4
-        elif isinstance(part, bytes):
-            size += len(part)
-        elif isinstance(part, list) or (part is not None and isinstance(part, CONTAINERS)):
-            waiting, items = len(pending), part
-            pending.extend([*items.keys(), *items.values()] if isinstance(items, Mapping) else items)  # type: ignore[arg-type]
-            size += len(pending) - waiting
-    return size, count

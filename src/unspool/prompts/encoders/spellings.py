@@ -3,16 +3,31 @@
 import re
 from collections.abc import Iterable
 
+from unspool.prompts.hooks import pause
+
 # Noncharacters, which Unicode sets aside for a program's internal use.
 GUARD = "\ufdd0\ufdef"
+# A search holds the GIL, so it is given no more than this many characters at once.
+WINDOW = 2**15
 
 
-def starts(spellings: Iterable[str]) -> list[str]:
-    """Patterns for the first character of a spelling, or of the start of one that the next string could complete."""
-    return [
-        f"{re.escape(first)}(?={any_of(rests, cut=not first.isalnum() and not first.isspace())})"
+def starts(spellings: Iterable[str]) -> dict[str, str]:
+    """For each first character, a pattern for it in a spelling, or in a start that the next string could complete."""
+    return {
+        first: f"{re.escape(first)}(?={any_of(rests, cut=not first.isalnum() and not first.isspace())})"
         for first, rests in _by_first(spelling for spelling in spellings if len(spelling) > 1).items()
-    ]
+    }
+
+
+def search(pattern: re.Pattern[str], text: str, start: int, longest: int) -> int:
+    """Where the next match starts, or else the text's length. No match has more than `longest` characters."""
+    while start < len(text):
+        found = pattern.search(text, start, start + WINDOW + longest)
+        start += WINDOW
+        if found and found.start() < start:
+            return found.start()
+        pause()
+    return len(text)
 
 
 def any_of(spellings: list[str], cut: bool = False) -> str:
@@ -21,7 +36,7 @@ def any_of(spellings: list[str], cut: bool = False) -> str:
         return ""
     branches = [re.escape(first) + any_of(rests, cut) for first, rests in _by_first(spellings).items()]
     if cut:
-        branches.append(r"\s*\Z")
+        branches.append(r"\s*+\Z")
     return f"(?:{'|'.join(branches)})"
 
 

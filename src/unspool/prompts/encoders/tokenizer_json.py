@@ -6,10 +6,11 @@ first step of normalizing takes the guard out again.
 
 from collections.abc import Collection
 
-from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
+from tokenizers import AddedToken, Encoding, Tokenizer, models, normalizers
 
 from unspool.decoding import Vocabulary
 from unspool.decoding.loaders.reading import Unreadable
+from unspool.prompts.encoders.shortcut import Shortcut, shortcut_for
 from unspool.prompts.encoders.spellings import GUARD
 
 
@@ -29,6 +30,8 @@ class JsonEncoder:
             if token is None or (token.normalized and spelling in guarded):
                 flags = {flag: getattr(token, flag, False) for flag in ("single_word", "lstrip", "rstrip", "special")}
                 tokenizer.add_tokens([AddedToken(spelling, normalized=False, **flags)])
+        self._frames = tokenizer.num_special_tokens_to_add(False) > 0
+        self._shortcut = _shortcut(tokenizer)
         unguard = normalizers.Replace(GUARD, "")
         tokenizer.normalizer = normalizers.Sequence([unguard, *filter(None, [tokenizer.normalizer])])
         self._guarded_ids = {vocabulary.added_tokens[spelling] for spelling in guarded}
@@ -40,6 +43,8 @@ class JsonEncoder:
         return token is not None and not (token.normalized or token.lstrip or token.single_word)
 
     def encode(self, text: str, framed: bool) -> list[int]:
+        if self._shortcut and not (framed and self._frames) and (quick := self._shortcut.encode(text)) is not None:
+            return quick
         # Unlike `encode`, the batch methods let other threads run.
         if GUARD in text:
             return self._spelled_out(self._tokenizer.encode_batch([text], add_special_tokens=framed)[0], text)
@@ -49,10 +54,34 @@ class JsonEncoder:
     def _spelled_out(self, encoding: Encoding, text: str) -> list[int]:
         """A Unigram model has its special tokens among its pieces too, and would find them again."""
         ids = []
-        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token_id in self._guarded_ids and GUARD in text[start:end]:
-                characters = text[start:end].replace(GUARD, "")
+        for index, token_id in enumerate(encoding.ids):
+            span = encoding.token_to_chars(index) if token_id in self._guarded_ids else None
+            if span and GUARD in (spelling := text[span[0] : span[1]]):
+                characters = spelling.replace(GUARD, "")
                 ids += [piece.id for character in characters for piece in self._tokenizer.model.tokenize(character)]
             else:
                 ids.append(token_id)
         return ids
+
+
+def _shortcut(tokenizer: Tokenizer) -> Shortcut | None:
+    """Only for the kinds of tokenizer on which the tests compare the two libraries."""
+    normalizer, added = tokenizer.normalizer, list(tokenizer.get_added_tokens_decoder().values())
+    is_byte_level = isinstance(tokenizer.model, models.BPE) and "ByteLevel(" in repr(tokenizer.pre_tokenizer)
+    is_normalized = normalizer is not None and repr(normalizer) != "Sequence(normalizers=[])"
+    if (
+        not is_byte_level
+        or tokenizer.model.dropout
+        or (is_normalized and not isinstance(normalizer, normalizers.NFC))
+        or any(token.lstrip or token.rstrip or token.single_word for token in added)
+    ):
+        return None
+
+    def unframed() -> str:
+        processor, tokenizer.post_processor = tokenizer.post_processor, None
+        document: str = tokenizer.to_str()
+        tokenizer.post_processor = processor
+        return document
+
+    spellings = [token.content for token in added]
+    return shortcut_for(unframed, spellings, lambda text: tokenizer.encode(text, add_special_tokens=False).ids)
