@@ -1,4 +1,4 @@
-"""The peers' virtual environment, and the two builds of unspool. Each is reused while what it was made from holds."""
+"""The peers' virtual environments, and the two builds of unspool. Each is reused while what it was made from holds."""
 
 import hashlib
 import os
@@ -8,12 +8,12 @@ import sys
 import tempfile
 import tomllib
 import venv
+from collections.abc import Iterable
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 HOME = ROOT / ".venv-peers"
-PYTHON = HOME / "bin/python"
 
 PEERS = """
     splintr-rs==0.22.0 tokenizers==0.23.3 transformers==5.27.1 torch==2.13.0 matplotlib tiktoken
@@ -36,21 +36,26 @@ SETTINGS = {
 }
 
 
-def enter() -> None:
-    """Returns inside the peers' environment, after making it and starting this program again if need be."""
+def enter(home: Path = HOME, peers: str = PEERS, alone: str = PEERS_ALONE, extras: Iterable[str] = ()) -> None:
+    """Returns inside the environment at `home`, after making it and starting this program again if need be.
+
+    It has `peers`, `alone` without what they require, and what it takes to build unspool and run it with `extras`.
+    """
     os.environ.update(SETTINGS)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
-    packages = [*PEERS.split(), *project["project"]["dependencies"], *project["build-system"]["requires"]]
-    stamp, wanted = HOME / "installed.txt", "\n".join([*packages, PEERS_ALONE])
-    if not PYTHON.exists():
-        venv.create(HOME, with_pip=True, symlinks=True)
+    packages = [*peers.split(), *project["project"]["dependencies"], *project["build-system"]["requires"]]
+    optional = project["project"]["optional-dependencies"]
+    packages += [each for extra in extras for each in optional.get(extra, []) if not each.startswith("unspool[")]
+    python, stamp, wanted = home / "bin/python", home / "installed.txt", "\n".join([*packages, alone])
+    if not python.exists():
+        venv.create(home, with_pip=True, symlinks=True)
     if not stamp.exists() or stamp.read_text() != wanted:
-        print(f"Installing the peers in {HOME}", file=sys.stderr)
-        _install(*packages)
-        _install("--no-deps", *PEERS_ALONE.split())
+        print(f"Installing the peers in {home}", file=sys.stderr)
+        _install(python, *packages)
+        _install(python, "--no-deps", *alone.split())
         stamp.write_text(wanted)
-    if Path(sys.prefix).resolve() != HOME.resolve():
-        os.execv(PYTHON, [PYTHON, *sys.argv])
+    if Path(sys.prefix).resolve() != home.resolve():
+        os.execv(python, [python, *sys.argv])
 
 
 def build(compiled: bool) -> Path:
@@ -66,19 +71,25 @@ def build(compiled: bool) -> Path:
         if not stamp.exists() or stamp.read_text() != digest:
             print(f"Building {target.name}", file=sys.stderr)
             shutil.rmtree(target, ignore_errors=True)
-            _install("--no-deps", "--no-build-isolation", "--target", target, copy, UNSPOOL_COMPILE=str(int(compiled)))
+            flags = ["--no-deps", "--no-build-isolation", "--target", target]
+            _install(sys.executable, *flags, copy, UNSPOOL_COMPILE=str(int(compiled)))
             if compiled:
                 require_compiled(target)
             stamp.write_text(digest)
     return target
 
 
+def is_compiled(folder: Path) -> bool:
+    return any((folder / f"unspool/decoding/decoder{suffix}").exists() for suffix in EXTENSION_SUFFIXES)
+
+
 def require_compiled(folder: Path) -> None:
     """A failed compilation installs the plain source, which must not be reported as compiled."""
-    if not any((folder / f"unspool/decoding/decoder{suffix}").exists() for suffix in EXTENSION_SUFFIXES):
+    if not is_compiled(folder):
         sys.exit(f"{folder} holds no compiled unspool. Is there a C compiler?")
 
 
-def _install(*arguments: str | Path, **variables: str) -> None:
-    command = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments]
+def _install(python: str | Path, *arguments: str | Path, **variables: str) -> None:
+    command = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-warn-conflicts"]
+    command += arguments
     subprocess.run(command, check=True, env=os.environ | variables, stdout=sys.stderr)

@@ -1,0 +1,83 @@
+"""The results as Markdown, with each target judged from them."""
+
+from statistics import median
+
+from frontends.client import Tally
+from frontends.contenders import CORE, DYNAMO, HTTP, SMG, VLLM_RS, Contender
+from frontends.costs import AGENTS, CHATTERS, Costs
+
+ROWS = {
+    "agent": (f"An agent's request, {AGENTS} at once", "ms", 1e-3),
+    "prompt": ("Its prompt alone", "ms", 1e-3),
+    "first": ("The same, first in its conversation", "ms", 1e-3),
+    "chat": (f"A token of chat, {CHATTERS} streams", "µs", 1e-6),
+    "reads": ("Tokens that a client got in one read of that chat", "", 1),
+    "tiny": ("A tiny request", "ms", 1e-3),
+    "open": ("An open agent stream", "KB", 1e3),
+    "start": ("Start-up", "s", 1),
+    "resident": ("Resident after it", "MB", 1e6),
+}
+# The most CPU time, as a multiple of vllm-rs's.
+MULTIPLES = {
+    "agent": {HTTP: 1.6, CORE: 1.2},
+    "prompt": {HTTP: 3, CORE: 2.5},
+    "chat": {HTTP: 1.4, CORE: 1},
+    "tiny": {HTTP: 3, CORE: 3},
+}
+AHEAD_IN, STREAM_KB = ("agent", "chat"), 250
+
+
+def comparison(costs: Costs, tallies: dict[Contender, Tally]) -> str:
+    contenders = list(next(iter(costs.samples.values()), []))
+    rows = []
+    for row, (title, unit, scale) in ROWS.items():
+        if samples := costs.samples.get(row):
+            size = " ({:,.0f} tokens in, {:,.0f} out)".format(*costs.sizes[row]) if row in costs.sizes else ""
+            figures = [_digits(median(samples[who]) / scale) for who in contenders]
+            rows.append([title + size + (unit and f", {unit}"), *figures])
+    if rows:
+        rows.append(["Wrong replies", *(_wrong(tallies[who]) for who in contenders)])
+    return table(["", *(who.title for who in contenders)], rows)
+
+
+def targets(costs: Costs) -> str:
+    rows = []
+    ours = [who for who in next(iter(costs.samples.values()), []) if who.ours]
+    for row in ("agent", "prompt", "first", "chat", "tiny"):
+        samples = costs.samples.get(row, {})
+        if VLLM_RS in samples:
+            cells = [_ratio(samples[who], samples[VLLM_RS], MULTIPLES.get(row, {}).get(who)) for who in ours]
+            rows.append([f"{ROWS[row][0]}, against vllm-rs", *cells])
+        for peer in (SMG, DYNAMO):
+            if row in AHEAD_IN and peer in samples:
+                cells = [_ratio(samples[who], samples[peer], 1 if who is CORE else None) for who in ours]
+                rows.append([f"{ROWS[row][0]}, against {peer.title}", *cells])
+    if samples := costs.samples.get("open"):
+        sizes = [median(samples[who]) / 1e3 for who in ours]
+        rows.append([f"{ROWS['open'][0]}, at most {STREAM_KB} KB", *(verdict(size <= STREAM_KB) for size in sizes)])
+    return table(["", *(who.title for who in ours)], rows if ours else [], "---")
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "**missed**"
+
+
+def table(head: list[str], rows: list[list[str]], rule: str = "---:") -> str:
+    lines = [head, ["---", *[rule] * (len(head) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
+
+
+def _ratio(ours: list[float], theirs: list[float], most: float | None) -> str:
+    """Ratios are taken within a round."""
+    ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
+    text = f"{median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"{text}; at most {most}×: {verdict(median(ratios) <= most)}" if most else text
+
+
+def _wrong(tally: Tally) -> str:
+    kinds = ", ".join(kind for kind, _ in tally.wrong.most_common())
+    return f"{tally.wrong.total():,} of {tally.replies:,}" + (kinds and f" ({kinds})")
+
+
+def _digits(figure: float) -> str:
+    return f"{figure:,.0f}" if abs(figure) >= 100 else f"{figure:#.3g}"
