@@ -82,30 +82,41 @@ class Client:
             begun.set()
 
 
+@dataclass
+class Assembled:
+    content: str = ""
+    calls: dict[int, dict[str, str]] = field(default_factory=dict)
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+
+
+def assemble(stream: bytes) -> Assembled:
+    """Adds up the frames, as a client would."""
+    whole = Assembled()
+    for frame in map(json.decode, re.findall(rb"(?m)^data: ?(\{.*)$", stream)):
+        whole.prompt_tokens = (frame.get("usage") or {}).get("prompt_tokens", whole.prompt_tokens)
+        for choice in frame["choices"]:
+            whole.finish_reason = choice.get("finish_reason") or whole.finish_reason
+            whole.content += choice["delta"].get("content") or ""
+            for call in choice["delta"].get("tool_calls") or ():
+                parts = whole.calls.setdefault(call["index"], {"name": "", "arguments": ""})
+                for key in parts:
+                    parts[key] += call["function"].get(key) or ""
+    return whole
+
+
 def fault(request: Request, stream: bytes) -> str | None:
     """What is wrong with a reply, if anything. Whitespace around the content is forgiven."""
-    frames = [line[5:].strip() for line in stream.split(b"\n") if line.startswith(b"data:")]
-    if frames[-1:] != [b"[DONE]"]:
-        return "no end"
-    content, calls, reason, usage = "", {}, None, {}
     try:
-        for frame in map(json.decode, frames[:-1]):
-            usage = frame.get("usage") or usage
-            for choice in frame["choices"]:
-                reason = choice.get("finish_reason") or reason
-                content += choice["delta"].get("content") or ""
-                for call in choice["delta"].get("tool_calls") or ():
-                    parts = calls.setdefault(call["index"], {"name": "", "arguments": ""})
-                    for key in parts:
-                        parts[key] += call["function"].get(key) or ""
-        called = [(parts["name"], json.decode(parts["arguments"])) for parts in calls.values()]
+        whole = assemble(stream)
+        calls = [(parts["name"], json.decode(parts["arguments"])) for parts in whole.calls.values()]
     except (DecodeError, KeyError):
-        return "malformed frames or arguments"
-    reply = request.reply
+        return "frames or arguments"
     checks = {
-        "content": content.strip() == reply.content,
-        "calls": called == reply.calls,
-        "finish reason": reason == ("tool_calls" if reply.calls else "stop"),
-        "count of prompt tokens": usage.get("prompt_tokens") == request.prompt_tokens,
+        "end": stream.rstrip().endswith(b"[DONE]"),
+        "content": whole.content.strip() == request.reply.content,
+        "calls": calls == request.reply.calls,
+        "finish reason": whole.finish_reason == ("tool_calls" if calls else "stop"),
+        "count of prompt tokens": whole.prompt_tokens == request.prompt_tokens,
     }
     return next((name for name, is_right in checks.items() if not is_right), None)

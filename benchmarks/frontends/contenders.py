@@ -17,10 +17,11 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import aiohttp
+import psutil
 from msgspec import json
 
 from frontends.client import CHAT, Client, Tally
-from frontends.engines.batch import NAME
+from frontends.engines.batch import NAME, STEP_TIMES
 from frontends.workloads import Workloads
 
 STEP = 0.01
@@ -80,24 +81,31 @@ _VARIABLES = {
 class Frontend:
     """A contender that is running."""
 
-    url: str
+    port: int
+    home: Path
     process: subprocess.Popen
     engine: subprocess.Popen
     tally: Tally
 
     def client(self) -> Client:
-        return Client(self.url, self.tally)
+        return Client(f"http://127.0.0.1:{self.port}", self.tally)
 
     def cpu_seconds(self) -> float:
         """Of all its threads, from the clock that `clock_getcpuclockid` would name. /proc counts only in 10 ms."""
         return time.clock_gettime(~self.process.pid << 3 | 2)
 
     def resident_bytes(self, peak: bool = False) -> int:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return 1024 * int(re.search(rf"{'VmHWM' if peak else 'VmRSS'}:\s*(\d+)", status)[1])
+        """With its workers, if it has any."""
+        pids = [self.process.pid, *(child.pid for child in psutil.Process(self.process.pid).children())]
+        status = "".join(Path(f"/proc/{pid}/status").read_text() for pid in pids)
+        return 1024 * sum(map(int, re.findall(rf"{'VmHWM' if peak else 'VmRSS'}:\s*(\d+)", status)))
 
     def forget_peak(self) -> None:
         Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+
+    def step_times(self) -> list[float]:
+        """When the engine gave each token of the last reply that was timed."""
+        return [float(line) for line in (self.home / STEP_TIMES).read_text().splitlines()]
 
     def release(self) -> None:
         """Lets the engine go on with the replies that it holds."""
@@ -133,7 +141,7 @@ class Bench:
             while "Ready\n" not in (home / "log").read_text() and engine.poll() is None:
                 await asyncio.sleep(0.05)
             process = stack.enter_context(_running(command, **settings))
-            frontend = Frontend(f"http://127.0.0.1:{ports['port']}", process, engine, self.tallies[who])
+            frontend = Frontend(ports["port"], home, process, engine, self.tallies[who])
             if not await self._comes_up(frontend):
                 raise ChildProcessError(f"{who.name} did not start:\n{(home / 'log').read_text()[-3000:]}")
             print(f"{who.name} has pid {process.pid}, and logs to {home / 'log'}", file=sys.stderr)

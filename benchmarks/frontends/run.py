@@ -14,8 +14,8 @@ import environment
 import uvloop
 from cpuinfo import get_cpu_info
 
-from frontends import costs, tables
-from frontends.contenders import CONTENDERS, Bench
+from frontends import capacity, costs, stalls, tables
+from frontends.contenders import CONTENDERS, Bench, Contender
 
 START, END = "<!-- server results -->", "<!-- end of server results -->"
 
@@ -50,7 +50,15 @@ async def _measure(bench: Bench, options: Namespace) -> list[str]:
     if rows := [row for row in options.rows if row in ("start", "open")]:
         await costs.footprint(bench, found, rows, contenders, 1 if options.quick else 3)
     sections = [tables.comparison(found, bench.tallies), tables.targets(found)]
-    return sections
+
+    def ours(row: str) -> list[Contender]:
+        return [who for who in contenders if who.ours and row in options.rows]
+
+    streams, requests = (1_000, 2_000) if options.quick else (10_000, 20_000)
+    held = {who: await capacity.streams(bench, who, streams) for who in ours("streams")}
+    sizes = {who: await capacity.flat(bench, who, requests) for who in ours("flat")}
+    delays = {who: await stalls.measure(bench, who, options.stalls) for who in ours("stalls")}
+    return [*sections, tables.capacity(held, sizes, requests), tables.stalls(delays)]
 
 
 def _machine(build: Path, seconds: float) -> str:

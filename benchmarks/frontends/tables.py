@@ -2,9 +2,11 @@
 
 from statistics import median
 
+from frontends.capacity import Streams
 from frontends.client import Tally
 from frontends.contenders import CORE, DYNAMO, HTTP, SMG, VLLM_RS, Contender
 from frontends.costs import AGENTS, CHATTERS, Costs
+from frontends.stalls import Stall
 
 ROWS = {
     "agent": (f"An agent's request, {AGENTS} at once", "ms", 1e-3),
@@ -24,7 +26,8 @@ MULTIPLES = {
     "chat": {HTTP: 1.4, CORE: 1},
     "tiny": {HTTP: 3, CORE: 3},
 }
-AHEAD_IN, STREAM_KB = ("agent", "chat"), 250
+AHEAD_IN = ("agent", "chat")
+STREAM_KB, GROWTH_MB, DELAY_MS = 250, 2, 100
 
 
 def comparison(costs: Costs, tallies: dict[Contender, Tally]) -> str:
@@ -56,6 +59,40 @@ def targets(costs: Costs) -> str:
         sizes = [median(samples[who]) / 1e3 for who in ours]
         rows.append([f"{ROWS['open'][0]}, at most {STREAM_KB} KB", *(verdict(size <= STREAM_KB) for size in sizes)])
     return table(["", *(who.title for who in ours)], rows if ours else [], "---")
+
+
+def capacity(streams: dict[Contender, Streams], sizes: dict[Contender, list[int]], requests: int) -> str:
+    rows = []
+    if results := list(streams.values()):
+        cells = [
+            f"{each.open:,} open, {each.intact:,} intact: {verdict(each.open == each.intact == each.asked)}"
+            for each in results
+        ]
+        rows.append([f"{results[0].asked:,} streams at once", *cells])
+        rows.append(["Their flags", *(f"`{' '.join(each.flags)}`" for each in results)])
+        rows.append(["Resident with all open, MB", *(_digits(each.resident_bytes / 1e6) for each in results)])
+    if sizes:
+        spans = [(each[1] / 1e6, each[-1] / 1e6) for each in sizes.values()]
+        cells = [f"{first:.1f}, {last:.1f}: {verdict(last - first < GROWTH_MB)}" for first, last in spans]
+        rows.append([f"MB after {requests // 5:,} and {requests:,} requests, within {GROWTH_MB}", *cells])
+    return table(["", *(who.title for who in streams or sizes)], rows, "---")
+
+
+def stalls(found: dict[Contender, list[Stall]]) -> str:
+    """A row for each kind of request, with the worst of its routes."""
+    rows, every = [], next(iter(found.values()), [])
+    for name in dict.fromkeys(stall.name for stall in every):
+        routes = [stall.route.removesuffix("/completions").split("/")[-1] for stall in every if stall.name == name]
+        row = [name, "all six" if len(routes) == 6 else ", ".join(filter(None, routes))]
+        for group in ([stall for stall in each if stall.name == name] for each in found.values()):
+            delay = max(stall.delay for stall in group) * 1e3
+            cpu, peak = max(stall.cpu_seconds for stall in group), max(stall.peak_bytes for stall in group)
+            row.append(", ".join(dict.fromkeys(stall.status for stall in group)))
+            row.append(f"{delay:,.0f}: {verdict(delay <= DELAY_MS)}" if any(routes) else f"{delay:,.0f}")
+            row.append(f"{cpu:.2f}; {peak / 1e6:,.0f}")
+        rows.append(row)
+    columns = [[f"Status, {who.title}", f"Delay, at most {DELAY_MS} ms", "CPU, s; MB"] for who in found]
+    return table(["Heavy request", "Routes", *(title for titles in columns for title in titles)], rows, "---")
 
 
 def verdict(is_met: bool) -> str:

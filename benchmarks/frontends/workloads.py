@@ -78,7 +78,8 @@ class Workloads:
         self.answers = [self._reply(f"Well, {prose(dice, 215)} Café 東京 🦩.") for _ in range(64)]
         self.calls = [self._reply(f"Next, {prose(dice, 45)}.", self._call(560)) for _ in range(24)]
         self.held = [self._reply(f"Well, {prose(dice, 10)} 🦩.", held=True) for _ in range(101)]
-        self.endless = self._reply(prose(dice, 20_000))
+        words = ["the", "river", "turned", "north", "past", "a", "mill", "and", "nobody", "counted"]  # a token each
+        self.watched = self._reply(" ".join(dice.choices(words, k=10_000)), timed=True)
         self.flood = self._reply(prose(dice, 6_200), tokens_a_step=64)
 
     def chat(self, replies: list[Reply]) -> Request:

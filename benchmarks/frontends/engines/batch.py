@@ -10,6 +10,7 @@ from msgspec import Struct
 NAME, CONTEXT = "scripted", 131_072
 # This many seeds in a row pick the same script, since a frontend may add a choice's index to the seed.
 SEEDS = 1000
+STEP_TIMES = "step-times"
 _BEFORE_HOLD = 4
 
 # A stream, its new ids, and its finish reason if they are the last.
@@ -17,11 +18,12 @@ Output = tuple[Any, list[int], str | None]
 
 
 class Script(Struct, frozen=True):
-    """A reply. One that is `held` waits after its first tokens until the engine gets SIGUSR1."""
+    """A reply. If `held`, it waits after its first tokens for SIGUSR1. If `timed`, its steps are noted in a file."""
 
     ids: list[int]
     tokens_a_step: int = 1
     held: bool = False
+    timed: bool = False
 
 
 class Batch:
@@ -73,6 +75,9 @@ class Batch:
         for start in range(0, len(ids), script.tokens_a_step):
             while script.held and start >= _BEFORE_HOLD and not self._released:
                 yield None
+            if script.timed:
+                with open(STEP_TIMES, "a" if start else "w") as times:
+                    print(time.monotonic(), file=times)
             end = start + script.tokens_a_step
             yield stream, ids[start:end], reason if end >= len(ids) else None
 

@@ -1,0 +1,123 @@
+"""Requests that keep within the default limits, and are as much work as those allow."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Raw
+
+from frontends.workloads import Workloads, prose
+
+CHAT, RESPONSES, MESSAGES, COUNT = "chat/completions", "responses", "messages", "messages/count_tokens"
+COMPLETIONS, EMBEDDINGS = "completions", "embeddings"
+_PROMPT_FIELDS = {
+    CHAT: "messages",
+    RESPONSES: "input",
+    MESSAGES: "messages",
+    COUNT: "messages",
+    COMPLETIONS: "prompt",
+    EMBEDDINGS: "input",
+}
+_WITH_MESSAGES = (CHAT, RESPONSES, MESSAGES, COUNT)
+_QUADRATIC = (
+    "{% for a in messages %}{% for b in messages %}{% if a.role == b.role %}{% endif %}{% endfor %}{% endfor %}"
+)
+
+
+@dataclass(frozen=True)
+class Heavy:
+    name: str
+    route: str
+    body: dict[str, Any] = field(default_factory=dict)
+    # The request whose stored response this one continues.
+    follows: "Heavy | None" = None
+    # So many clients send it, read nothing, and leave after a while.
+    leavers: int = 0
+    template: str | None = None
+
+
+def requests(workloads: Workloads) -> Iterator[Heavy]:
+    """Each has a text of its own, so that none is helped by a cache that an earlier one filled."""
+    dice = random.Random(0)
+    for route in _PROMPT_FIELDS:
+        yield _ask("2.6 million empty objects", route, metadata={"a": _repeated(b"{}", 2_600_000)})
+    for route in _PROMPT_FIELDS:
+        yield _ask("A 7.6 MB prompt", route, prose(dice, 1_400_000)[:7_600_000])
+    for route in _PROMPT_FIELDS:
+        yield _ask("A prompt of 120,000 tokens", route, prose(dice, 89_000))
+    for route in _WITH_MESSAGES:
+        yield _ask("80,000 tiny messages", route, _turns(dice, 80_001))
+    for route in _WITH_MESSAGES:
+        key = "tool_calls" if route == CHAT else "content"
+        turn = {"role": "assistant", key: _repeated(b"1", 800_000)}
+        yield _ask("800,000 wrong calls or blocks", route, [*_turns(dice, 1), turn, *_turns(dice, 1)])
+    for route in (COMPLETIONS, EMBEDDINGS):
+        yield _ask("A prompt of 4 million ids", route, _repeated(b"1", 4_000_000))
+    yield _ask("600,000 unknown fields", CHAT, **{f"x{number}": 1 for number in range(600_000)})
+    for route in (CHAT, COMPLETIONS):
+        yield _ask("600,000 wrong biases", route, logit_bias={f"x{number}": "" for number in range(600_000)})
+
+    for route in (CHAT, COMPLETIONS):
+        answer = {"type": "json_schema", "json_schema": {"name": "answer", "schema": _schema(dice)}}
+        yield _ask("A 4 MB schema, `n=128`", route, n=128, response_format=answer)
+    text = {"format": {"type": "json_schema", "name": "answer", "schema": _schema(dice)}}
+    yield _ask("A 4 MB schema", RESPONSES, text=text)
+    yield _ask("A 4 MB schema", MESSAGES, output_config={"format": {"type": "json_schema", "schema": _schema(dice)}})
+
+    for stream, form in {False: "whole", True: "streamed"}.items():
+        many = {"n": 128, "stream": stream}
+        yield _ask(f"`echo` of 120,000 tokens, `n=128`, {form}", COMPLETIONS, prose(dice, 89_000), echo=True, **many)
+        for route in (CHAT, COMPLETIONS):
+            name = f"`return_token_ids` of as many, `n=128`, {form}"
+            yield _ask(name, route, prose(dice, 89_000), return_token_ids=True, **many)
+
+    top = {
+        CHAT: {"logprobs": True, "top_logprobs": 20},
+        COMPLETIONS: {"logprobs": 20},
+        RESPONSES: {"top_logprobs": 20, "include": ["message.output_text.logprobs"]},
+    }
+    for route, fields in top.items():
+        long = {"seed": workloads.flood.seed, "max_output_tokens" if route == RESPONSES else "max_tokens": 8000}
+        yield _ask("Top-20 logprobs of 8,000 tokens, whole", route, **long, **fields)
+        yield _ask("Top-20 logprobs of 8,000 tokens, streamed", route, stream=True, **long, **fields)
+    wide = {"seed": workloads.answers[0].seed, "n": 128, "max_tokens": 128}
+    for route in (CHAT, COMPLETIONS):
+        yield _ask("Top-20 logprobs of 128 tokens, `n=128`, whole", route, **wide, **top[route])
+    unread = _ask("The same streamed, to a client that does not read", CHAT, stream=True, **wide, **top[CHAT])
+    yield Heavy(unread.name, CHAT, unread.body, leavers=1)
+
+    for encoding in ("float", "base64"):
+        inputs = [prose(dice, 200) for _ in range(2048)]
+        yield _ask(f"2,048 embeddings of 1,024 numbers, as {encoding}", EMBEDDINGS, inputs, encoding_format=encoding)
+
+    # Only long tokens let so much text fit the context.
+    stored = _ask(
+        "A stored response to 7 MB", RESPONSES, "".join(dice.choice("abc") + " " * 128 for _ in range(54_000))
+    )
+    yield stored
+    yield Heavy("Its continuation", RESPONSES, {"input": "Go on."}, follows=stored)
+
+    name = "A quadratic template; four clients send 8,001 messages and leave"
+    yield Heavy(name, CHAT, {"messages": _turns(dice, 8001)}, leavers=4, template=_QUADRATIC + workloads.template)
+
+
+def _ask(name: str, route: str, prompt: Any = "Hello.", /, **fields: Any) -> Heavy:
+    if isinstance(prompt, str) and route in _WITH_MESSAGES:
+        prompt = [{"role": "user", "content": prompt}]
+    required = {"max_tokens": 16} if route == MESSAGES else {}
+    return Heavy(name, route, {_PROMPT_FIELDS[route]: prompt, **required, **fields})
+
+
+def _turns(dice: random.Random, count: int) -> list[dict[str, str]]:
+    roles = ("user", "assistant")
+    return [{"role": roles[number % 2], "content": str(dice.randrange(10**6))} for number in range(count)]
+
+
+def _schema(dice: random.Random) -> dict[str, Any]:
+    properties = {f"field_{number}": {"type": "string", "description": prose(dice, 26)} for number in range(20_000)}
+    return {"type": "object", "properties": properties}
+
+
+def _repeated(value: bytes, count: int) -> Raw:
+    return Raw(b"[%b]" % b",".join([value] * count))
