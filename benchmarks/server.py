@@ -33,7 +33,7 @@ def arguments() -> argparse.Namespace:
         "http and core are unspool with --engine vllm and --engine vllm-core",
     )
     parser.add_argument("--stalls", default="", metavar="REGEX", help="only the heavy requests whose names match")
-    parser.add_argument("--quick", action="store_true", help="fewer rounds, and a tenth of the streams and requests")
+    parser.add_argument("--quick", action="store_true", help="fewer rounds, streams and requests")
     parser.add_argument("--rounds", type=int, metavar="N", help="of the rows of CPU time: 5, or 2 if quick")
     parser.add_argument("--compiled", type=Path, metavar="FOLDER", help="use the unspool there, compiled or plain")
     parser.add_argument("--attach", metavar="COMMAND", help="a profiler for each unspool, with {pid} and {name} in it")
@@ -42,6 +42,8 @@ def arguments() -> argparse.Namespace:
     options = parser.parse_args()
     options.rows = [row for row in ROWS if row in options.only] or ROWS
     options.contenders = [name for name in CONTENDERS if name in options.only] or CONTENDERS
+    if options.rounds is not None and options.rounds < 1:
+        parser.error("--rounds must be at least 1")
     if not (options.docs or options.only or options.stalls or options.quick or options.rounds or options.attach):
         options.docs = environment.ROOT / "docs"
     return options

@@ -1,22 +1,27 @@
-"""What `ResponseStream` and `MessageStream` cost per token, as a multiple of `ChatStream` on the same ids.
+"""What `ResponseStream` and `MessageStream` cost per token, and `ChatStream` with logprobs, beside a plain token.
 
     python benchmarks/writers.py
 
 It runs the unspool that is installed, and needs `orjson` and `transformers`. docs/benchmarks.md has the method.
 """
 
+import random
 import statistics
 import sys
 import time
+from array import array
 
+import orjson
 import workloads
 from trial import MESSAGES, REQUEST, STOP, TOOL
 
 import unspool
 from unspool.anthropic import MessageStream
-from unspool.openai import ChatStream, ResponseStream
+from unspool.openai import ChatStream, ResponseStream, TokenLogprobs
 
 TARGET, ROUNDS = 1.5, 31
+# 5 µs where a plain token costs 0.7.
+LOGPROBS_TARGET, TOP = 5 / 0.7, 5
 FUNCTION = {"type": "function", **TOOL}
 ANTHROPIC_TOOL = {"name": TOOL["name"], "description": TOOL["description"], "input_schema": TOOL["parameters"]}
 REQUESTS = {
@@ -39,6 +44,46 @@ def seconds(kind, model, workload):
     return spent / len(steps)
 
 
+def seconds_with_logprobs(model, workload, steps):
+    stream = ChatStream(model, {**REQUEST, "logprobs": True, "top_logprobs": TOP}, workload.prompt_ids)
+    feed, frames, started = stream.feed, [], time.process_time()
+    for ids, logprobs in steps:
+        frames.append(feed(ids, 0, logprobs))
+    frames.append(stream.finish())
+    spent = time.process_time() - started
+    chunks = [orjson.loads(frame[6:]) for frame in b"".join(frames).split(b"\n\n") if frame.startswith(b"data: {")]
+    entries = [entry for chunk in chunks for entry in (chunk["choices"][0].get("logprobs") or {}).get("content") or ()]
+    sent = [[each["logprob"] for each in entry["top_logprobs"]] for entry in entries]
+    given = [[value for _, value in logprobs[0].top] for _, logprobs in steps]
+    if sent not in (given, given[:-1]):  # the end token may be left out
+        sys.exit("ChatStream gave wrong logprobs.")
+    return spent / len(steps)
+
+
+def scored(ids):
+    """Each id with alternatives from the same text, and with values as long as a 32-bit engine's."""
+    dice = random.Random(0)
+    for token in ids:
+        values = array("f", sorted((-dice.expovariate(0.3) for _ in range(TOP)), reverse=True))
+        top = list(zip([token, *dice.sample(ids, TOP - 1)], values, strict=True))
+        yield [token], [TokenLogprobs(values[0], top)]
+
+
+def logprobs_ratio(workload):
+    model, steps = load(workload), list(scored(workload.ids))
+    rounds = [
+        (seconds(ChatStream, model, workload), seconds_with_logprobs(model, workload, steps)) for _ in range(ROUNDS)
+    ]
+    plain, scores = (statistics.median(column) * 1e6 for column in zip(*rounds, strict=True))
+    ratio = statistics.median(scores / plain for plain, scores in rounds)
+    print(f"\n{workload.name} with top-{TOP} logprobs: {scores:.2f} µs a token against {plain:.2f}, or {ratio:.1f}×.")
+    return ratio
+
+
+def load(workload):
+    return unspool.load(workload.tokenizer, unspool.get_format(workload.calls, "think"))
+
+
 def main():
     cases = [
         workloads.english("English"),
@@ -52,12 +97,14 @@ def main():
     print("| Workload | `ChatStream`, ns | `ResponseStream` | `MessageStream` |\n| --- | ---: | ---: | ---: |")
     worst = 0
     for workload in cases:
-        model = unspool.load(workload.tokenizer, unspool.get_format(workload.calls, "think"))
+        model = load(workload)
         rounds = [[seconds(kind, model, workload) for kind in REQUESTS] for _ in range(ROUNDS)]
         ratios = [statistics.median(each[column] / each[0] for each in rounds) for column in (1, 2)]
         chat, worst = statistics.median(each[0] for each in rounds), max(worst, *ratios)
         print(f"| {workload.name} | {chat * 1e9:,.0f} | {ratios[0]:.2f}× | {ratios[1]:.2f}× |")
-    sys.exit(f"Missed the target of {TARGET}×." if worst > TARGET else 0)
+    results = {TARGET: worst, LOGPROBS_TARGET: logprobs_ratio(cases[0])}
+    missed = [f"Missed the target of {target:.1f}×." for target, ratio in results.items() if ratio > target]
+    sys.exit(" ".join(missed) or 0)
 
 
 if __name__ == "__main__":

@@ -36,11 +36,11 @@ class Costs:
 async def cpu(bench: Bench, costs: Costs, rows: list[str], contenders: list[Contender], rounds: int) -> None:
     async with AsyncExitStack() as stack:
         frontends = {who: await stack.enter_async_context(bench.start(who)) for who in contenders}
+        # A first pass fills what is filled once, such as a tokenizer's cache of words.
+        warm_up = [bench.workloads.agent(2, bench.workloads.calls) for _ in range(AGENTS)]
+        await asyncio.gather(*(_spend(frontend, warm_up) for frontend in frontends.values()))
         for row in rows:
             print(f"Measuring {row}", file=sys.stderr)
-            # A short first pass fills what is filled once, such as a tokenizer's cache of words.
-            warm_up = [requests[:2] for requests in LOADS["tiny" if row == "chat" else row](bench.workloads)]
-            await asyncio.gather(*(_spend(frontend, warm_up) for frontend in frontends.values()))
             for order in _orders(contenders, rounds):
                 users = LOADS[row](bench.workloads)
                 timed = [request for requests in users for request in requests[1:]]
@@ -53,19 +53,27 @@ async def cpu(bench: Bench, costs: Costs, rows: list[str], contenders: list[Cont
                         costs.add("reads", who, tokens / reads)
 
 
-async def footprint(bench: Bench, costs: Costs, rows: list[str], contenders: list[Contender], rounds: int) -> None:
-    """In fresh processes, where no memory that was freed earlier can hide growth."""
-    workloads = bench.workloads
-    agents = [workloads.agent(1, workloads.words)[0] for _ in range(AGENTS if "open" in rows else 0)]
-    held = [workloads.holding(request) for request in agents * 16]
+async def start_up(bench: Bench, costs: Costs, contenders: list[Contender], rounds: int) -> None:
     for order in _orders(contenders, rounds):
         for who in order:
             async with bench.start(who) as frontend:
-                if "start" in rows:
-                    costs.add("start", who, frontend.cpu_seconds())
-                    costs.add("resident", who, frontend.resident_bytes())
-                if held:
-                    costs.add("open", who, await _bytes_a_stream(frontend, held))
+                costs.add("start", who, frontend.cpu_seconds())
+                costs.add("resident", who, frontend.resident_bytes())
+
+
+async def open_streams(bench: Bench, costs: Costs, contenders: list[Contender], count: int) -> None:
+    """In a fresh process, the first third fills the caches and the allocators' pools. The rest are measured."""
+    agents = [bench.workloads.agent(1, [])[0] for _ in range(AGENTS)]
+    requests = [bench.workloads.holding(agents[number % AGENTS]) for number in range(count)]
+    first, rest = requests[: count // 3], requests[count // 3 :]
+    for who in contenders:
+        async with bench.start(who) as frontend, frontend.client() as client:
+            streams = await client.open(first, at_once=AGENTS)
+            before = frontend.resident_bytes()
+            streams += await client.open(rest, at_once=AGENTS)
+            costs.add("open", who, (frontend.resident_bytes() - before) / len(rest))
+            frontend.release()
+            await asyncio.gather(*streams)
 
 
 async def _spend(frontend: Frontend, users: list[list[Request]]) -> tuple[float, int]:
@@ -75,19 +83,6 @@ async def _spend(frontend: Frontend, users: list[list[Request]]) -> tuple[float,
         client.reads, before = 0, frontend.cpu_seconds()
         await client.converse(requests[1:] for requests in users)
         return frontend.cpu_seconds() - before, client.reads
-
-
-async def _bytes_a_stream(frontend: Frontend, requests: list[Request]) -> float:
-    """The first third fills the caches and the allocators' pools; the growth over the rest is the streams' own."""
-    first, rest = requests[: len(requests) // 3], requests[len(requests) // 3 :]
-    async with frontend.client() as client:
-        streams = await client.open(first, at_once=4)
-        before = frontend.resident_bytes()
-        streams += await client.open(rest, at_once=4)
-        growth = frontend.resident_bytes() - before
-        frontend.release()
-        await asyncio.gather(*streams)
-    return growth / len(rest)
 
 
 def _orders(contenders: list[Contender], rounds: int) -> Iterator[list[Contender]]:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from msgspec import Raw
@@ -19,6 +19,7 @@ _PROMPT_FIELDS = {
     COMPLETIONS: "prompt",
     EMBEDDINGS: "input",
 }
+_LIMITS = {CHAT: {"max_tokens": 16}, MESSAGES: {"max_tokens": 16}, RESPONSES: {"max_output_tokens": 16}}
 _WITH_MESSAGES = (CHAT, RESPONSES, MESSAGES, COUNT)
 _QUADRATIC = (
     "{% for a in messages %}{% for b in messages %}{% if a.role == b.role %}{% endif %}{% endfor %}{% endfor %}"
@@ -30,8 +31,8 @@ class Heavy:
     name: str
     route: str
     body: dict[str, Any] = field(default_factory=dict)
-    # The request whose stored response this one continues.
-    follows: "Heavy | None" = None
+    # A second body, which continues the response to the first.
+    then: dict[str, Any] | None = None
     # So many clients send it, read nothing, and leave after a while.
     leavers: int = 0
     template: str | None = None
@@ -58,12 +59,15 @@ def requests(workloads: Workloads) -> Iterator[Heavy]:
     for route in (CHAT, COMPLETIONS):
         yield _ask("600,000 wrong biases", route, logit_bias={f"x{number}": "" for number in range(600_000)})
 
-    for route in (CHAT, COMPLETIONS):
-        answer = {"type": "json_schema", "json_schema": {"name": "answer", "schema": _schema(dice)}}
-        yield _ask("A 4 MB schema, `n=128`", route, n=128, response_format=answer)
-    text = {"format": {"type": "json_schema", "name": "answer", "schema": _schema(dice)}}
-    yield _ask("A 4 MB schema", RESPONSES, text=text)
-    yield _ask("A 4 MB schema", MESSAGES, output_config={"format": {"type": "json_schema", "schema": _schema(dice)}})
+    # The smaller is about the most that becomes a grammar.
+    for megabytes, fields in {4: 18_500, 1: 4_600}.items():
+        name = f"A {megabytes} MB schema, with `n=128` where there is `n`"
+        for route in (CHAT, COMPLETIONS):
+            answer = {"type": "json_schema", "json_schema": {"name": "answer", "schema": _schema(dice, fields)}}
+            yield _ask(name, route, n=128, response_format=answer)
+        answer = {"type": "json_schema", "schema": _schema(dice, fields)}
+        yield _ask(name, RESPONSES, text={"format": {"name": "answer", **answer}})
+        yield _ask(name, MESSAGES, output_config={"format": answer | {"schema": _schema(dice, fields)}})
 
     for stream, form in {False: "whole", True: "streamed"}.items():
         many = {"n": 128, "stream": stream}
@@ -72,31 +76,26 @@ def requests(workloads: Workloads) -> Iterator[Heavy]:
             name = f"`return_token_ids` of as many, `n=128`, {form}"
             yield _ask(name, route, prose(dice, 89_000), return_token_ids=True, **many)
 
-    top = {
-        CHAT: {"logprobs": True, "top_logprobs": 20},
-        COMPLETIONS: {"logprobs": 20},
-        RESPONSES: {"top_logprobs": 20, "include": ["message.output_text.logprobs"]},
-    }
+    top = {CHAT: {"logprobs": True, "top_logprobs": 20}, COMPLETIONS: {"logprobs": 20}}
+    long, wide = {"seed": workloads.flood.seed, "max_tokens": 8000}, {"n": 128, "max_tokens": 128}
     for route, fields in top.items():
-        long = {"seed": workloads.flood.seed, "max_output_tokens" if route == RESPONSES else "max_tokens": 8000}
         yield _ask("Top-20 logprobs of 8,000 tokens, whole", route, **long, **fields)
         yield _ask("Top-20 logprobs of 8,000 tokens, streamed", route, stream=True, **long, **fields)
-    wide = {"seed": workloads.answers[0].seed, "n": 128, "max_tokens": 128}
-    for route in (CHAT, COMPLETIONS):
-        yield _ask("Top-20 logprobs of 128 tokens, `n=128`, whole", route, **wide, **top[route])
-    unread = _ask("The same streamed, to a client that does not read", CHAT, stream=True, **wide, **top[CHAT])
-    yield Heavy(unread.name, CHAT, unread.body, leavers=1)
+        yield _ask("Top-20 logprobs of 128 tokens, `n=128`, whole", route, **wide, **fields)
+    unread = _ask(
+        "The same streamed, to a client that does not read and leaves", CHAT, stream=True, **wide, **top[CHAT]
+    )
+    yield replace(unread, leavers=1)
 
     for encoding in ("float", "base64"):
         inputs = [prose(dice, 200) for _ in range(2048)]
         yield _ask(f"2,048 embeddings of 1,024 numbers, as {encoding}", EMBEDDINGS, inputs, encoding_format=encoding)
 
     # Only long tokens let so much text fit the context.
-    stored = _ask(
-        "A stored response to 7 MB", RESPONSES, "".join(dice.choice("abc") + " " * 128 for _ in range(54_000))
+    text = "".join(dice.choice("abc") + " " * 129 for _ in range(54_000))
+    yield replace(
+        _ask("A stored response to 7 MB, and its continuation", RESPONSES, text), then=_ask("", RESPONSES).body
     )
-    yield stored
-    yield Heavy("Its continuation", RESPONSES, {"input": "Go on."}, follows=stored)
 
     name = "A quadratic template; four clients send 8,001 messages and leave"
     yield Heavy(name, CHAT, {"messages": _turns(dice, 8001)}, leavers=4, template=_QUADRATIC + workloads.template)
@@ -105,8 +104,7 @@ def requests(workloads: Workloads) -> Iterator[Heavy]:
 def _ask(name: str, route: str, prompt: Any = "Hello.", /, **fields: Any) -> Heavy:
     if isinstance(prompt, str) and route in _WITH_MESSAGES:
         prompt = [{"role": "user", "content": prompt}]
-    required = {"max_tokens": 16} if route == MESSAGES else {}
-    return Heavy(name, route, {_PROMPT_FIELDS[route]: prompt, **required, **fields})
+    return Heavy(name, route, {_PROMPT_FIELDS[route]: prompt, **_LIMITS.get(route, {}), **fields})
 
 
 def _turns(dice: random.Random, count: int) -> list[dict[str, str]]:
@@ -114,8 +112,8 @@ def _turns(dice: random.Random, count: int) -> list[dict[str, str]]:
     return [{"role": roles[number % 2], "content": str(dice.randrange(10**6))} for number in range(count)]
 
 
-def _schema(dice: random.Random) -> dict[str, Any]:
-    properties = {f"field_{number}": {"type": "string", "description": prose(dice, 26)} for number in range(20_000)}
+def _schema(dice: random.Random, fields: int) -> dict[str, Any]:
+    properties = {f"field_{number}": {"type": "string", "description": prose(dice, 26)} for number in range(fields)}
     return {"type": "object", "properties": properties}
 
 

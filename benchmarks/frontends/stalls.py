@@ -21,6 +21,8 @@ _IDLE = Heavy("None, for three seconds", "")
 _IDLE_SECONDS, _PATIENCE, _BEFORE_LEAVING = 3, 30, 1.5
 # Freeing what a request made can stall too, so the watch outlasts it.
 _AFTER = 0.15
+_LEFT_OVER_BYTES = 100e6
+_NO_ANSWER = f"no answer in {_PATIENCE} s"
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,14 @@ async def measure(bench: Bench, who: Contender, pattern: str) -> list[Stall]:
             if frontend is None or request.template:
                 await stack.aclose()
                 frontend = await stack.enter_async_context(bench.start(who, _flags(bench, request)))
+                fresh_bytes = frontend.resident_bytes()
             stalls.append(stall := await _watch(frontend, watched, request))
             figures = f"{stall.delay * 1e3:6.0f} ms {stall.cpu_seconds:6.2f} CPU s {stall.peak_bytes / 1e6:5.0f} MB"
             print(f"{who.name} {figures}  {stall.status}  {stall.name}: {stall.route}", file=sys.stderr)
-            if request.template or not (stall.status.isdigit() or request is _IDLE):
-                frontend = None  # it may still be at work
+            # The next request should find no work going on, and no freed memory that would hide its own.
+            is_at_work = request.leavers or stall.status == _NO_ANSWER
+            if is_at_work or frontend.resident_bytes() > fresh_bytes + _LEFT_OVER_BYTES:
+                frontend = None
     return stalls
 
 
@@ -65,7 +70,7 @@ def _flags(bench: Bench, request: Heavy) -> list[str]:
 
 async def _watch(frontend: Frontend, watched: Request, request: Heavy) -> Stall:
     async with frontend.client() as client:
-        body = json.encode(request.body | await _previous(client, request.follows))
+        body = json.encode(request.body)
         async with client.session.post(CHAT, data=watched.body) as response:
             reads = []
             reading = asyncio.create_task(_note(response, reads))
@@ -74,7 +79,7 @@ async def _watch(frontend: Frontend, watched: Request, request: Heavy) -> Stall:
             status = await _patiently(_send(frontend, client, request, body))
             await asyncio.sleep(_AFTER)
             ended = time.monotonic()
-            cpu, growth = frontend.cpu_seconds() - cpu, frontend.resident_bytes(peak=True) - size
+            cpu, growth = frontend.cpu_seconds() - cpu, max(frontend.resident_bytes(peak=True) - size, 0)
             reading.cancel()
     # Each token of the watched reply is a word. One that has not come yet has taken until now.
     text, arrivals = "", []
@@ -93,17 +98,10 @@ async def _note(response: aiohttp.ClientResponse, reads: list[tuple[float, bytes
         reads.append((time.monotonic(), line))
 
 
-async def _previous(client: Client, request: Heavy | None) -> dict[str, str]:
-    if request is None:
-        return {}
-    async with client.session.post(f"/v1/{request.route}", data=json.encode(request.body)) as response:
-        return {"previous_response_id": json.decode(await response.read()).get("id")}
-
-
 async def _patiently(status: Awaitable[str]) -> str:
     with suppress(TimeoutError):
         return await asyncio.wait_for(status, _PATIENCE)
-    return f"no answer in {_PATIENCE} s"
+    return _NO_ANSWER
 
 
 async def _send(frontend: Frontend, client: Client, request: Heavy, body: bytes) -> str:
@@ -111,14 +109,24 @@ async def _send(frontend: Frontend, client: Client, request: Heavy, body: bytes)
         return await asyncio.sleep(_IDLE_SECONDS, "")
     if request.leavers:
         return await _leave(frontend, request, body)
+    status, start = await _post(frontend, client, request, body)
+    if request.then and status == 200:
+        previous = {"previous_response_id": re.search(rb'"id":"(.*?)"', start)[1].decode()}
+        status, _ = await _post(frontend, client, request, json.encode(request.then | previous))
+    return str(status)
+
+
+async def _post(frontend: Frontend, client: Client, request: Heavy, body: bytes) -> tuple[int, bytes]:
+    """Only a reply's two ends are kept, since parsing all of it would stall the watching client itself."""
+    start = end = b""
     async with client.session.post(f"/v1/{request.route}", data=body) as response:
-        # Keeping or parsing a reply of this size would stall the watching client itself.
-        end = b""
         async for piece in response.content.iter_any():
-            end = (end + piece[-1000:])[-1000:]
-    is_broken = response.status >= 500 or (response.ok and b'"error":{' in end)
-    frontend.tally.add(f"{request.name}: {end.decode(errors='replace')}" if is_broken else None)
-    return str(response.status)
+            start, end = start or piece[:1000], (end + piece[-1000:])[-1000:]
+    if has_error := b'"error":{' in end:
+        print(end.decode(errors="replace")[-300:], file=sys.stderr)
+    is_broken = response.status >= 500 or (response.ok and has_error)
+    frontend.tally.add(f"{request.name}, at {request.route}" if is_broken else None)
+    return response.status, start
 
 
 async def _leave(frontend: Frontend, request: Heavy, body: bytes) -> str:

@@ -15,7 +15,7 @@ import jinja2
 import msgspec
 from tokenizers import Tokenizer
 
-from frontends.engines.batch import NAME, SEEDS, Script
+from frontends.engines.batch import NAME, Script
 
 END = "<|end_of_text|>"
 # The turns that make an agent's prompt about 21,000 tokens long.
@@ -74,8 +74,8 @@ class Workloads:
         self._system = {"role": "system", "content": prose(dice, 1000)}
 
         self.scripts: list[Script] = []
-        self.words = [self._reply(word) for word in ("Yes", "No", "Done", "Maybe", "Right", "Sure", "Good")]
         self.answers = [self._reply(f"Well, {prose(dice, 215)} Café 東京 🦩.") for _ in range(64)]
+        self.words = [self._reply(word) for word in ("Yes", "No", "Done", "Maybe", "Right", "Sure", "Good")]
         self.calls = [self._reply(f"Next, {prose(dice, 45)}.", self._call(560)) for _ in range(24)]
         self.held = [self._reply(f"Well, {prose(dice, 10)} 🦩.", held=True) for _ in range(101)]
         words = ["the", "river", "turned", "north", "past", "a", "mill", "and", "nobody", "counted"]  # a token each
@@ -86,7 +86,10 @@ class Workloads:
         return self._request([{"role": "user", "content": prose(self._dice, 95)}], None, replies)
 
     def agent(self, requests: int, replies: list[Reply]) -> list[Request]:
-        """A new conversation's requests, each with one more turn. Only the system prompt and the tools are shared."""
+        """A new conversation's requests, each with one more turn. Only the system prompt and the tools are shared.
+
+        The first has a reply of one word.
+        """
         messages = [self._system, {"role": "user", "content": prose(self._dice, 60)}]
         first = TURNS - requests // 2
         for turn in range(first + requests):
@@ -94,7 +97,8 @@ class Workloads:
             call = {"id": id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
             messages.append({"role": "assistant", "content": prose(self._dice, 45), "tool_calls": [call]})
             messages.append({"role": "tool", "tool_call_id": id, "content": code(self._dice, 1450)})
-        return [self._request(messages[: 2 + 2 * (first + more)], self._tools, replies) for more in range(requests)]
+        prompts = [messages[: 2 + 2 * (first + more)] for more in range(requests)]
+        return [self._request(each, self._tools, self.words if each is prompts[0] else replies) for each in prompts]
 
     def holding(self, request: Request) -> Request:
         """The same prompt, with a reply that waits."""
@@ -113,7 +117,7 @@ class Workloads:
         written = [json.dumps({"name": name, "arguments": arguments}) for name, arguments in calls]
         ids = self._tokenizer.encode(content + "".join(f"\n<tool_call>\n{c}\n</tool_call>" for c in written) + END).ids
         self.scripts.append(Script(ids, **pace))
-        return Reply((len(self.scripts) - 1) * SEEDS, content, list(calls), len(ids))
+        return Reply(len(self.scripts) - 1, content, list(calls), len(ids))
 
     def _call(self, size: int) -> tuple[str, Any]:
         name = self._dice.choice(self._tools)["function"]["name"]

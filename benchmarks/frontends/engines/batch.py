@@ -8,8 +8,6 @@ from typing import Any
 from msgspec import Struct
 
 NAME, CONTEXT = "scripted", 131_072
-# This many seeds in a row pick the same script, since a frontend may add a choice's index to the seed.
-SEEDS = 1000
 STEP_TIMES = "step-times"
 _BEFORE_HOLD = 4
 
@@ -33,8 +31,10 @@ class Batch:
         self._streams: dict[Hashable, Iterator[Output | None]] = {}
         self._released = False
 
-    def add(self, stream: Hashable, seed: int, max_tokens: int | None) -> None:
-        self._streams[stream] = self._play(stream, self._scripts[seed // SEEDS], max_tokens)
+    def add(self, stream: Hashable, seed: int | None, max_tokens: int | None) -> None:
+        """The seed is a script's index. Any other, as the later choices of a request have, gets the first script."""
+        script = self._scripts[seed if seed and seed < len(self._scripts) else 0]
+        self._streams[stream] = self._play(stream, script, max_tokens)
 
     def abort(self, stream: Hashable) -> None:
         self._streams.pop(stream, None)

@@ -77,7 +77,7 @@ async def serve(batch: Batch, port: int, model: str) -> None:
         if kind.bytes == _ADD:
             request = msgpack.decode(body, type=_Request)
             streams[request.id] = stream = _Stream(request.id, request.sampling.logprobs)
-            batch.add(stream, request.sampling.seed or 0, request.sampling.max_tokens)
+            batch.add(stream, request.sampling.seed, request.sampling.max_tokens)
         elif kind.bytes == _ABORT:
             for id in msgpack.decode(body):
                 batch.abort(streams.pop(id, None))

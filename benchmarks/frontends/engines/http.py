@@ -46,7 +46,7 @@ class _Connection(asyncio.Protocol):
         if request.prompt:
             self._prompt_tokens, self._logprobs = bytes(request.prompt).count(b",") + 1, request.logprobs
             self._write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
-            self._batch.add(self, request.seed or 0, request.max_tokens)
+            self._batch.add(self, request.seed, request.max_tokens)
             return
         vectors = [{"index": index, "embedding": _VECTOR} for index in range(len(request.input))]
         body = json.encode({"data": vectors or [{"id": NAME, "max_model_len": CONTEXT}]})
