@@ -22,6 +22,7 @@ from unspool.openai import ChatStream, ResponseStream, TokenLogprobs
 TARGET, ROUNDS = 1.5, 31
 # 5 µs where a plain token costs 0.7.
 LOGPROBS_TARGET, TOP = 5 / 0.7, 5
+WITH_LOGPROBS = {**REQUEST, "logprobs": True, "top_logprobs": TOP}
 FUNCTION = {"type": "function", **TOOL}
 ANTHROPIC_TOOL = {"name": TOOL["name"], "description": TOOL["description"], "input_schema": TOOL["parameters"]}
 REQUESTS = {
@@ -45,19 +46,23 @@ def seconds(kind, model, workload):
 
 
 def seconds_with_logprobs(model, workload, steps):
-    stream = ChatStream(model, {**REQUEST, "logprobs": True, "top_logprobs": TOP}, workload.prompt_ids)
-    feed, frames, started = stream.feed, [], time.process_time()
+    stream = ChatStream(model, WITH_LOGPROBS, workload.prompt_ids)
+    feed, started = stream.feed, time.process_time()
     for ids, logprobs in steps:
-        frames.append(feed(ids, 0, logprobs))
-    frames.append(stream.finish())
-    spent = time.process_time() - started
+        feed(ids, 0, logprobs)
+    stream.finish()
+    return (time.process_time() - started) / len(steps)
+
+
+def check_logprobs(model, workload, steps):
+    stream = ChatStream(model, WITH_LOGPROBS, workload.prompt_ids)
+    frames = [*(stream.feed(ids, 0, logprobs) for ids, logprobs in steps), stream.finish()]
     chunks = [orjson.loads(frame[6:]) for frame in b"".join(frames).split(b"\n\n") if frame.startswith(b"data: {")]
     entries = [entry for chunk in chunks for entry in (chunk["choices"][0].get("logprobs") or {}).get("content") or ()]
     sent = [[each["logprob"] for each in entry["top_logprobs"]] for entry in entries]
     given = [[value for _, value in logprobs[0].top] for _, logprobs in steps]
     if sent not in (given, given[:-1]):  # the end token may be left out
         sys.exit("ChatStream gave wrong logprobs.")
-    return spent / len(steps)
 
 
 def scored(ids):
@@ -71,6 +76,7 @@ def scored(ids):
 
 def logprobs_ratio(workload):
     model, steps = load(workload), list(scored(workload.ids))
+    check_logprobs(model, workload, steps)
     rounds = [
         (seconds(ChatStream, model, workload), seconds_with_logprobs(model, workload, steps)) for _ in range(ROUNDS)
     ]
