@@ -27,13 +27,15 @@ COSTS = {
 }
 
 
-def markdown(results: Results, costs: Costs, seconds: float) -> str:
+def markdown(results: Results, costs: Costs, seconds: float, in_full: bool) -> str:
+    """The page leaves out the tables that its targets sum up, and most of those for 8 tokens."""
     judged = [[v.what, v.target, v.measured, "yes" if v.met else "**no**"] for v in verdicts(results, costs)]
     sections = {"Targets": _table(["What", "Target", "Measured", "Met"], judged, numeric=False)}
     for part, title in TITLES.items():
         for step, words in {1: "one token", 8: "8 tokens"}.items():
-            sections[f"{title}, {words} per step (ns per token)"] = _comparison(results, part, step)
-    for part, title in GROWTH_TITLES.items():
+            if in_full or step == 1:
+                sections[f"{title}, {words} per step (ns per token)"] = _comparison(results, part, step)
+    for part, title in GROWTH_TITLES.items() if in_full else ():
         sections[f"{title} (`ChatStream`, compiled, ns per token)"] = _growth(results, part)
     sections["Footprint"] = _footprint(costs)
     wrong = [["{}: {}, {} per step".format(*key), str(key[3]), c.wrong] for key, c in results.items() if c.wrong]
@@ -69,7 +71,7 @@ def _comparison(results: Results, part: str, step: int) -> str:
         + [_ratio(cells.get((name, VLLM)), cells.get((name, ours))) for ours in compared]
         for name in names
     ]
-    return _table(["Workload", *map(str, contenders), *(f"vLLM ÷ {ours.name}" for ours in compared)], rows)
+    return _table(["Workload", *map(str, contenders), *(f"vLLM's ÷ {ours.name}" for ours in compared)], rows)
 
 
 def _growth(results: Results, part: str) -> str:

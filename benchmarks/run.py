@@ -50,10 +50,11 @@ def main() -> None:
         costs = footprint.measure(bench)
     if not results and not costs:
         sys.exit(f"Nothing matches --only {' '.join(options.only)}; see --help.")
-    text = report.markdown(results, costs, time.monotonic() - started)
-    print(text)
+    seconds = time.monotonic() - started
+    print(report.markdown(results, costs, seconds, in_full=True))
     if options.docs or not (options.only or options.quick):
         docs = options.docs or environment.ROOT / "docs"
+        text = report.markdown(results, costs, seconds, in_full=False)
         report.rewrite(environment.ROOT / "docs/benchmarks.md", docs / "benchmarks.md", text)
         chart.draw(results, docs / "benchmarks.svg")
     if any(cell.wrong for (*_, contender), cell in results.items() if contender.ours):

@@ -7,7 +7,7 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any, Final
 
-SECONDS: Final = 0.25
+SECONDS: Final = 0.05
 _SECONDS_PER_CHARACTER: Final = 5e-6
 _deadline: Final[ContextVar[float]] = ContextVar("deadline")
 
