@@ -46,7 +46,6 @@ SETUPS = {
     "sglang-incremental": ["sglang", *SGLANG, "--incremental-streaming-output"],
     "vllm-llguidance": ["vllm", "--structured-outputs-config.backend", "guidance"],
     "vllm-rs-llguidance": ["vllm-rs", "--structured-outputs-config.backend", "guidance"],
-    "vllm-core-llguidance": ["vllm-core"],
     "sglang-llguidance": ["sglang", "--grammar-backend", "llguidance"],
 }
 KINDS = ["vllm", "vllm-rs", "sglang"]
@@ -87,7 +86,7 @@ def server(shared, request):
     return shared(request.param)
 
 
-@pytest.fixture(params=[kind + backend for backend in ("", "-llguidance") for kind in (*KINDS, "vllm-core")])
+@pytest.fixture(params=[*KINDS, "vllm-core", *(f"{kind}-llguidance" for kind in KINDS)])
 def each_backend(shared, request):
     return shared(request.param)
 
@@ -205,7 +204,7 @@ def test_a_clients_grammar(each_backend):
     assert each_backend.chat(extra_body={"grammar": 'root ::= "yes" | "no"'}).choices[0].message.content == "no"
 
 
-@pytest.mark.parametrize("kind", ["vllm", "vllm-core", "vllm-core-llguidance", "sglang"])
+@pytest.mark.parametrize("kind", ["vllm", "vllm-core", "sglang"])
 def test_a_grammar_that_does_not_parse_is_the_clients_fault(shared, kind):
     assert shared(kind).post(grammar="root ::= (", stream=True)[0] == 400
 

@@ -42,9 +42,21 @@ def answers(server):
     return server.chat().choices[0].message.content == TEXT
 
 
+def asking_for(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}}
+
+
 def complete(server, schema):
-    response_format = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
-    return server.post("completions", prompt="Hi", response_format=response_format)
+    return server.post("completions", prompt="Hi", **asking_for(schema))
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {"type": "integer"}
+
+
+def chained(length):
+    links = [{"type": "object", "properties": {"a": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(length)]
+    return {"$ref": "#/$defs/0", "$defs": {str(n): link for n, link in enumerate([*links, {}])}}
 
 
 def test_the_context_is_the_cores(server):
@@ -70,10 +82,6 @@ def test_a_schema_that_cannot_be_enforced_is_refused(server):
     assert status == 400 and "uniqueItems" in reply["error"]["message"]
 
 
-def nested(depth):
-    return {"type": "array", "items": nested(depth - 1)} if depth else {"type": "integer"}
-
-
 @pytest.mark.parametrize(
     "fields",
     [
@@ -84,7 +92,10 @@ def nested(depth):
         {"logit_bias": {"1000000": 1}},
         {"grammar": " "},
         {"grammar": "root ::= " + "(" * 50_000 + '"a"' + ")" * 50_000},
-        {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": nested(200)}}},
+        {"grammar": "start: R0\n" + "".join(f'R{n}: "a" R{n + 1} | "b"\n' for n in range(50_000)) + 'R50000: "a"'},
+        asking_for(nested(200)),
+        asking_for(chained(2000)),
+        asking_for({"description": "a" * 2**18}),
     ],
     ids=lambda fields: next(iter(fields)),
 )
@@ -93,10 +104,12 @@ def test_a_bad_request_leaves_the_core_at_work(server, fields):
     assert answers(server)
 
 
-def test_a_deep_schema_in_a_grammar_of_ours(server):
+def test_deep_schemas_that_are_taken(server):
     say(server, "[", "]")
-    reply = server.chat(response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": nested(120)}})
-    assert reply.choices[0].message.content == "[]"
+    assert server.chat(**asking_for(nested(120))).choices[0].message.content == "[]"
+    say(server, "{", "}")
+    assert server.chat(**asking_for(chained(2000))).choices[0].message.content == "{}"
+    assert complete(server, chained(399))[1]["choices"][0]["text"] == "{}"
 
 
 async def ready(adapter):

@@ -147,9 +147,9 @@ def test_a_bad_url(url, taken):
         engines.open_engine("vllm-core", url.format(taken))
 
 
-@pytest.mark.parametrize("option", [{"api_key": "k"}, {"model": "sql"}, {"dialect": "gbnf"}])
+@pytest.mark.parametrize("option", [{"api_key": "k"}, {"model": "sql"}, {"dialect": "lark"}])
 def test_an_option_that_a_core_lacks(option, taken):
-    with pytest.raises(InputError, match=r"Leave out|not gbnf"):
+    with pytest.raises(InputError, match=r"Leave out|not lark"):
         engines.open_engine("vllm-core", f"tcp://127.0.0.1:{taken}", **option)
 
 

@@ -33,10 +33,10 @@ class VllmCoreEngine(PushEngine):
     def __init__(
         self, url: str, *, timeout: float = 300.0, dialect: Dialect | None = None, vocabulary_size: int | None = None
     ) -> None:
-        if dialect == "gbnf":
-            raise InputError("This engine's grammar dialect is structural_tag or lark, not gbnf.")
-        self.dialect: Dialect = dialect or "structural_tag"
-        self._writer = RequestWriter(self.dialect, vocabulary_size or 2**31)
+        self.dialect: Dialect = "structural_tag"
+        if dialect not in (None, self.dialect):
+            raise InputError(f"This engine's grammar dialect is {self.dialect}, not {dialect}.")
+        self._writer = RequestWriter(vocabulary_size or 2**31)
         self._timeout = timeout
         self._host, self._port = _address(url)
         self._cores: dict[bytes, Core] = {}

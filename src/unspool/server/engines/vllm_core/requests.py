@@ -4,17 +4,19 @@ It relies on its frontend to check everything. A request that it cannot decode e
 one that its workers cannot run ends the core. So nothing is sent that has not been checked here.
 """
 
+import re
 import time
 from array import array
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, msgpack
 
 from unspool.errors import RequestError
-from unspool.server.engines.protocol import Dialect, Sampling
+from unspool.server.engines.protocol import Sampling
 from unspool.server.engines.remote import Natural
+from unspool.server.engines.vllm_core.grammars import structured_outputs
 from unspool.server.errors import HttpError
 
 Message = tuple[bytes, bytes]
@@ -71,7 +73,6 @@ class _Request(msgspec.Struct, array_like=True, gc=False):
 
 @dataclass(frozen=True, slots=True)
 class RequestWriter:
-    dialect: Dialect
     vocabulary_size: int
 
     def add(self, name: str, prompt: list[int], sampling: Sampling, context_length: int) -> Message:
@@ -82,7 +83,7 @@ class RequestWriter:
         ids = "<i4", (len(prompt),), msgpack.Ext(_RAW_VIEW, self._packed(prompt))
         params = self._params(sampling, room)
         try:
-            params.structured_outputs = self._structured_outputs(sampling)
+            params.structured_outputs = structured_outputs(sampling)
             return _ADD, msgpack.encode(_Request(name, ids, sampling_params=params, arrival_time=time.time()))
         except (UnicodeEncodeError, TypeError, RecursionError) as error:
             raise RequestError(f"The grammar or schema cannot be sent to the engine: {error}.") from None
@@ -99,9 +100,9 @@ class RequestWriter:
         try:
             params = msgspec.convert(sampling, _SamplingParams, from_attributes=True)
         except msgspec.ValidationError as error:
-            problem, _, path = str(error).rpartition(" in `$." if " in `$." in str(error) else " - at `$.")
-            name = path.rstrip("`").partition("[")[0]
-            raise RequestError(f"vLLM cannot take this {name}: {problem.partition(' - at')[0]}.", name) from None
+            problem, _, path = str(error).partition(" - at ")
+            name = re.findall(r"\$\.(\w+)", path)[0]
+            raise RequestError(f"vLLM cannot take this {name}: {problem}.", name) from None
         for name, ids in ("logit_bias", params.logit_bias), ("stop_token_ids", params.stop_token_ids):
             if ids and max(ids) >= self.vocabulary_size:
                 raise RequestError(f"{name} must have token ids from 0 to {self.vocabulary_size - 1}.", name)
@@ -111,18 +112,6 @@ class RequestWriter:
         if params.seed is not None:
             params.seed %= 2**63  # it takes -1 for no seed
         return params
-
-    def _structured_outputs(self, sampling: Sampling) -> dict[str, Any] | None:
-        is_lark = self.dialect == "lark"
-        backend = "guidance" if is_lark else "xgrammar"
-        if sampling.constraint is not None:
-            return {"grammar" if is_lark else "structural_tag": sampling.constraint, "_backend": backend}
-        if sampling.json_schema is not None:
-            # xgrammar passes over many keywords in silence. llguidance enforces each, or refuses the schema.
-            return {"json": msgspec.json.encode(sampling.json_schema).decode(), "_backend": "guidance"}
-        if sampling.grammar is not None:
-            return {"grammar": sampling.grammar, "_backend": backend}
-        return None
 
 
 def abort(names: list[str]) -> Message:
