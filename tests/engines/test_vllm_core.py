@@ -144,7 +144,7 @@ def test_the_adapter_alone(launcher):
                     await outputs_of(adapter, **{name: value})
                 assert refusal.value.param == name
             with pytest.raises(RequestError, match="cannot be sent"):
-                await outputs_of(adapter, grammar="\ud800")
+                await outputs_of(adapter, grammar='root ::= "\ud800"')
 
             core.stage.set([6, *stop, 7])
             outputs = await outputs_of(adapter, stop_token_ids=(*range(1000, 1127), *stop), **extreme)
