@@ -12,7 +12,7 @@ from pathlib import Path
 import environment
 
 MODEL = "ibm-granite/granite-4.0-350m"
-PEERS = "smg==1.13.0 smg-grpc-proto==0.4.28 grpcio packaging psutil py-cpuinfo pyzmq uvloop"
+PEERS = "smg==1.13.0 smg-grpc-proto==0.4.28 aiohttp grpcio packaging psutil py-cpuinfo pyzmq uvloop"
 # Of vLLM only the program `vllm-rs` is used. Dynamo would hold back pydantic, which its frontend does not need.
 PEERS_ALONE = "vllm==0.35.0 ai-dynamo==1.6.1 ai-dynamo-runtime==1.6.1"
 ROWS = ["agent", "prompt", "first", "chat", "tiny", "start", "open", "streams", "flat", "stalls"]

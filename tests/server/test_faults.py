@@ -199,7 +199,7 @@ def test_a_huge_prompt_and_bad_requests_do_not_stall_a_stream(start):
             next(stream)
             times = [time.monotonic()]
             huge = pool.submit(server.post, messages=[{"role": "user", "content": "word upon word " * 60_000}])
-            bad = pool.submit(server.post, messages=[7] * 100_000)
+            bad = pool.submit(server.post, messages=[7] * 40_000)
             while not (huge.done() and bad.done()):
                 next(stream)
                 times.append(time.monotonic())

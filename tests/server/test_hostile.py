@@ -28,6 +28,7 @@ def test_a_template_stops_when_its_client_leaves(start, chat_model):
     cubic = "{% for a in messages %}{% for b in messages %}{% for c in messages[:4] %}{% endfor %}{% endfor %}"
     model = unspool.load(chat_model, unspool.Format(), chat_template=cubic + "{{ a.content }}{% endfor %}")
     with start(model=model) as server:
+        server.engine.context = 100_000
         clients = [sent(server, {"messages": [{"role": "user", "content": "a"}] * 8000}) for _ in range(4)]
         wait_for(lambda: sum(each.name.startswith("unspool-prompts") for each in threading.enumerate()) >= 4)
         wait_for(lambda: metric(server.url, "active_requests") == 4)

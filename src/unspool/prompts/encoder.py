@@ -21,7 +21,7 @@ from unspool.decoding.loaders.reading import Unreadable, as_json, as_text, readi
 from unspool.errors import LoadError
 from unspool.prompts.encoders.fragments import FragmentEncoder
 from unspool.prompts.encoders.spellings import any_of, search
-from unspool.prompts.hooks import pause
+from unspool.prompts.hooks import before_long_call, pause
 
 if TYPE_CHECKING:
     from unspool.prompts.encoders.tokenizer_json import JsonEncoder
@@ -30,6 +30,7 @@ _CACHE_BYTES = 64 * 2**20
 _ENTRY_BYTES = 320
 # In characters.
 _SAMPLE = 2**15
+_LONG_TEXT = 2**14
 _SHORTEST_PIECE = 256  # to look up less costs more than it saves
 _REMEDY = "Load the model from a hub id or a folder that has its tokenizer.json: the weights need not be there."
 
@@ -51,13 +52,16 @@ class Encoder:
         cuts = [each for each in markers if self._encoder.stands_alone(each) and _is_whole(each, vocabulary)]
         self._cuts = re.compile(any_of(cuts) if cuts else "(?!)")
         self._longest_cut = max(map(len, cuts), default=0)
-        self._pieces: LRUCache[str, tuple[list[int], int]] = LRUCache(_CACHE_BYTES, getsizeof=itemgetter(1))
+        # Tuples, which the collector soon stops looking into.
+        self._pieces: LRUCache[str, tuple[tuple[int, ...], int]] = LRUCache(_CACHE_BYTES, getsizeof=itemgetter(1))
         self._lock = threading.Lock()
         self._numbers = list(range(len(vocabulary)))  # shared by all pieces, so that an id takes 8 bytes and not 40
 
     def encode(self, text: str, *, framed: bool) -> list[int]:
         """With `framed`, the tokenizer adds what it puts around any text, such as a start token."""
         pause()
+        if len(text) > _LONG_TEXT:
+            before_long_call()
         text.encode()  # half a surrogate pair gets this error, and not one that differs by encoder
         return self._encoder.encode(text, framed)
 
@@ -91,9 +95,8 @@ class Encoder:
         start = self._encoder.start if isinstance(self._encoder, FragmentEncoder) else ()
         return prompt if tuple(prompt[: len(start)]) == start else [*start, *prompt]
 
-    def _remember(self, piece: str) -> list[int]:
-        numbers = self._numbers
-        ids = [numbers[id] for id in self.encode(piece, framed=False)]
+    def _remember(self, piece: str) -> tuple[int, ...]:
+        ids = tuple(map(self._numbers.__getitem__, self.encode(piece, framed=False)))
         if (size := getsizeof(piece) + getsizeof(ids) + _ENTRY_BYTES) < _CACHE_BYTES:
             with self._lock:
                 self._pieces[piece] = ids, size

@@ -16,6 +16,7 @@ from starlette.applications import Starlette
 from uvicorn.config import LOGGING_CONFIG
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from unspool.errors import RequestError
 from unspool.model import Model
 from unspool.server.app import create_app
 from unspool.server.constraints import Constrain
@@ -121,12 +122,22 @@ def _app(model: Model, settings: Settings) -> Starlette:
         limits=settings.limits,
         constrain=settings.constrain,
     )
+    _warm_up(model)
     # Otherwise each full collection would go through all that is loaded by now, while every stream waits.
     gc.collect()
     gc.freeze()
+    # An agent's request makes thousands of objects that die with it, and by default every 700 start a collection.
+    gc.set_threshold(10_000)
     # The loop gives up the GIL at each socket call, and by default would wait 5 ms for a busy thread to give it back.
     sys.setswitchinterval(0.0002)
     return app
+
+
+def _warm_up(model: Model) -> None:
+    """The first rendering compiles the template and probes it, which no request should wait for."""
+    for tools in None, [{"name": "tool"}]:
+        with suppress(RequestError):
+            model.render([{"role": "user", "content": "Hi"}], tools)
 
 
 def _allow_many_sockets() -> None:

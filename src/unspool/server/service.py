@@ -1,12 +1,9 @@
 """The endpoints: from a request's body, through the engine and the Postprocessor, to its reply."""
 
-import asyncio
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from unspool.anthropic import MessageStream
 from unspool.anthropic import reader as messages_reader
@@ -18,7 +15,6 @@ from unspool.openai.embeddings import Embeddings
 from unspool.openai.responses import reader as responses_reader
 from unspool.parsing.tools import chosen_tools
 from unspool.prompts.history import read_tools
-from unspool.prompts.hooks import abandoned
 from unspool.server.archive import Archive, as_field
 from unspool.server.constraints import Constrain, Constrainer
 from unspool.server.engines import Engine, Sampling
@@ -30,16 +26,14 @@ from unspool.server.names import Names
 from unspool.server.pieces import GAP, pieces
 from unspool.server.requests import BodyReader, ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
 from unspool.server.sampling import sampling_of
+from unspool.server.scheduler import Scheduler
 from unspool.serving.choices import Choices
 from unspool.serving.request import field
 from unspool.serving.sse import compact
 
-T = TypeVar("T")
 Fields = dict[str, Any]
 
-# A body up to this size is prepared in a millisecond or two. A larger one would hold up the other streams.
-_INLINE_BYTES = 4096
-# Reading its JSON is about a hundred times as quick.
+# The JSON of a body up to this size is read in a few milliseconds.
 _INLINE_JSON_BYTES = 2**18
 # The vectors of more inputs than this would take too long to read at once.
 _EMBEDDING_BATCH = 64
@@ -80,8 +74,7 @@ class Service:
         self._limits = limits
         self._metrics = metrics
         self._bodies = BodyReader(limits)
-        # Few, since encoding takes about a hundred times a text's size in memory.
-        self._threads = ThreadPoolExecutor(4, "unspool-prompts")
+        self._scheduler = Scheduler()
 
     async def chat(self, body: bytes, exchange: Exchange) -> Job:
         fields = await self._read(body, _CHAT_FIELDS)
@@ -125,7 +118,7 @@ class Service:
             chat = MessageStream.to_chat(fields)
             return len(self._prompt(ChatRequest.check(chat), self._is_constrained(chat), None))
 
-        return [compact({"input_tokens": await self._prepare(len(body) <= _INLINE_BYTES, count)})]
+        return [compact({"input_tokens": await self._scheduler.run(len(body), count)})]
 
     async def completions(self, body: bytes, exchange: Exchange) -> Job:
         fields = await self._read(body, CompletionRequest.model_fields, takes_ids=True)
@@ -157,7 +150,7 @@ class Service:
             guarded = (self._renderer.guard(each) if isinstance(each, str) else each for each in request.input)
             return [self._renderer.encode(each, "input", context, room=0) for each in guarded]
 
-        inputs = await self._prepare(len(body) <= _INLINE_BYTES, encoded)
+        inputs = await self._scheduler.run(len(body), encoded)
         embeddings = Embeddings(fields, inputs)
         items: list[bytes] = []
         for start in range(0, len(inputs), _EMBEDDING_BATCH):
@@ -169,22 +162,9 @@ class Service:
         return pieces(embeddings.around([GAP]), items)
 
     async def _read(self, body: bytes, known: Collection[str], takes_ids: bool = False) -> Fields:
-        fields = await self._prepare(len(body) <= _INLINE_JSON_BYTES, lambda: self._bodies.read(body, known, takes_ids))
+        read = partial(self._bodies.read, body, known, takes_ids)
+        fields = read() if len(body) <= _INLINE_JSON_BYTES else await self._scheduler.on_thread(read)
         return {**fields, "model": self._names.answer_to(fields.get("model"))}
-
-    async def _prepare(self, is_quick: bool, work: Callable[[], T]) -> T:
-        try:
-            return work() if is_quick else await self._on_thread(work)
-        except RecursionError:
-            raise RequestError("The request is nested too deeply.") from None
-
-    async def _on_thread(self, work: Callable[[], T]) -> T:
-        left: list[bool] = []
-        (context := copy_context()).run(abandoned.set, left)
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, context.run, work)
-        finally:
-            left.append(True)  # if the client has left, this stops a template that is still running
 
     def _translated(self, kind: type[ResponseStream | MessageStream], fields: Fields, context: int | None) -> Plan:
         return self._turn(kind.to_chat(fields), partial(self._postprocessor.open, kind, fields), context)
@@ -236,11 +216,9 @@ class Service:
 
     async def _job(self, size: int, plan: Callable[[int | None], Plan], exchange: Exchange) -> Job:
         context = await self._engine.context_length()
-        request, prompts, sampling, choices, constraint, keep = await self._prepare(
-            size <= _INLINE_BYTES, partial(plan, context)
-        )
+        request, prompts, sampling, choices, constraint, keep = await self._scheduler.run(size, partial(plan, context))
         if constraint:  # even a small schema can be much work
-            sampling = replace(sampling, constraint=await self._on_thread(constraint))
+            sampling = replace(sampling, constraint=await self._scheduler.on_thread(constraint))
 
         def fitted(prompt: list[int]) -> Sampling:
             """Engines differ on a max_tokens that does not fit. Here it means "as many as do"."""
