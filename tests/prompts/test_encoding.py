@@ -3,7 +3,6 @@
 import functools
 import json
 import pickle
-import random
 import re
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import tokenizers
 from tests.support.gguf_models import smollm_gguf
 from tests.support.needs import need
 from tests.support.serving import fetch, free_port, running
+from tests.support.texts import BITS, awkward
 from tests.support.vocabularies import (
     MULTILINGUAL,
     SMOLLM,
@@ -30,35 +30,6 @@ from unspool.errors import LoadError
 from unspool.prompts.encoder import Encoder
 from unspool.prompts.encoders.pre_tokenizers import PRE_TOKENIZERS
 from unspool.prompts.values import Guard
-
-BITS = [
-    *("a", "the", "The", "HTTP", "camelCase", "É", "é", "ß", "ǅ", "ſ", "İ", "Привет", "مرحبا", "नमस्ते", "สวัสดี", "ʰ"),
-    *(
-        "世界",
-        "こん",
-        "カナ",
-        "ｶ",
-        "안녕",
-        "𠀀",
-        "𐐀",
-        "🎉",
-        "👩‍👧",
-        "\u0301",
-        "\u200c",
-        "\ufeff",
-        "\ue000",
-        "\x01",
-        "\x1c",
-    ),
-    *("'s", "'S", "'re", "'LL", "'", "’", "1", "23", "4567", "½", "٣", "Ⅳ", "▁", "Ġ", "。", "，", "！", "€", "…"),
-    *(" ", " ", " ", "  ", " " * 19, "\n", "\n", "\n\n", "\r\n", "\r", "\t", "\v", "\x85", "\xa0", "\u2003", "\u3000"),
-    *'!"#$%&()*+,-./:;<=>?@[\\]^_`{|}~',
-]
-
-
-def awkward(size, extra=(), without=""):
-    bits = [bit for bit in BITS if not set(bit) & set(without)]
-    return "".join(random.Random(size).choices([*bits, *extra], k=size))
 
 
 def encoder_of(source):

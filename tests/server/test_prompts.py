@@ -184,3 +184,12 @@ def test_the_limit_on_choices_is_the_only_one(start):
     with start(limits=Limits(choices=256)) as server:
         server.say("Hi")
         assert len(server.chat(n=200).choices) == 200
+
+
+@pytest.mark.parametrize("words", [10, 2000, 5000, 60_000])
+def test_a_prompt_is_the_same_on_the_loop_and_on_a_thread(start, chat_model, words):
+    """The sizes are those of a tiny body, of a short piece, of a long piece, and of a large body."""
+    messages = history(question=f"{words} " + "word " * words)
+    with start() as server:
+        server.engine.context = 10**6
+        assert prompt_of(server, messages=messages) == chat_model.render(messages)

@@ -13,6 +13,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, msgpack
 
+from unspool.decoding.ids import all_below
 from unspool.errors import RequestError
 from unspool.server.engines.protocol import Sampling
 from unspool.server.engines.remote import Natural
@@ -90,9 +91,9 @@ class RequestWriter:
 
     def _packed(self, prompt: list[int]) -> bytes:
         try:
-            if max(prompt) < self.vocabulary_size:
+            if prompt and all_below(prompt, self.vocabulary_size):
                 return array("I", prompt).tobytes()
-        except (ValueError, TypeError, OverflowError):
+        except (TypeError, OverflowError):
             pass
         raise RequestError(f"A prompt must be one or more token ids from 0 to {self.vocabulary_size - 1}.", "prompt")
 
