@@ -25,7 +25,7 @@ POSTPROCESSOR, PLAIN_POSTPROCESSOR = _both_builds("Postprocessor", "postprocesso
 SPLINTR = Contender("splintr", "splintr", "decode")
 TOKENIZERS = Contender("tokenizers", "tokenizers", "decode")
 DECODING_ALONE = Contender("tokenizers, decoding alone", "tokenizers", "decode")
-VLLM = Contender("vLLM", "vllm", "whole")
+VLLM = Contender("vLLM's Python path", "vllm", "whole")
 
 DECODERS = [DECODER, PLAIN_DECODER, SPLINTR, TOKENIZERS, Contender("transformers", "transformers", "decode")]
 PARSERS = [

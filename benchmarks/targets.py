@@ -39,7 +39,7 @@ def verdicts(results: Results, costs: Costs) -> Iterator[Verdict]:
     for what, figures, comparison, mark, unit in [
         (f"{decode}, English", speedups("decoding", DECODER, SPLINTR, "English"), "at least", 5, "×"),
         (f"{decode}, CJK with emoji", speedups("decoding", DECODER, SPLINTR, "CJK"), "at least", 2, "×"),
-        (f"{feed} vLLM's whole path", speedups("whole", CHAT, VLLM), "at least", 100, "×"),
+        (f"{feed} vLLM's Python path", speedups("whole", CHAT, VLLM), "at least", 100, "×"),
         ("`Postprocessor`, the same", speedups("whole", POSTPROCESSOR, VLLM), "at least", 40, "×"),
         (f"{feed} `DecodeStream.step` alone", speedups("whole", CHAT, DECODING_ALONE), "over", 1, "×"),
         ("Cost per token, long argument against short, in every reader", growth("readers"), "at most", 1.5, "×"),
