@@ -21,6 +21,7 @@ _PROMPT_FIELDS = {
 }
 _LIMITS = {CHAT: {"max_tokens": 16}, MESSAGES: {"max_tokens": 16}, RESPONSES: {"max_output_tokens": 16}}
 _WITH_MESSAGES = (CHAT, RESPONSES, MESSAGES, COUNT)
+_RARE = [*map(chr, range(0x13000, 0x13400))]
 _QUADRATIC = (
     "{% for a in messages %}{% for b in messages %}{% if a.role == b.role %}{% endif %}{% endfor %}{% endfor %}"
 )
@@ -45,6 +46,8 @@ def requests(workloads: Workloads) -> Iterator[Heavy]:
         yield _ask("2.6 million empty objects", route, metadata={"a": _repeated(b"{}", 2_600_000)})
     for route in _PROMPT_FIELDS:
         yield _ask("A 7.6 MB prompt", route, prose(dice, 1_400_000)[:7_600_000])
+    for route in _PROMPT_FIELDS:
+        yield _ask("7.6 MB of rare characters, a token for each byte", route, "".join(dice.choices(_RARE, k=1_900_000)))
     for route in _PROMPT_FIELDS:
         yield _ask("A prompt of 120,000 tokens", route, prose(dice, 89_000))
     for route in _WITH_MESSAGES:

@@ -81,6 +81,15 @@ def test_a_conversation_cannot_grow_past_the_limit_on_values_in_the_store(server
     assert status == 400 and "JSON values" in body["error"]["message"]
 
 
+def test_tokens_are_counted_past_the_context_but_not_without_end(server):
+    def count(digits):
+        return server.post("messages/count_tokens", messages=[{"role": "user", "content": "7" * digits}])
+
+    assert count(100_001)[1]["input_tokens"] - count(1)[1]["input_tokens"] == 100_000
+    status, body = count(3_000_000)
+    assert status == 400 and "under 2097152 tokens" in body["error"]["message"]
+
+
 def test_a_long_reply_arrives_whole(server):
     server.engine.script = encode(" a" * 300)
     reply = server.chat(n=30, logprobs=True, top_logprobs=2)

@@ -96,7 +96,10 @@ class Encoder:
         return prompt if tuple(prompt[: len(start)]) == start else [*start, *prompt]
 
     def _remember(self, piece: str) -> tuple[int, ...]:
-        ids = tuple(map(self._numbers.__getitem__, self.encode(piece, framed=False)))
+        found = self.encode(piece, framed=False)
+        for start in range(0, len(found), _SAMPLE):  # in parts, between which other threads can run
+            found[start : start + _SAMPLE] = map(self._numbers.__getitem__, found[start : start + _SAMPLE])
+        ids = tuple(found)
         if (size := getsizeof(piece) + getsizeof(ids) + _ENTRY_BYTES) < _CACHE_BYTES:
             with self._lock:
                 self._pieces[piece] = ids, size

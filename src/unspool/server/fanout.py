@@ -23,8 +23,8 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15
 _BROKEN_CALLS = ("truncated", "malformed", "unknown_tool", "invalid")
 # With this much waiting for the client, the engine is paused.
 _BACKLOG_BYTES = 2**16
-# After an output that took this long, a request's other choices wait a turn, so that their times do not add up.
-_LONG_SECONDS = 0.0005
+# Once a request's choices have taken this long together, they wait a turn, so that the other streams get theirs.
+_SLICE_SECONDS = 0.002
 
 
 class Fanout:
@@ -50,6 +50,7 @@ class Fanout:
         self._unstarted = [(prompt, _seeded(sampling, k)) for prompt, sampling in prompts for k in range(n)]
         self._silent = set(range(len(self._unstarted)))
         self._is_many = len(self._unstarted) > 1
+        self._busy_seconds = 0.0
         self._tasks: list[asyncio.Task[None]] = []
         self._flows: dict[int, Flow] = {}
         self._error: Exception | None = None
@@ -119,8 +120,11 @@ class Fanout:
             self._metrics.first_token.observe(time.monotonic() - self._arrived)
         if not self.choices.left or (frames and not (self._shortcut and self._shortcut(frames))):
             self.add(frames or b"")
-        if began and time.monotonic() - began > _LONG_SECONDS:
-            self._pause()
+        if began:
+            self._busy_seconds += time.monotonic() - began
+            if self._busy_seconds > _SLICE_SECONDS:
+                self._busy_seconds = 0.0
+                self._pause()
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error

@@ -15,6 +15,7 @@ from unspool.openai.embeddings import Embeddings
 from unspool.openai.responses import reader as responses_reader
 from unspool.parsing.tools import chosen_tools
 from unspool.prompts.history import read_tools
+from unspool.prompts.renderer import PromptTooLong
 from unspool.server.archive import Archive, as_field
 from unspool.server.constraints import Constrain, Constrainer
 from unspool.server.engines import Engine, Sampling
@@ -37,6 +38,8 @@ Fields = dict[str, Any]
 _INLINE_JSON_BYTES = 2**18
 # The vectors of more inputs than this would take too long to read at once.
 _EMBEDDING_BATCH = 64
+# A count may go past the context, but encoding takes about 150 bytes for each token.
+_MOST_COUNTED = 2**21
 _CHAT_FIELDS = ChatRequest.model_fields.keys()
 
 
@@ -116,7 +119,11 @@ class Service:
 
         def count() -> int:
             chat = MessageStream.to_chat(fields)
-            return len(self._prompt(ChatRequest.check(chat), self._is_constrained(chat), None))
+            most = max(self._limits.body_bytes // 4, _MOST_COUNTED)
+            try:
+                return len(self._prompt(ChatRequest.check(chat), self._is_constrained(chat), most))
+            except PromptTooLong:
+                raise RequestError(f"This server counts only prompts of under {most} tokens.", "messages") from None
 
         return [compact({"input_tokens": await self._scheduler.run(len(body), count)})]
 
