@@ -49,6 +49,8 @@ def requests(workloads: Workloads) -> Iterator[Heavy]:
     for route in _PROMPT_FIELDS:
         yield _ask("7.6 MB of rare characters, a token for each byte", route, "".join(dice.choices(_RARE, k=1_900_000)))
     for route in _PROMPT_FIELDS:
+        yield _ask("2.7 million lines of a comma", route, ",\n" * 2_700_000)
+    for route in _PROMPT_FIELDS:
         yield _ask("A prompt of 120,000 tokens", route, prose(dice, 89_000))
     for route in _WITH_MESSAGES:
         yield _ask("80,000 tiny messages", route, _turns(dice, 80_001))

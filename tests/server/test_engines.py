@@ -71,6 +71,7 @@ def test_a_bad_frame_is_the_engines_fault(shared, kind):
     server = shared(kind)
     bad = [frame(kind, [-1]), frame(kind, [10**30]), frame(kind, ["5"]), NESTED, b'{"other": %b}' % NESTED]
     bad += [frame(kind, [5], count) for count in (10**30, -1) if kind != "Vllm"]
+    bad += [frame(kind, [5], 2 * 10**9)] if kind == "LlamaCpp" else []
     # These are bad only as logprobs.
     unscored = [frame(kind, [5]), frame(kind, [5], logprobs=BAD_TOP)]
     for data in bad + unscored:

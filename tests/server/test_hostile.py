@@ -5,6 +5,7 @@ import socket
 import threading
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 import unspool
@@ -13,14 +14,12 @@ from tests.support.serving import metric, wait_for
 from unspool.server import Limits
 
 
-def sent(server, body):
+def sent(server, body, line="POST /v1/chat/completions"):
     """A connection on which this request has gone out, and from which nothing is read."""
     connection, data = socket.socket(), json.dumps(body).encode()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.connect(("127.0.0.1", urlsplit(server.url).port))
-    connection.sendall(
-        b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%b" % (len(data), data)
-    )
+    connection.sendall(b"%b HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%b" % (line.encode(), len(data), data))
     return connection
 
 
@@ -48,6 +47,26 @@ def test_a_client_that_stops_reading_loses_its_generation(start, lends):
             wait_for(lambda: not server.engine.active)
 
 
+def test_a_client_that_leaves_the_end_of_its_reply_unread_is_dropped(start):
+    def server_ends():
+        return [each for each in psutil.Process().net_connections() if each.raddr == client.getsockname()]
+
+    with start(limits=Limits(send_seconds=0.2)) as server:
+        # It is sent in one write, of more than the system's buffers hold.
+        stored = server.post("responses", input="Hi", metadata={"a": "a" * 8_000_000})[1]
+        with sent(server, {}, f"GET /v1/responses/{stored['id']}") as client:
+            wait_for(lambda: metric(server.url, 'requests_total{endpoint="stored_response",status="200"}') == 1)
+            wait_for(lambda: not server_ends())
+
+
+def test_a_flood_of_broken_calls_is_counted_and_not_logged(start, caplog):
+    with start() as server:
+        server.engine.script = encode('<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>' * 40)
+        server.chat(tools=[{"type": "function", "function": {"name": "f"}}])
+        assert metric(server.url, 'parse_problems_total{kind="unknown_tool"}') == 40
+    assert caplog.text.count("a broken call") == 16 and "24 more" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -56,6 +75,8 @@ def test_a_client_that_stops_reading_loses_its_generation(start, lends):
         ({"messages": [{"role": "assistant", "tool_calls": [1] * 200_000}]}, "tool_calls[0]"),
         ({"messages": [{"role": "assistant", "tool_calls": [1] * 800_000}]}, "262144 JSON values"),
         ({"unknown": ["\\", '"'] * 200_000}, "262144 JSON values"),
+        ({"messages": [{"role": "user", "content": ",\n" * 2_700_000}]}, "more tokens in messages"),
+        ({"metadata": [10**400] * 1000}, "at most 309 digits"),
         ({"logit_bias": dict.fromkeys(map(str, range(100_000)), "x")}, "at most 1024 entries"),
     ],
 )
@@ -65,7 +86,7 @@ def test_what_is_far_too_much_is_refused_at_its_start(server, fields, cause):
 
 
 def test_what_only_looks_like_json_values_is_not_counted(server):
-    assert server.post(metadata={"note": '\\", [{"a": 1}' * 200_000})[0] == 200
+    assert server.post(metadata={"note": '\\", [{"a": 1}' * 200_000, "digits": "7" * 400})[0] == 200
 
 
 def test_token_ids_count_for_less_than_other_values(server):
@@ -95,3 +116,5 @@ def test_a_long_reply_arrives_whole(server):
     reply = server.chat(n=30, logprobs=True, top_logprobs=2)
     assert [len(choice.logprobs.content) for choice in reply.choices] == [len(server.engine.script)] * 30
     assert len(reply.model_dump_json()) > 2**20
+    columns = server.post("completions", prompt="Hi", logprobs=2, max_tokens=400)[1]["choices"][0]["logprobs"]
+    assert [len(column) for column in columns.values()] == [len(server.engine.script)] * 4

@@ -5,6 +5,7 @@ its text is made once, so a token's frame is three byte strings joined.
 """
 
 import json
+from collections.abc import Iterator
 from typing import Any, Final, final
 
 from mypy_extensions import i64
@@ -22,7 +23,7 @@ from unspool.serving.choices import Writer, as_model
 from unspool.serving.logprobs import TokenLogprobs
 from unspool.serving.report import reasoning_tokens, report
 from unspool.serving.request import chat_options, choice_count, field
-from unspool.serving.sse import compact, encode, escaped, members
+from unspool.serving.sse import compact, encode, escaped, in_slices, members
 from unspool.signatures import Checked, Json, Prompt
 from unspool.stream.generation import Generation
 
@@ -174,9 +175,14 @@ class ChatWriter(Writer):
         logprobs = None if self._entries is None else json.loads(_content(self._logprobs))
         return {**self._without_logprobs(generation), "logprobs": logprobs}
 
-    def whole_json(self, generation: Generation) -> bytes:
-        logprobs = b"null" if self._entries is None else _content(self._logprobs)
-        return b"".join([compact(self._without_logprobs(generation))[:-1], b',"logprobs":', logprobs, b"}"])
+    def whole_json(self, generation: Generation) -> Iterator[bytes]:
+        head = compact(self._without_logprobs(generation))[:-1]
+        if self._entries is None:
+            yield head + b',"logprobs":null}'
+        else:
+            yield head + b',"logprobs":{"content":'
+            yield from in_slices(self._logprobs, b",".join)
+            yield b"}}"
 
     def _without_logprobs(self, generation: Generation) -> dict[str, Any]:
         message = generation.message()

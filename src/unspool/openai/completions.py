@@ -1,5 +1,6 @@
 """Plain Completions."""
 
+from collections.abc import Iterator
 from typing import Any, Final, final
 
 from unspool.decoding import Vocabulary
@@ -12,7 +13,7 @@ from unspool.serving.choices import Writer
 from unspool.serving.logprobs import TokenLogprobs, spell
 from unspool.serving.report import report
 from unspool.serving.request import choice_count, field, stop_ids, stop_strings
-from unspool.serving.sse import compact, escaped, members
+from unspool.serving.sse import compact, escaped, in_slices, members
 from unspool.stream.generation import Generation
 
 _COLUMNS: Final = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -94,11 +95,24 @@ class CompletionWriter(Writer):
         return self._head + text + b'","logprobs":' + logprobs + b',"finish_reason":' + ending + b"}" + self._foot
 
     def whole(self, generation: Generation) -> dict[str, Any]:
+        return {**self._without_logprobs(generation), "logprobs": None if self._top is None else self._columns(0)}
+
+    def whole_json(self, generation: Generation) -> Iterator[bytes]:
+        head = compact(self._without_logprobs(generation))[:-1]
+        if self._top is None:
+            yield head + b',"logprobs":null}'
+        else:
+            yield head + b',"logprobs":'
+            for name, column in self._columns(0).items():
+                yield b'%b"%b":' % (b"{" if name == _COLUMNS[0] else b",", name.encode())
+                yield from in_slices(column, lambda some: compact(some)[1:-1])
+            yield b"}}"
+
+    def _without_logprobs(self, generation: Generation) -> dict[str, Any]:
         message = generation.message()
         return {
             "index": self._index,
             "text": self._echo + message.content,
-            "logprobs": None if self._top is None else self._columns(0),
             "finish_reason": generation.wire_finish_reason(),
             **report(message),
             **({} if self._prompt is None else self._token_ids(-1)),

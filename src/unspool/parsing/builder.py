@@ -11,6 +11,7 @@ from unspool.parsing.scanner import MAX_CALL_LENGTH, MAX_NAME_LENGTH, MalformedC
 from unspool.parsing.schema import Schema
 from unspool.parsing.sink import Sink
 from unspool.parsing.stops import StopStrings
+from unspool.parsing.strict import Allowance
 from unspool.parsing.text import Segment, TextField
 from unspool.parsing.tools import Tools
 from unspool.parsing.wrapper import may_be_wrapped, unwrap, wrapper_key
@@ -74,6 +75,7 @@ class MessageBuilder:
         self.calls: list[PartialCall] = []
         self._announced = 0
         self._notes: list[ProblemSpan] = []
+        self._allowance: Allowance | None = None
 
     def stream(self, offset: i64) -> None:
         """Send what there is of the current call, if it has run past the hold."""
@@ -114,7 +116,8 @@ class MessageBuilder:
         self.calls.append(call)
         if not call.tools.allows(call.name):
             self.note("unknown_tool", call.start, call.end, f"no tool called {call.name!r} was offered")
-        if fault := call.tools.fault(call.name, call.arguments[0]):
+        self._allowance = self._allowance or Allowance()
+        if fault := call.tools.fault(call.name, arguments, self._allowance):
             self.note("invalid", call.start, call.end, fault)
 
     def drop_call(self) -> None:

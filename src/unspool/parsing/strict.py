@@ -3,21 +3,31 @@
 import json
 import time
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partialmethod
 from importlib import import_module
 from typing import Any, Final
 
+# For all the calls of one output. Every other stream of a server waits meanwhile.
 SECONDS: Final = 0.05
-_SECONDS_PER_CHARACTER: Final = 5e-6
 _deadline: Final[ContextVar[float]] = ContextVar("deadline")
 
 
-def first_error(schema: Any, arguments: str) -> Any:
+class Allowance:
+    """The CPU time that is left."""
+
+    def __init__(self) -> None:
+        self.seconds = SECONDS
+
+
+def first_error(schema: Any, arguments: str, allowance: Allowance) -> Any:
     """None also if the validator cannot read the schema, which is no fault of the call. Raises TimeoutError."""
     try:
         checker = _validator(json.dumps(schema))
-        _deadline.set(time.thread_time() + SECONDS + _SECONDS_PER_CHARACTER * len(arguments))
-        return next(checker.iter_errors(json.loads(arguments)), None)
+        _deadline.set(deadline := time.thread_time() + allowance.seconds)
+        try:
+            return next(checker.iter_errors(json.loads(arguments)), None)
+        finally:
+            allowance.seconds = deadline - time.thread_time()
     except TimeoutError:
         raise
     except Exception:
@@ -44,18 +54,34 @@ def _within_limits(schema: dict[str, Any]) -> dict[str, Any]:
 
 @lru_cache(maxsize=8)
 def _limited(kind: Any) -> Any:
-    """References can multiply the work at each level, and a pattern can backtrack for ever."""
-    validators: Any = import_module("jsonschema.validators")
-    references = {name: _timed(follow) for name, follow in kind.VALIDATORS.items() if name.lower().endswith("ref")}
-    return validators.extend(kind, {**references, "pattern": _pattern})
+    """Subschemas can multiply the work at each level, and a pattern can backtrack for ever."""
+    limited = import_module("jsonschema.validators").extend(kind, {"pattern": _pattern, "uniqueItems": _unique_items})
+    limited.descend, limited.iter_errors = _timed(limited.descend), _timed(limited.iter_errors)
+    return limited
 
 
-def _timed(keyword: Any) -> Any:
-    def timed(validator: Any, value: Any, instance: Any, schema: Any) -> Any:
+def _timed(method: Any) -> Any:
+    def timed(*arguments: Any, **keywords: Any) -> Any:
         _time_left()
-        return keyword(validator, value, instance, schema)
+        return method(*arguments, **keywords)
 
-    return timed
+    # Unlike a compiled function, this is bound as a method.
+    return partialmethod(timed)
+
+
+def _unique_items(validator: Any, unique: Any, instance: Any, schema: Any) -> list[Any]:
+    """jsonschema's own compares every pair."""
+    if not unique or not isinstance(instance, list) or len({_hashable(item) for item in instance}) == len(instance):
+        return []
+    return [import_module("jsonschema").ValidationError(f"{instance!r} has non-unique elements")]
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return frozenset([(key, _hashable(each)) for key, each in value.items()])
+    if isinstance(value, list):
+        return tuple([_hashable(each) for each in value])
+    return (bool, value) if isinstance(value, bool) else value
 
 
 def _pattern(validator: Any, pattern: Any, instance: Any, schema: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any, Final, final
 
 from unspool.errors import InputError, RequestError
 from unspool.parsing.schema import Schema
-from unspool.parsing.strict import first_error
+from unspool.parsing.strict import Allowance, first_error
 
 _UNKNOWN: Final = Schema([], None, {})
 
@@ -63,7 +63,7 @@ class Tools:
             self._schemas[name] = Schema([parameters], parameters, {})
         return self._schemas[name]
 
-    def fault(self, name: str, arguments: str) -> str:
+    def fault(self, name: str, arguments: str, allowance: Allowance) -> str:
         """What is wrong with a complete call's arguments, or ""."""
         if arguments.count(":") > 1:
             try:
@@ -76,7 +76,7 @@ class Tools:
             function = _function(tool)
             if function is not None and function["name"] == name and function.get("strict") is True:
                 try:
-                    return _described(first_error(function.get("parameters") or {}, arguments))
+                    return _described(first_error(function.get("parameters") or {}, arguments, allowance))
                 except TimeoutError:
                     return "the arguments cannot be checked: it takes too long"
         return ""

@@ -55,6 +55,7 @@ class Archive:
         outputs: dict[str, list[Any]] = {}
         for index, item in enumerate(items):
             if isinstance(item, dict) and "id" in item and is_reference(item):
+                await asyncio.sleep(0)  # a store in memory never waits, and the streams need their turn
                 items[index] = await self._item(item, f"input[{index}]", outputs)
                 size = self._checked(size + len(compact(items[index])))
         if previous := field(request, "previous_response_id", str, None):

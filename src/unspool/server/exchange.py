@@ -153,17 +153,17 @@ class Exchange:
     async def _reply(self, status: int, pieces: Iterable[bytes]) -> None:
         """A long reply is sent as it is encoded, and the other requests have a turn between its parts."""
         headers = [_JSON, (b"retry-after", b"1")] if status in (429, 503) else [_JSON]
-        body = b""
+        body = bytearray()
         for piece in pieces:
             if len(body) > _PIECE_BYTES:
                 await self._start(status, headers)
-                await self._write(body)
+                await self._write(bytes(body))
                 await asyncio.sleep(0)
-                body = b""
+                body.clear()
             body += piece
         self.status = status
         await self._start(status, [*headers, (b"content-length", b"%d" % len(body))])
-        await self._write(body, more=False)
+        await self._write(bytes(body), more=False)
 
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         if not self._started:
@@ -175,6 +175,8 @@ class Exchange:
         self._is_sending = self._has_written = True
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
         self._is_sending = False
+        if self._transport and not more:
+            _drop_if_unread(self._transport, self._limits.send_seconds)
 
     def _wind(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(self._keep_alive, self._tick)
@@ -195,6 +197,14 @@ class Exchange:
         if work := self._work:
             self._work = None
             work.reschedule(0)
+
+
+def _drop_if_unread(transport: asyncio.Transport, seconds: float, before: int = 0) -> None:
+    """A reply's end may wait in the connection after the exchange is over."""
+    if before and transport.get_write_buffer_size() == before:
+        transport.abort()
+    elif size := transport.get_write_buffer_size():
+        asyncio.get_running_loop().call_later(seconds, _drop_if_unread, transport, seconds, size)
 
 
 def _discard(frames: bytes) -> bool:

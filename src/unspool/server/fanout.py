@@ -2,11 +2,13 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Self
 
+from unspool.errors import InputError
 from unspool.message import Message
 from unspool.openai import BackendError, BackendOutput
 from unspool.server.engines import Engine, Sampling
@@ -21,6 +23,7 @@ Shortcut = Callable[[bytes], bool]
 # Odd and large, so that the choices of one seed are not those of the next.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 _BROKEN_CALLS = ("truncated", "malformed", "unknown_tool", "invalid")
+_MOST_LOGGED = 16
 # With this much waiting for the client, the engine is paused.
 _BACKLOG_BYTES = 2**16
 # Once a request's choices have taken this long together, they wait a turn, so that the other streams get theirs.
@@ -113,7 +116,8 @@ class Fanout:
         try:
             frames = self.choices.take(output, self._end)
         except Exception as error:
-            self.fail(error)
+            is_engines = isinstance(error, InputError)
+            self.fail(BackendError(f"The engine's output cannot be used: {error}") if is_engines else error)
             return
         if self._silent and output.index in self._silent:
             self._silent.remove(output.index)
@@ -172,11 +176,16 @@ class Fanout:
         if flow := self._flows.pop(index, None):
             flow.close()
         self._metrics.completion_tokens.inc(int(self.choices.choices[index].generation.tokens))
-        for problem in message.problems:
-            self._metrics.problems.labels(problem.kind).inc()
-            if problem.kind in _BROKEN_CALLS:
-                # Its text and detail may hold what a user wrote.
-                logger.warning("The model wrote a broken call: %s, at character %d.", problem.kind, problem.offset)
+        if not message.problems:
+            return
+        for kind, count in Counter(problem.kind for problem in message.problems).items():
+            self._metrics.problems.labels(kind).inc(count)
+        broken = [problem for problem in message.problems if problem.kind in _BROKEN_CALLS]
+        for problem in broken[:_MOST_LOGGED]:
+            # Its text and detail may hold what a user wrote.
+            logger.warning("The model wrote a broken call: %s, at character %d.", problem.kind, problem.offset)
+        if len(broken) > _MOST_LOGGED:
+            logger.warning("It wrote %d more in that choice.", len(broken) - _MOST_LOGGED)
 
 
 def _seeded(sampling: Sampling, sample: int) -> Sampling:

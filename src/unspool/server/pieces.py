@@ -11,12 +11,13 @@ from unspool.serving.sse import compact
 GAP = Raw(b"\0")
 
 
-def pieces(value: object, items: Iterable[bytes]) -> Iterator[bytes]:
-    """The JSON of `value`, with the `items` in place of its `GAP`."""
+def pieces(value: object, items: Iterable[Iterable[bytes]]) -> Iterator[bytes]:
+    """The JSON of `value`, with the `items`, each in pieces too, in place of its `GAP`."""
     head, _, tail = compact(value).partition(GAP)
     yield head
     for index, item in enumerate(items):
-        yield b"," + item if index else item
+        yield b"," if index else b""
+        yield from item
     yield tail
 
 

@@ -18,6 +18,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from unspool.errors import RequestError
 from unspool.model import Model
+from unspool.parsing.strict import Allowance, first_error
 from unspool.server.app import create_app
 from unspool.server.constraints import Constrain
 from unspool.server.engines import open_engine
@@ -134,7 +135,8 @@ def _app(model: Model, settings: Settings) -> Starlette:
 
 
 def _warm_up(model: Model) -> None:
-    """The first rendering compiles the template and probes it, which no request should wait for."""
+    """The first rendering compiles the template and probes it, and the first strict call imports its validator."""
+    first_error({}, "{}", Allowance())
     for tools in None, [{"name": "tool"}]:
         with suppress(RequestError):
             model.render([{"role": "user", "content": "Hi"}], tools)

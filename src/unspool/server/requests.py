@@ -16,12 +16,16 @@ from unspool.errors import RequestError
 from unspool.server.errors import logger
 from unspool.server.limits import Limits
 
+_SMALL_BYTES = 2**18
 _MOST_IDS = 1024
 _MOST_UNKNOWN_FIELDS = 256
 # This many token ids cost about what one value of another kind does.
 _IDS_PER_VALUE = 6
 # Unlike `re`, this module lets other threads run while it searches.
-_STRING = regex.compile(rb'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', regex.DOTALL)
+_STRING = regex.compile(rb'"[^"]*+"?')
+# Reading and writing an integer take time by the square of its length. No float has more digits than this.
+_MOST_DIGITS = 309
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 # These do not bear on the output, or are only hints.
 _IGNORED = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity"}
@@ -85,7 +89,7 @@ class BodyReader:
     """Remembers the unknown fields that it has logged, up to a bound."""
 
     def __init__(self, limits: Limits) -> None:
-        self._most_values = max(limits.body_bytes // 32, 2**18)
+        self._most_values = max(limits.body_bytes // 32, _SMALL_BYTES)
         self._logged: set[str] = set()
 
     def check_values(self, body: bytes, takes_ids: bool = False) -> None:
@@ -95,11 +99,17 @@ class BodyReader:
             commas = text.count(b",") // (_IDS_PER_VALUE if takes_ids else 1)
             return commas + sum(map(text.count, b"[{:")) <= most
 
+        def has_long_number(text: bytes) -> bool:
+            return b"0" * (_MOST_DIGITS + 1) in text.translate(_DIGITS_AS_ZEROS)
+
         most = self._most_values
-        if len(body) > most and not fits(body):
-            outside, strings = _STRING.subn(b"", body, most + 1, concurrent=True)
+        if len(body) > _SMALL_BYTES and (not fits(body) or has_long_number(body)):
+            unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+            outside, strings = _STRING.subn(b"", unescaped, most + 1, concurrent=True)
             if strings > most or not fits(outside):
                 raise RequestError(f"The request is over this server's limit of {most} JSON values and keys.")
+            if has_long_number(outside):
+                raise RequestError(f"In a body of over 256 KiB, a number can have at most {_MOST_DIGITS} digits.")
 
     def read(self, body: bytes, known: Collection[str], takes_ids: bool) -> dict[str, Any]:
         """The known fields that are not null."""

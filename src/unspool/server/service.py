@@ -166,7 +166,7 @@ class Service:
                 raise BackendError(f"The engine sent {len(vectors)} vectors for {len(batch)} inputs.")
             self._metrics.prompt_tokens.inc(sum(map(len, batch)))
             items += [compact(embeddings.item(EmbeddingOutput(*each))) for each in enumerate(vectors, start)]
-        return pieces(embeddings.around([GAP]), items)
+        return pieces(embeddings.around([GAP]), zip(items))
 
     async def _read(self, body: bytes, known: Collection[str], takes_ids: bool = False) -> Fields:
         read = partial(self._bodies.read, body, known, takes_ids)

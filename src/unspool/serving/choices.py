@@ -1,6 +1,6 @@
 """The one driver of a request's choices. A protocol adds a `Writer`, and a `Choices` that reads its request."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Final, SupportsIndex, final
 
 from mypy_extensions import mypyc_attr
@@ -66,8 +66,9 @@ class Writer(EventSink):
         """The choice in a response that is not streamed."""
         return generation.message().to_dict()
 
-    def whole_json(self, generation: Generation) -> bytes:
-        return compact(self.whole(generation))
+    def whole_json(self, generation: Generation) -> Iterator[bytes]:
+        """The same in pieces, each of which is quick to make."""
+        yield compact(self.whole(generation))
 
 
 @final

@@ -1,6 +1,7 @@
 """JSON as the bytes of server-sent events."""
 
 import json
+from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import msgspec
@@ -11,6 +12,7 @@ from unspool.parsing.characters import escape
 _token_texts: Final[dict[str, bytes]] = {}
 _LONGEST_TOKEN: Final = 16
 _MOST_TOKENS: Final = 1 << 16
+_SLICE: Final = 256
 _to_json: Final = msgspec.json.Encoder(enc_hook=dict).encode
 
 
@@ -38,6 +40,14 @@ def compact(value: Any) -> bytes:
         return data
     except UnicodeEncodeError:
         return encode(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=dict))
+
+
+def in_slices(items: list[Any], spell: Callable[[list[Any]], bytes]) -> Iterator[bytes]:
+    """A long JSON list in pieces. `spell` gives the JSON of some items, with commas between."""
+    yield b"["
+    for start in range(0, len(items), _SLICE):
+        yield (b"," if start else b"") + spell(items[start : start + _SLICE])
+    yield b"]"
 
 
 def members(fields: dict[str, Any]) -> bytes:
