@@ -148,10 +148,8 @@ def test_anthropics_key_limits_and_errors(start):
     with start(api_key="secret", limits=Limits(body_bytes=500)) as server:
 
         def error_type(key="secret", content="Hi", model="tiny"):
-            with pytest.raises(anthropic.APIStatusError) as caught:
-                anthropic_client(server, key).messages.create(
-                    model=model, max_tokens=9, messages=[{**ASK, "content": content}]
-                )
+            with anthropic_client(server, key) as client, pytest.raises(anthropic.APIStatusError) as caught:
+                client.messages.create(model=model, max_tokens=9, messages=[{**ASK, "content": content}])
             return caught.value.status_code, caught.value.body["error"]["type"]
 
         assert error_type(key="wrong") == (401, "authentication_error")

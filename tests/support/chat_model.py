@@ -3,9 +3,9 @@
 import json
 import shutil
 from functools import cache
-from pathlib import Path
 
 from tests.support.gguf_models import SMOLLM
+from tests.support.hub import hub_folder
 
 TEMPLATE = """\
 {%- if tools %}
@@ -38,9 +38,7 @@ END_ID = 2
 
 @cache
 def tokenizer_folder(name=SMOLLM):
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download(name, allow_patterns=["tokenizer.json", "*config.json", "special_tokens_map.json"]))
+    return hub_folder(name, "tokenizer.json", "*config.json", "special_tokens_map.json")
 
 
 @cache

@@ -5,6 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
+from tests.support.hub import hub_folder
 from tests.support.needs import need
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -16,9 +17,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unsp
 
 def checkpoint_folder(name: str) -> Path:
     """A hub model's configuration, tokenizer and weights."""
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
+    return hub_folder(name, "*.json", "model.safetensors")
 
 
 def smollm_gguf(dtype: str = "float16") -> Path:

@@ -16,6 +16,7 @@ import psutil
 
 from tests.engines.harness.script import VARIABLE, Stage
 from tests.support.gguf_models import MINILM
+from tests.support.hub import hub_folder
 from tests.support.needs import lacking
 from tests.support.serving import fetch, free_port, running, wait_for
 from tests.support.vocabularies import GRANITE
@@ -27,9 +28,7 @@ CHAT_MODEL, EMBEDDING_MODEL = GRANITE, MINILM
 
 def model_folder(name=CHAT_MODEL):
     """A model's files without its weights."""
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja"]))
+    return hub_folder(name, "*.json", "*.jinja")
 
 
 @dataclass
