@@ -20,7 +20,7 @@ from tests.support.gguf_models import MINILM
 from tests.support.needs import need
 from tests.support.serving import fetch, free_port, metric, wait_for
 
-engines = need("unspool.server.engines")
+engines = need("unspool.engines")
 
 pytestmark = pytest.mark.slow
 

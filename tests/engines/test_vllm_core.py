@@ -20,7 +20,7 @@ from tests.support.needs import need
 from tests.support.serving import fetch, wait_for
 from unspool.errors import BackendError, RequestError
 
-engines = need("unspool.server.engines")
+engines = need("unspool.engines")
 
 pytestmark = pytest.mark.slow
 

@@ -17,7 +17,7 @@ from tests.support.serving import free_port
 from unspool.errors import BackendError, InputError
 
 zmq = need("zmq")
-engines = need("unspool.server.engines")
+engines = need("unspool.engines")
 
 
 async def until(condition):

@@ -13,7 +13,7 @@ from tests.support.needs import need
 from unspool.openai import BackendError
 
 engines = need("tests.support.scripted_engines")
-adapters = need("unspool.server.engines")
+adapters = need("unspool.engines")
 
 TEXT = "Flamingo 🦩, 你好!"
 

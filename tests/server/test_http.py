@@ -14,7 +14,7 @@ from unspool import InputError
 from unspool.openai import BackendError
 
 engines = need("tests.support.scripted_engines")
-adapters = need("unspool.server.engines")
+adapters = need("unspool.engines")
 
 CARDS = b'{"data": [{"id": "m", "max_model_len": 77}]}'
 SIZED = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(CARDS), CARDS)

@@ -16,13 +16,13 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from unspool.engines import Engine
 from unspool.errors import InputError, UnspoolError
 from unspool.formats.writing import write_turn
 from unspool.model import Model
 from unspool.openai import BackendError, Postprocessor
 from unspool.server.archive import Archive
 from unspool.server.constraints import Constrain
-from unspool.server.engines import Engine
 from unspool.server.errors import HttpError, error_body, explain, for_route, logger
 from unspool.server.exchange import Exchange, Handler
 from unspool.server.limits import Limits

@@ -10,13 +10,13 @@ import re
 from typing import Any
 
 from unspool.errors import BackendError
-from unspool.openai.responses.reader import input_list, is_reference, to_chat
+from unspool.protocols.fields import text
+from unspool.protocols.request import field
+from unspool.protocols.responses.reader import input_list, is_reference, to_chat
+from unspool.protocols.sse import compact
 from unspool.server.errors import HttpError, logger
 from unspool.server.limits import Limits
 from unspool.server.store import Store
-from unspool.serving.fields import text
-from unspool.serving.request import field
-from unspool.serving.sse import compact
 
 VERSION = 1
 

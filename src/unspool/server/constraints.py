@@ -2,9 +2,9 @@
 
 from typing import Literal
 
+from unspool.engines.protocol import Dialect
 from unspool.errors import RequestError
 from unspool.model import Model
-from unspool.server.engines.protocol import Dialect
 from unspool.signatures import Json
 
 Constrain = Literal["auto", "all", "none"]

@@ -3,9 +3,9 @@
 import logging
 from typing import Any
 
-from unspool.anthropic.writer import error_body as anthropic_error
 from unspool.errors import BackendError, RequestError
 from unspool.prompts.renderer import PromptTooLong
+from unspool.protocols.messages.writer import error_body as anthropic_error
 
 logger = logging.getLogger("unspool.server")
 

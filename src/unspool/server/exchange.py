@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from starlette.types import Receive, Scope, Send
 
 from unspool.errors import RequestError
+from unspool.protocols.sse import compact
 from unspool.server.errors import HttpError, explain, for_route
 from unspool.server.fanout import Fanout
 from unspool.server.limits import Limits
 from unspool.server.pieces import response_pieces
-from unspool.serving.sse import compact
 
 # nginx's name for a request whose client left. It is never sent, only counted.
 CLIENT_LEFT = 499

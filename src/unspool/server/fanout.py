@@ -8,14 +8,14 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Self
 
+from unspool.engines import Engine, Sampling
+from unspool.engines.push import Flow, PushEngine
 from unspool.errors import InputError
 from unspool.message import Message
 from unspool.openai import BackendError, BackendOutput
-from unspool.server.engines import Engine, Sampling
-from unspool.server.engines.push import Flow, PushEngine
+from unspool.protocols.choices import Choices
 from unspool.server.errors import logger
 from unspool.server.metrics import Metrics
-from unspool.serving.choices import Choices
 
 # Sends frames at once if it can, and says whether it did.
 Shortcut = Callable[[bytes], bool]

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Raw
 
-from unspool.serving.choices import Choices
-from unspool.serving.sse import compact
+from unspool.protocols.choices import Choices
+from unspool.protocols.sse import compact
 
 # Stands for the items of a list. No other JSON holds this byte.
 GAP = Raw(b"\0")

@@ -16,13 +16,13 @@ from starlette.applications import Starlette
 from uvicorn.config import LOGGING_CONFIG
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from unspool.engines import open_engine
+from unspool.engines.protocol import Dialect
 from unspool.errors import RequestError
 from unspool.model import Model
 from unspool.parsing.strict import Allowance, first_error
 from unspool.server.app import create_app
 from unspool.server.constraints import Constrain
-from unspool.server.engines import open_engine
-from unspool.server.engines.protocol import Dialect
 from unspool.server.exchange import TRANSPORT
 from unspool.server.limits import Limits
 

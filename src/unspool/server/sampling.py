@@ -1,8 +1,8 @@
 """From a request's fields to what an engine is asked for."""
 
+from unspool.engines import Sampling
 from unspool.errors import RequestError
 from unspool.model import Model
-from unspool.server.engines import Sampling
 from unspool.server.limits import Limits
 from unspool.server.requests import GenerationRequest
 

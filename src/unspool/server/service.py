@@ -6,19 +6,22 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from unspool.anthropic import MessageStream
-from unspool.anthropic import reader as messages_reader
+from unspool.engines import Engine, Sampling
 from unspool.errors import BackendError, RequestError
 from unspool.model import Model
 from unspool.openai import EmbeddingOutput, Postprocessor, ResponseStream
-from unspool.openai.chat import rarer_tools
-from unspool.openai.embeddings import Embeddings
-from unspool.openai.responses import reader as responses_reader
 from unspool.parsing.tools import chosen_tools
 from unspool.prompts.history import read_tools
 from unspool.prompts.renderer import PromptTooLong
+from unspool.protocols.chat_completions.writer import rarer_tools
+from unspool.protocols.choices import Choices
+from unspool.protocols.embeddings import Embeddings
+from unspool.protocols.messages import reader as messages_reader
+from unspool.protocols.request import field
+from unspool.protocols.responses import reader as responses_reader
+from unspool.protocols.sse import compact
 from unspool.server.archive import Archive, as_field
 from unspool.server.constraints import Constrain, Constrainer
-from unspool.server.engines import Engine, Sampling
 from unspool.server.exchange import Exchange, Job, Keep
 from unspool.server.fanout import Fanout
 from unspool.server.limits import Limits
@@ -28,9 +31,6 @@ from unspool.server.pieces import GAP, pieces
 from unspool.server.requests import BodyReader, ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
 from unspool.server.sampling import sampling_of
 from unspool.server.scheduler import Scheduler
-from unspool.serving.choices import Choices
-from unspool.serving.request import field
-from unspool.serving.sse import compact
 
 Fields = dict[str, Any]
 

@@ -1,0 +1,61 @@
+"""The engines: one adapter each, behind the protocol `Engine`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from unspool.engines.llamacpp import LlamaCppEngine
+from unspool.engines.protocol import Dialect, Engine, Sampling
+from unspool.engines.remote import RemoteEngine
+from unspool.engines.sglang import SglangEngine
+from unspool.engines.vllm import VllmEngine
+from unspool.errors import InputError
+
+__all__ = ["Engine", "Sampling", "open_engine"]
+
+_REMOTE: dict[str, type[RemoteEngine]] = {"llamacpp": LlamaCppEngine, "vllm": VllmEngine, "sglang": SglangEngine}
+
+
+def open_engine(
+    name: str,
+    location: str,
+    *,
+    api_key: str | None = None,
+    timeout: float = 300.0,
+    model: str | None = None,
+    dialect: Dialect | None = None,
+    revision: str | None = None,
+    vocabulary_size: int | None = None,
+) -> Engine:
+    """The engine `llamacpp`, `vllm`, `vllm-core`, `sglang` or `dynamo` at a URL, or `transformers` on a hub id or path.
+
+    `timeout` is how many seconds a remote engine may be silent, before its first token or between two. `model` is
+    one of its models or LoRA adapters, and `dialect` the form in which it takes grammars.
+    `revision` is that of a hub id. With `vocabulary_size`, `vllm-core` refuses the ids that its core would fail on.
+    """
+    if name in _REMOTE:
+        return _REMOTE[name](location, api_key=api_key, timeout=timeout, model=model, dialect=dialect)
+    if name == "vllm-core":
+        if api_key or model:
+            raise InputError("vLLM's core has no key and one model. Leave out --engine-api-key and --engine-model.")
+        with _extra("vllm-core", "The engine vllm-core"):
+            from unspool.engines.vllm_core import VllmCoreEngine
+        return VllmCoreEngine(location, timeout=timeout, dialect=dialect, vocabulary_size=vocabulary_size)
+    if name == "dynamo":
+        with _extra("dynamo", "The engine dynamo"):
+            from unspool.engines.dynamo import DynamoEngine
+        return DynamoEngine(location, timeout=timeout, model=model, dialect=dialect)
+    if name != "transformers":
+        names = ", ".join(["transformers", *_REMOTE, "dynamo", "vllm-core"])
+        raise InputError(f"There is no engine {name!r}. Choose one of {names}.")
+    with _extra("local", "The embedded engine"):
+        from unspool.engines.local.engine import TransformersEngine
+    return TransformersEngine(location, revision)
+
+
+@contextmanager
+def _extra(name: str, engine: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        remedy = f"Install the extra `{name}`, or choose another with --engine."
+        raise InputError(f"{engine} needs {error.name}. {remedy}") from error

@@ -1,0 +1,130 @@
+"""Runs the model on one thread, a step at a time.
+
+Requests take turns step by step, so none waits for another to end. A step is taken only when the one before has been
+consumed, which gives back-pressure and cancellation for nothing.
+"""
+
+import asyncio
+import inspect
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+from unspool.engines.local.constraints import Constraints
+from unspool.engines.local.pooling import find_pooling
+from unspool.engines.local.sampler import Sampler
+from unspool.engines.protocol import Sampling
+from unspool.errors import LoadError, RequestError
+from unspool.openai import BackendOutput
+
+T = TypeVar("T")
+
+# A long prompt is read in pieces, so that other streams get their turns in between.
+_PROMPT_PIECE = 128
+
+
+class TransformersEngine:
+    """Loads a hub id or a folder. A causal language model generates; any other model embeds."""
+
+    dialect = "lark"
+
+    def __init__(self, source: str | Path, revision: str | None = None) -> None:
+        self._source, self._revision = str(source), revision
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        try:
+            config = AutoConfig.from_pretrained(self._source, revision=revision)
+            self._pool = find_pooling(self._source, revision, config)
+            loader: Any = AutoModel if self._pool else AutoModelForCausalLM
+            # Most CPUs only emulate half precision.
+            model = loader.from_pretrained(
+                self._source, revision=revision, dtype="auto" if accelerator else torch.float32
+            )
+        except (OSError, ValueError) as error:
+            raise LoadError(f"transformers cannot load {self._source}: {error}") from error
+        self._model = model.to(accelerator or "cpu").eval()
+        self._config = config.get_text_config()
+        parameters = inspect.signature(model.forward).parameters
+        self._only_last = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        # transformers has renamed this argument.
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
+        if not self._pool and self._cache_name not in parameters:
+            raise LoadError(f"The embedded engine cannot run {type(model).__name__}. Choose another with --engine.")
+        self._thread = ThreadPoolExecutor(1, "unspool-model")
+
+    async def generate(self, prompt: list[int], sampling: Sampling, index: int) -> AsyncGenerator[BackendOutput, None]:
+        if self._pool:
+            raise RequestError("This model makes embeddings and cannot generate. Use /v1/embeddings.", "model")
+        steps = self._steps(prompt, sampling, index)
+        while True:
+            if output := await self._run(next, steps):
+                yield output
+                if output.finish_reason is not None:
+                    return
+
+    async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
+        return [await self._run(self._embed, ids) for ids in inputs]
+
+    async def context_length(self) -> int | None:
+        return self._context_length
+
+    async def check_health(self) -> None:
+        """A model that has loaded is ready."""
+
+    async def aclose(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _run(self, work: Callable[[Any], T], argument: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, torch.inference_mode()(work), argument)
+
+    def _steps(self, prompt: list[int], sampling: Sampling, index: int) -> Iterator[BackendOutput | None]:
+        """An item for each pass through the model: None for a piece of the prompt, then the tokens."""
+        constrained = any(each is not None for each in (sampling.constraint, sampling.json_schema, sampling.grammar))
+        ends = {*self._end_ids, *sampling.stop_token_ids}
+        sampler = Sampler(prompt, sampling, self._constraints.start(sampling) if constrained else None, ends)
+        cache = None
+        for start in range(0, len(prompt), _PROMPT_PIECE):
+            logits, cache = self._forward(prompt[start : start + _PROMPT_PIECE], cache)
+            yield None
+        left = sampling.max_tokens or (self._context_length or 2**31) - len(prompt)
+        while True:
+            token, logprobs = sampler.choose(logits)
+            left -= 1
+            reason = "stop" if token in ends else "length" if left <= 0 else None
+            yield BackendOutput(index, [token], logprobs and [logprobs], None, reason)
+            logits, cache = self._forward([token], cache)
+
+    def _forward(self, ids: list[int], cache: object) -> tuple[torch.Tensor, object]:
+        result = self._model(self._tensor(ids), use_cache=True, **{self._cache_name: cache}, **self._only_last)
+        return result.logits[0, -1].float().cpu(), getattr(result, self._cache_name)
+
+    def _embed(self, ids: list[int]) -> list[float]:
+        if not self._pool:
+            raise RequestError("This model generates text. Serve an embedding model for embeddings.", "model")
+        vector = self._pool(self._model(self._tensor(ids)).last_hidden_state[0].float())
+        return torch.nn.functional.normalize(vector, dim=0).tolist()
+
+    def _tensor(self, ids: list[int]) -> torch.Tensor:
+        return torch.tensor([ids], device=self._model.device)
+
+    @cached_property
+    def _context_length(self) -> int | None:
+        positions: int | None = getattr(self._config, "max_position_embeddings", None)
+        # RoBERTa and its kin number their positions from after the padding token's id.
+        reserved = getattr(getattr(self._model, "embeddings", None), "padding_idx", -1) + 1
+        return positions and positions - reserved
+
+    @cached_property
+    def _end_ids(self) -> list[int]:
+        ids = self._model.generation_config.eos_token_id
+        return [ids] if isinstance(ids, int) else list(ids or ())
+
+    @cached_property
+    def _constraints(self) -> Constraints:
+        return Constraints(
+            AutoTokenizer.from_pretrained(self._source, revision=self._revision), self._config.vocab_size, self._end_ids
+        )

@@ -1,0 +1,180 @@
+"""The link to one engine core. Each has sockets of its own, so that a lost connection tells which core is gone."""
+
+import asyncio
+from collections import deque
+from contextlib import ExitStack
+
+import msgspec
+import zmq
+
+from unspool.engines.push import Receiver
+from unspool.engines.vllm_core import outputs, requests
+from unspool.engines.vllm_core.flow import CoreFlow
+from unspool.engines.vllm_core.sockets import PeerWatch, Reader, Socket, bound, each_message, receive
+from unspool.errors import BackendError
+from unspool.server.errors import logger
+
+# The messages have no version of their own, and one in another release's form leaves a core deaf.
+TESTED_VERSIONS = ("0.35.0",)
+
+# What one turn of the loop may read, in outputs, and hand on, in tokens. Either takes a few milliseconds.
+_READ_LIMIT, _HAND_ON_LIMIT = 2048, 256
+# ZeroMQ's own threads exchange heartbeats, so only a lost host or a frozen process misses them, and not a busy one.
+# The linger lets the last aborts out.
+_INPUT_OPTIONS = {"sndhwm": 0, "heartbeat_ivl": 2000, "heartbeat_timeout": 10_000, "linger": 1000}
+_MORE, _LAST = int(zmq.NOBLOCK | zmq.SNDMORE), int(zmq.NOBLOCK)
+_GONE = "The engine's core is gone."
+
+
+class Core:
+    def __init__(self, context: zmq.Context[Socket], host: str, rank: int, timeout: float) -> None:
+        self.context_length = 0
+        # Why it takes no requests.
+        self.fault: str | None = "The engine's core is starting."
+        # Those that it still works on.
+        self.flows: dict[str, CoreFlow] = {}
+        self._rank = rank
+        self._timeout = timeout
+        self._loop = asyncio.get_running_loop()
+        self._due: deque[CoreFlow] = deque()
+        self._unsent_aborts: list[str] = []
+        with ExitStack() as stack:
+            self._input = stack.enter_context(bound(context, zmq.DEALER, host, **_INPUT_OPTIONS))
+            self._output = stack.enter_context(bound(context, zmq.PULL, host))
+            stack.callback(each_message(self._input, self._on_ready).close)
+            self._reader = Reader(self._output, self._work)
+            stack.callback(self._reader.close)
+            stack.callback(PeerWatch(self._input, self._on_input_change).close)
+            stack.callback(PeerWatch(self._output, self._on_output_change).close)
+            self._sockets = stack.pop_all()
+        self._timer = self._loop.call_later(timeout / 10, self._tick)
+
+    @property
+    def addresses(self) -> dict[str, list[str]]:
+        inputs, outputs = ([each.get_string(zmq.LAST_ENDPOINT)] for each in (self._input, self._output))
+        return {"inputs": inputs, "outputs": outputs}
+
+    def start(self, name: str, request: requests.Message, index: int, logprobs: int | None, to: Receiver) -> CoreFlow:
+        if not self._send(request):
+            raise BackendError(_GONE, 503)
+        flow = self.flows[name] = CoreFlow(self, name, index, logprobs, to)
+        return flow
+
+    def schedule(self, flow: CoreFlow) -> None:
+        if not flow.is_due:
+            flow.is_due = True
+            if self._output.closed:  # a paused flow may outlive its core
+                self._loop.call_soon(flow.hand_on)
+            else:
+                self._due.append(flow)
+                self._reader.wake()
+
+    def abort(self, name: str) -> None:
+        if self.flows.pop(name, None) and (self.fault == _GONE or not self._send(requests.abort([name]))):
+            self._unsent_aborts.append(name)
+
+    def close(self) -> None:
+        self._fail_all("The connection to the engine was closed.")
+        self._timer.cancel()
+        self._sockets.close()
+        while self._due:
+            self._loop.call_soon(self._due.popleft().hand_on)
+
+    def _send(self, message: requests.Message) -> bool:
+        try:
+            self._input.send(message[0], _MORE)
+            self._input.send(message[1], _LAST)
+        except zmq.Again:
+            return False
+        return True
+
+    def _work(self) -> bool:
+        due = self._due
+        # Steps that have piled up are read together, so that a client gets their tokens in one write.
+        has_more = bool(due) or self._read()
+        budget = _HAND_ON_LIMIT
+        while due and budget > 0:
+            budget -= due.popleft().hand_on() or 1
+        return has_more or bool(due)
+
+    def _read(self) -> bool:
+        """Whether it has left messages unread."""
+        flows, due, budget = self.flows, self._due, _READ_LIMIT
+        while budget > 0:
+            if (frames := receive(self._output)) is None:
+                return False
+            try:
+                step = outputs.decode_step(frames[0])
+            except msgspec.DecodeError as error:
+                if frames[0] == outputs.DEAD:
+                    self._refuse("The engine's core has failed. Its log has the cause.")
+                else:
+                    self._fail_all(f"The engine's answer cannot be read ({error}).", 502)
+                return True
+            budget -= len(step.outputs) + 8
+            for output in step.outputs:
+                if (flow := flows.get(output.request_id)) is None:
+                    continue
+                if output.finish_reason is not None:
+                    del flows[output.request_id]
+                flow.take(output, frames)
+                if not (flow.is_due or flow.is_paused):
+                    flow.is_due = True
+                    due.append(flow)
+            if (answer := step.utility_output) and answer.result and "generate" not in answer.result[1]:
+                self._refuse("The engine's model does not generate text. For embeddings, use --engine vllm.")
+        return True
+
+    def _on_ready(self, frames: list[bytes]) -> None:
+        try:
+            ready = msgspec.msgpack.decode(frames[0], type=outputs.Ready)
+        except msgspec.DecodeError:
+            ready = outputs.Ready(1)
+        remedy = "Run vLLM with its own frontend, behind --engine vllm."
+        # After a plus comes the kind of build, such as cpu.
+        if ready.vllm_version.partition("+")[0] not in TESTED_VERSIONS:
+            tested = ", ".join(TESTED_VERSIONS)
+            self._refuse(f"The engine's vLLM version is {ready.vllm_version}, and only {tested} is tested. {remedy}")
+        elif ready.data_parallel_size > 1:  # a dense model's ranks are independent, and each says 1
+            self._refuse(f"The data-parallel ranks of a mixture of experts need vLLM's coordinator. {remedy}")
+        else:
+            logger.info("vLLM's core of rank %d is ready, with a context of %d.", self._rank, ready.max_model_len)
+            self.context_length = ready.max_model_len
+            self.fault = None if self._send(requests.ASK_FOR_TASKS) else _GONE
+
+    def _on_input_change(self, is_connected: bool) -> None:
+        """Only this shows a core that was killed, or one whose thread for requests has ended."""
+        if not is_connected and self.fault is None:
+            logger.error("vLLM's core of rank %d is gone.", self._rank)
+            self.fault = _GONE
+            self._on_output_change(False)
+        elif is_connected and self.fault == _GONE:
+            # It has kept running, or it would not know this port.
+            logger.info("vLLM's core of rank %d is back.", self._rank)
+            self.fault = None
+            if self._send(requests.abort(self._unsent_aborts)):
+                self._unsent_aborts = []
+
+    def _on_output_change(self, is_connected: bool) -> None:
+        """Tokens may be lost with a connection, so no generation goes on past what has arrived."""
+        if not is_connected:
+            self._read()
+            self._reader.wake()
+            self._fail_all(_GONE)
+
+    def _refuse(self, reason: str) -> None:
+        logger.error("vLLM's core of rank %d cannot be used. %s", self._rank, reason)
+        self._fail_all(reason)
+        self.fault = reason
+
+    def _fail_all(self, reason: str, status: int = 503) -> None:
+        for flow in list(self.flows.values()):
+            flow.fail(BackendError(reason, status))
+
+    def _tick(self) -> None:
+        """One timer serves all flows, since restarting one for each token would cost more than reading it."""
+        self._timer = self._loop.call_later(self._timeout / 10, self._tick)
+        for flow in list(self.flows.values()):
+            flow.ticks += 1
+            if flow.ticks > 10 and not flow.is_paused:
+                flow.fail(BackendError(f"The engine made no progress for {self._timeout:g} seconds.", 504))

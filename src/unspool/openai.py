@@ -1,0 +1,22 @@
+"""OpenAI's responses, written from token ids."""
+
+from unspool.backend import BackendOutput
+from unspool.errors import BackendError
+from unspool.logprobs import TokenLogprobs
+from unspool.postprocessor.postprocessor import Postprocessor
+from unspool.postprocessor.steps import ParsedComponents, PostprocessedResponse
+from unspool.protocols.chat_completions.writer import ChatStream
+from unspool.protocols.embeddings import EmbeddingOutput
+from unspool.protocols.responses.writer import ResponseStream
+
+__all__ = [
+    "BackendError",
+    "BackendOutput",
+    "ChatStream",
+    "EmbeddingOutput",
+    "ParsedComponents",
+    "PostprocessedResponse",
+    "Postprocessor",
+    "ResponseStream",
+    "TokenLogprobs",
+]

@@ -1,0 +1,1 @@
+"""OpenAI's Completions: raw prompts, and output that is all text."""
