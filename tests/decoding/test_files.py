@@ -10,7 +10,7 @@ import pytest
 from tests.support.needs import need
 from tests.support.vocabularies import SMOLLM, mistral_file, tokenizer_json, vocabulary_of, write_json
 from unspool.decoding import load_vocabulary
-from unspool.errors import LoadError
+from unspool.errors import LoadError, UnspoolWarning
 
 TOKENIZER = tokenizer_json(["a", "é", "<pad>"], {"type": "Fuse"}, special=["<s>", "</s>", "<end>"], added=["<think>"])
 RANKS = "".join(
@@ -77,6 +77,37 @@ def test_a_tokenizer_without_configs(tmp_path):
 )
 def test_end_ids(tmp_path, files, end_ids):
     assert load(tmp_path, files).end_ids == end_ids
+
+
+def test_sampling_defaults(tmp_path):
+    assert load(tmp_path, {}).checkpoint.sampling == {}
+    config = {"do_sample": True, "temperature": 1, "top_p": 0.95, "top_k": 20.0, "min_p": None, "max_new_tokens": 2048}
+    sampling = load(tmp_path, {"generation_config.json": config}).checkpoint.sampling
+    assert repr(sampling) == "{'temperature': 1.0, 'top_p': 0.95, 'top_k': 20, 'max_tokens': 2048}"
+    assert load(tmp_path, {"generation_config.json": {"top_k": -1}}).checkpoint.sampling == {"top_k": 0}
+
+
+@pytest.mark.parametrize(
+    "bad", [{"top_p": 0}, {"top_p": "0.9"}, {"top_k": 1.5}, {"top_k": True}, {"top_k": 1e999}, {"min_p": float("nan")}]
+)
+def test_an_invalid_sampling_default_is_a_warning(tmp_path, bad):
+    with pytest.warns(UnspoolWarning, match=f"default for {next(iter(bad))}"):
+        vocabulary = load(tmp_path, {"generation_config.json": {"temperature": 0.6} | bad})
+    assert vocabulary.checkpoint.sampling == {"temperature": 0.6}
+
+
+@pytest.mark.parametrize(
+    ("config", "size"),
+    [
+        ({}, None),
+        ({"vocab_size": 64}, 64),
+        ({"vocab_size": 8, "text_config": {"vocab_size": 64}, "vision_config": {"vocab_size": 2}}, 64),
+        ({"thinker_config": {"text_config": {"vocab_size": 64}}}, 64),
+        ({"vocab_size": None}, None),
+    ],
+)
+def test_the_size_of_the_output_layer(tmp_path, config, size):
+    assert load(tmp_path, {"config.json": config}).checkpoint.vocab_size == size
 
 
 NAMED = [{"name": "default", "template": "A"}, {"name": "tool_use", "template": "B"}]

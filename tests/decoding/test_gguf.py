@@ -138,6 +138,22 @@ def test_config_files_beside_it_count(tmp_path):
     assert (vocabulary.end_ids, vocabulary.checkpoint.chat_templates) == ({1, 2, 3}, {"default": "mended"})
 
 
+def test_sampling_defaults_and_the_size_of_the_output_layer(tmp_path):
+    def describe(writer):
+        writer.add_sampling_temp(0.6)
+        writer.add_sampling_top_k(20)
+        writer.add_sampling_top_p(0.95)
+        writer.add_sampling_min_p(0.05)
+        writer.add_sampling_penalty_repeat(1.05)
+
+    path = write_gguf(tmp_path / "model.gguf", "gpt2", ["a", "[PAD1]"], [1, 5], describe)
+    stated = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.05}
+    checkpoint = load_vocabulary(path).checkpoint
+    assert (checkpoint.sampling, checkpoint.vocab_size) == (stated, 2)
+    write_json(tmp_path / "generation_config.json", {"top_k": 40})
+    assert load_vocabulary(path).checkpoint.sampling == stated | {"top_k": 40}
+
+
 def test_a_folder_must_have_one_model(tmp_path):
     for name in ("m-00001-of-00002.gguf", "m-00002-of-00002.gguf", "mmproj-m.gguf"):
         write_chat_model(tmp_path / name)

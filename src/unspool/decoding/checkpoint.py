@@ -37,6 +37,10 @@ class Checkpoint:
     response_template: dict[str, Any] | None = None
     # The file that the tokens were read from; None for a live tokenizer.
     tokenizer_file: Path | None = None
+    # Defaults for "temperature", "top_p", "top_k" (0 is no limit), "min_p", "repetition_penalty" and "max_tokens".
+    sampling: Mapping[str, float] = field(default_factory=FrozenMap)
+    # How many ids the model has logits for. Padding often makes that more than the tokenizer has tokens.
+    vocab_size: int | None = None
 
     @property
     def bos_token(self) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from unspool.decoding.loaders.reading import Unreadable, as_json, as_text, expect, optional, reading, required
+from unspool.decoding.loaders.sampling import sampling_from_config
 from unspool.decoding.loaders.settings import AddedToken, Settings
 
 TEMPLATE_FILE = "chat_template.jinja"
@@ -48,13 +49,28 @@ def template_text(path: Path) -> str:
 
 def _read_generation_config(config: dict[str, Any], settings: Settings) -> None:
     settings.end_ids |= _end_ids(config)
+    settings.sampling = sampling_from_config(config)
 
 
 def _read_model_config(config: dict[str, Any], settings: Settings) -> None:
     settings.model_type = optional(config, "model_type", "")
+    settings.vocab_size = _vocab_size(config)
     end_ids = _end_ids(config) or _end_ids(optional(config, "text_config", {}))
     # Generation does not look here once it has a config of its own, so these may be left over from another tokenizer.
     (settings.doubtful_end_ids if settings.end_ids else settings.end_ids).update(end_ids)
+
+
+def _vocab_size(config: dict[str, Any]) -> int | None:
+    """Find the size of the language model's output layer. A multimodal model's config has it in a section."""
+    for section in ("text_config", "llm_config", "language_config", "thinker_config", "decoder"):
+        inner = config.get(section)
+        if isinstance(inner, dict) and (size := _vocab_size(inner)):
+            return size
+    for key in ("vocab_size", "padded_vocab_size"):
+        size = config.get(key)
+        if type(size) is int and size > 0:
+            return size
+    return None
 
 
 def _end_ids(config: dict[str, Any]) -> set[int]:

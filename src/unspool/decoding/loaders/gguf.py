@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 from unspool.decoding.loaders.decoder_chain import chain_rules
 from unspool.decoding.loaders.gguf_roles import role_ids, settle_roles
 from unspool.decoding.loaders.reading import Unreadable, cut_short, expect, optional
+from unspool.decoding.loaders.sampling import sampling_from_gguf
 from unspool.decoding.loaders.sentencepiece import Kind, without_first_mark
 from unspool.decoding.loaders.settings import AddedToken, Settings
 from unspool.decoding.loaders.spelling import BYTE_TOKENS, SPACE_MARK, from_alphabet
@@ -42,6 +43,8 @@ def read_gguf(path: Path, settings: Settings) -> Rules:
     settings.suggested_tokens = {name: texts[roles[role]] for name, role in _ROLES.items() if role in roles}
     settings.chat_templates = settings.chat_templates or _chat_templates(metadata)
     settings.model_type = settings.model_type or optional(metadata, "general.architecture", "")
+    settings.sampling = sampling_from_gguf(metadata) | settings.sampling
+    settings.vocab_size = len(texts)  # the converter pads the tokens to the size of the output layer
     return _rules(metadata, texts, kinds)
 
 

@@ -34,6 +34,8 @@ class Settings:
     chat_templates: dict[str, str] = field(default_factory=dict)
     response_template: dict[str, Any] | None = None
     model_type: str = ""
+    sampling: dict[str, float] = field(default_factory=dict)
+    vocab_size: int | None = None
     # Roles that only the tokenizer file gives. Unlike the config files', they make no token special.
     suggested_tokens: dict[str, str] = field(default_factory=dict)
     snapshot: bytes = b""
@@ -56,5 +58,7 @@ class Settings:
             model_type=self.model_type,
             response_template=self.response_template,
             tokenizer_file=tokenizer_file,
+            sampling=FrozenMap(self.sampling),
+            vocab_size=self.vocab_size,
         )
         return Vocabulary(rules, added, frozenset(end_ids), checkpoint, self.snapshot)
