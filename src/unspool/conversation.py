@@ -8,15 +8,17 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from copy import copy, deepcopy
 from typing import Any, get_args
 
+from unspool.chat.fields import refuse
+from unspool.chat.history import read_messages
+from unspool.chat.request import PREFILL_FLAGS, ChatRequest
 from unspool.decoding.ids import as_ids
 from unspool.derivation.markup import ends_with
-from unspool.derivation.seams import Seam, Seams
+from unspool.derivation.seams import History, Seam, Seams
 from unspool.derivation.search import turn_ends
 from unspool.errors import InputError
 from unspool.message import Message, Span, SpanField
-from unspool.prompts.history import PREFILL_FLAGS, History, is_prefill, read_messages, read_tools, refuse
 from unspool.prompts.renderer import Renderer
-from unspool.signatures import Ids, Json, ToolDefinitions
+from unspool.signatures import Ids, Json
 
 _FIELDS = get_args(SpanField)
 # Tokens; more than a turn takes to close.
@@ -31,18 +33,17 @@ class Conversation:
         renderer: Renderer,
         parse: Callable[..., Message],
         stop_ids: Collection[int],
-        messages: Sequence[Json],
-        tools: ToolDefinitions,
-        variables: Json,
-        continue_final_message: bool = False,
+        request: ChatRequest,
+        knows_tools: bool,
     ) -> None:
         self._vocabulary = vocabulary = renderer.vocabulary
         self._renderer, self._parse, self._stop_ids = renderer, parse, frozenset(stop_ids)
-        self._knows_tools, history, tools = tools is not None, read_messages(messages), read_tools(tools)
+        self._knows_tools = knows_tools
         # No list is ever changed in place, so copies can share them.
-        self._ids = renderer.render(history, tools, variables, continue_final_message=continue_final_message)
-        self._history, self._tools, variables = deepcopy((history, tools, variables))
-        self._prefill = [self._history.pop()] if continue_final_message or is_prefill(history[-1]) else []
+        self._ids = renderer.prompt(request)
+        self._history = deepcopy([message.to_dict() for message in request.messages])
+        self._tools, variables = deepcopy((request.tools, request.variables))
+        self._prefill = [self._history.pop()] if request.continues_message else []
         self._spans: list[Span] = []  # of the turns that are over
         self._start = len(self._ids)  # of this turn's output
         self._output: Message | None = None
@@ -50,7 +51,7 @@ class Conversation:
         self._template_ends = turn_ends(vocabulary)
         stops = [spelling for spelling, token in vocabulary.added_tokens.items() if token in self._stop_ids]
         self._seams = Seams(
-            lambda history: renderer.text(history, self._tools, variables),
+            lambda history: renderer.text(read_messages(history), self._tools, variables),
             renderer.format,
             [*self._template_ends, *stops],
         )
@@ -74,7 +75,7 @@ class Conversation:
         if self._has_ended():
             raise InputError("The model has ended its turn. Call add_messages before the next add_output.")
         prompt, output = self._ids[: self._start], self._ids[self._start :] + self._unpadded(as_ids(ids))
-        tools = self._tools if self._knows_tools else None
+        tools = [tool.definition for tool in self._tools] if self._knows_tools else None
         self._output = self._parse(output, tools, prompt, finish_reason=finish_reason, **options)
         self._ids = prompt + output
         return self._output
@@ -87,8 +88,9 @@ class Conversation:
                 "in one call, or call add_output([]) for an empty turn."
             )
         history = self._history + self._turn()
-        added = read_messages(messages, history)
-        if is_prefill(added[-1]):
+        read = read_messages(messages, read_messages(history))
+        added = [message.to_dict() for message in read]
+        if read[-1].is_prefill:
             refuse(f"messages[{len(added) - 1}]", "only a conversation's first turn can continue a message")
         ids = self._ids + self._unwritten(self._seams.after(history, added), self._output)
         self._history, self._spans = history + deepcopy(added), self._spans + self._output_spans()

@@ -7,6 +7,9 @@ from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
+from unspool.chat.history import read_messages
+from unspool.chat.request import AnswerFormat, ChatRequest, Tool, ToolChoice
+from unspool.chat.tools import check_tool_choice, read_response_format, read_tool_choice, read_tools
 from unspool.decoding import Vocabulary, load_vocabulary
 from unspool.decoding.ids import as_ids
 from unspool.errors import InputError, UnspoolWarning
@@ -14,6 +17,7 @@ from unspool.formats import Format
 from unspool.message import Message
 from unspool.parsing.options import Options, as_format, is_truncated
 from unspool.parsing.sink import EventSink, Sink
+from unspool.parsing.tools import as_tools
 from unspool.signatures import Ids, Json, Prompt, Stop, ToolDefinitions
 from unspool.stream.generation import Generation
 from unspool.stream.roles import TokenRoles
@@ -28,21 +32,14 @@ if TYPE_CHECKING:
 class Model:
     """Get one from `load`. It is immutable: share it between threads, or pickle it for other processes."""
 
-    def __init__(
-        self, vocabulary: Vocabulary, format: Format, format_source: str = "caller", turn_ends: tuple[str, ...] = ()
-    ) -> None:
-        """`turn_ends` are markers that end this model's turn, whatever the format says."""
+    def __init__(self, vocabulary: Vocabulary, format: Format, format_source: str = "caller") -> None:
         if not isinstance(vocabulary, Vocabulary):
             raise InputError(f"vocabulary must be what load_vocabulary returns, not {type(vocabulary).__name__}")
         self._format = as_format(format)
         self._format_source = format_source
-        self._turn_ends = turn_ends
-        # What the format writes inside a turn cannot end one, and an end token does so already.
-        ends = [end for end in turn_ends if not any(end.strip() in marker for marker in self._format.markers)]
-        ends = [end for end in ends if vocabulary.added_tokens.get(end.strip()) not in vocabulary.end_ids]
-        self._roles = TokenRoles(
-            vocabulary, replace(self._format, end=tuple(dict.fromkeys([*self._format.end, *ends])))
-        )
+        # A format that was derived from the model's files already says how its turn ends.
+        ending = _with_turn_ends(self._format, vocabulary) if format_source == "caller" else self._format
+        self._roles = TokenRoles(vocabulary, ending)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -63,16 +60,11 @@ class Model:
         # A turn goes on after its first kind of message. After any other, it is a tool's or the user's to speak.
         added, channels = self.vocabulary.added_tokens, self._format.channels
         pauses = [added[end] for end in (channels.ends[1:] if channels else ()) if end in added]
-        return sorted({*self.vocabulary.end_ids, *self._with_turn_ends._roles.end_ids, *pauses})  # noqa: SLF001
+        return sorted({*self.vocabulary.end_ids, *self._roles.end_ids, *pauses})
 
     @cached_property
-    def _with_turn_ends(self) -> "Model":
-        """One that was not made by `load` has not been told where its template ends a turn."""
-        return self if self._turn_ends or self._format_source != "caller" else load(self.vocabulary, self._format)
-
-    @cached_property
-    def renderer(self) -> "Renderer":
-        """For unspool's own layers. It is made on first use, since those who only parse need no encoder."""
+    def _renderer(self) -> "Renderer":
+        """It is made on first use, since those who only parse need no encoder."""
         from unspool.prompts.renderer import Renderer
 
         return Renderer(self.vocabulary, self._format)
@@ -87,13 +79,14 @@ class Model:
         **template_variables: Any,
     ) -> list[int]:
         """The prompt for OpenAI messages and tools, up to where the assistant writes. Their text stays text."""
-        return self.renderer.render(
-            messages,
-            tools,
-            template_variables,
+        request = ChatRequest(
+            messages=read_messages(messages),
+            tools=read_tools(tools),
+            variables=template_variables,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
+        return self._renderer.prompt(request)
 
     def conversation(
         self,
@@ -106,8 +99,13 @@ class Model:
         """A conversation that starts with `render`'s prompt, and keeps each output's ids as they were sampled."""
         from unspool.conversation import Conversation
 
-        parse, stops = self._with_turn_ends.parse, self.stop_ids
-        return Conversation(self.renderer, parse, stops, messages, tools, template_variables, continue_final_message)
+        request = ChatRequest(
+            messages=read_messages(messages),
+            tools=read_tools(tools),
+            variables=template_variables,
+            continue_final_message=continue_final_message,
+        )
+        return Conversation(self._renderer, self.parse, self.stop_ids, request, knows_tools=tools is not None)
 
     def grammar(
         self,
@@ -118,9 +116,10 @@ class Model:
         prompt: Prompt = (),
     ) -> "Grammar":
         """A grammar for the turn after `prompt`. All that it admits parses to valid calls or an answer."""
-        from unspool.grammars import build_grammar
-
-        return build_grammar(self._roles, tools, tool_choice, parallel_tool_calls, response_format, prompt)
+        offered = read_tools(tools)
+        choice = read_tool_choice(tool_choice, bool(parallel_tool_calls))
+        check_tool_choice(choice, offered)
+        return grammar_for(self, offered, choice, read_response_format(response_format), prompt)
 
     def stream(
         self,
@@ -140,10 +139,10 @@ class Model:
         With `validate`, a call that breaks its tool's schema is a problem. A `seed` makes call ids repeatable.
         With `json_answer`, as under a `response_format`, an answer that has begun is read without markers.
         """
+        offered = as_tools(tools, bool(validate))
+        options = Options(offered, prompt=prompt, stop=stop, hold=hold, seed=seed, json_answer=json_answer)
         sink = EventSink()
-        return Stream(
-            self.open(sink, Options(tools, prompt, stop, hold, validate, seed, json_answer=json_answer)), sink
-        )
+        return Stream(open_generation(self, sink, options), sink)
 
     def parse(
         self,
@@ -158,24 +157,15 @@ class Model:
         json_answer: bool = False,
     ) -> Message:
         """The message in a whole generation."""
-        generation = self.open(Sink(), Options(tools, prompt, stop, None, validate, seed, json_answer=json_answer))
+        offered = as_tools(tools, bool(validate))
+        options = Options(offered, prompt=prompt, stop=stop, seed=seed, json_answer=json_answer)
+        generation = open_generation(self, Sink(), options)
         generation.feed(as_ids(ids))
         generation.finish(is_truncated(finish_reason))
         return generation.message()
 
-    def open(self, sink: Sink, options: Options) -> Generation:
-        """The one way in, for unspool's own layers."""
-        if options.tools.known and options.tools.callable and not self._format.reads_calls:
-            warnings.warn(
-                "Tools were offered, but this model has no known format for calls, so any will come out as text. "
-                "Name one with --tool-call-parser, or with load(source, format=get_format(calls=...)).",
-                UnspoolWarning,
-                stacklevel=3,
-            )
-        return Generation(self._roles, sink, options)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self.vocabulary, self._format, self._format_source, self._turn_ends)
+        return Model, (self.vocabulary, self._format, self._format_source)
 
     def __repr__(self) -> str:
         return f"<Model of {len(self.vocabulary):,} tokens, format from {self._format_source}>"
@@ -191,11 +181,52 @@ def load(
 
     `revision` is a branch, tag or commit on the hub. `chat_template`, Jinja source or a file, replaces the model's.
     """
-    from unspool.derivation.search import find_format, turn_ends
-
     if format is not None:
-        format, vocabulary = as_format(format), load_vocabulary(source, revision, chat_template)
-        return Model(vocabulary, format, turn_ends=turn_ends(vocabulary))
+        given = as_format(format)
+        return Model(load_vocabulary(source, revision, chat_template), given)
 
-    finding = find_format(vocabulary := load_vocabulary(source, revision, chat_template))
+    from unspool.derivation.search import find_format
+
+    vocabulary = load_vocabulary(source, revision, chat_template)
+    finding = find_format(vocabulary)
     return Model(vocabulary, finding.format, finding.source)
+
+
+# What follows is for unspool's own layers. As methods, these would look like a part of the public API.
+
+
+def open_generation(model: Model, sink: Sink, options: Options) -> Generation:
+    """Start to read one generation. Every stream and every parse comes through here."""
+    if options.tools.known and options.tools.callable and not model.format.reads_calls:
+        warnings.warn(
+            "Tools were offered, but this model has no known format for calls, so any will come out as text. "
+            "Name one with --tool-call-parser, or with load(source, format=get_format(calls=...)).",
+            UnspoolWarning,
+            stacklevel=3,
+        )
+    return Generation(model._roles, sink, options)  # noqa: SLF001
+
+
+def renderer_of(model: Model) -> "Renderer":
+    return model._renderer  # noqa: SLF001
+
+
+def grammar_for(
+    model: Model, tools: list[Tool], tool_choice: ToolChoice, answer: AnswerFormat | None, prompt: Prompt
+) -> "Grammar":
+    """`Model.grammar`, for a request that has been read."""
+    from unspool.grammars import build_grammar
+
+    return build_grammar(model._roles, tools, tool_choice, answer, prompt)  # noqa: SLF001
+
+
+def _with_turn_ends(format: Format, vocabulary: Vocabulary) -> Format:
+    """The format, ending also at the markers with which the model's own template ends a turn."""
+    if not vocabulary.checkpoint.chat_templates and not vocabulary.checkpoint.response_template:
+        return format
+    from unspool.derivation.search import turn_ends
+
+    # What the format writes inside a turn cannot end one, and an end token does so already.
+    ends = [end for end in turn_ends(vocabulary) if not any(end.strip() in marker for marker in format.markers)]
+    ends = [end for end in ends if vocabulary.added_tokens.get(end.strip()) not in vocabulary.end_ids]
+    return replace(format, end=tuple(dict.fromkeys([*format.end, *ends])))

@@ -54,7 +54,7 @@ class ScriptedEngine:
         if self.model.stream(prompt=prompt).phase == "reasoning":
             text = write_turn(self.model.format, turn.reasoning or "Hm.", turn.content, turn.calls)
             text = text[text.index(turn.reasoning or "Hm.") :]
-        return self.model.renderer.ids(text[:-100] if turn.breaks_off else text)
+        return renderer_of(self.model).ids(text[:-100] if turn.breaks_off else text)
 
     async def context_length(self):
         return 2**18

@@ -11,7 +11,6 @@ from tests.support.templates import CONTENT, EOS, HERMES, OBJECT, arguments, cal
 from tests.support.turns import reply
 from tests.support.vocabularies import tokenizer_json, write_json
 from unspool.errors import UnspoolWarning
-from unspool.prompts.renderer import Renderer
 from unspool.templates import ChatTemplate
 
 pytestmark = pytest.mark.filterwarnings("error::unspool.UnspoolWarning")
@@ -45,7 +44,7 @@ def test_json_escapes_do_not_become_a_control_token(tmp_path):
     tokenizer.add_special_tokens([EOS])
     tokenizer.save(str(model_folder(tmp_path, "{{ messages[0].content | from_json }}") / "tokenizer.json"))
     vocabulary = unspool.load_vocabulary(tmp_path)
-    ids = Renderer(vocabulary, unspool.Format()).render([{"role": "user", "content": '"\\u003c|stop|>"'}])
+    ids = unspool.Model(vocabulary, unspool.Format()).render([{"role": "user", "content": '"\\u003c|stop|>"'}])
     assert vocabulary.decode(ids, skip_special_tokens=True) == EOS
 
 

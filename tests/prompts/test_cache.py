@@ -7,6 +7,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 import unspool
 from tests.support.vocabularies import GRANITE, SMOLLM, hub_tokenizer
+from unspool.model import renderer_of
 
 MARKERS = ["<a>", "<a>b", "x<", "<l>", "<r>", "<w>", "<n>", "\n<s>", "<plain>"]
 FLAGS = {"<l>": "lstrip", "<r>": "rstrip", "<w>": "single_word", "<n>": "normalized"}
@@ -27,7 +28,7 @@ def test_pieces_add_up_to_the_whole_whatever_the_tokens_do_to_their_neighbours(s
     chance = random.Random(5)
     for _ in range(400):
         text = "a" + "".join(chance.choices([*MARKERS, " ", "  ", "\n", "b", "x", "word"], k=9))
-        whole = model.renderer.ids(text)
+        whole = renderer_of(model).ids(text)
         assert model.render([{"role": "system", "content": text}]) == whole, text
 
 

@@ -80,7 +80,7 @@ def converse(model, letters):
         calls = [("tide", json.loads(call["function"]["arguments"])) for call in said.get("tool_calls", ())]
         added = messages[turn + 1 : following]
         if (output := sampled(model, talk, said, added, tools)) is None:
-            output = model.renderer.ids(written(model, said["content"] or "", calls, talk.ids))
+            output = renderer_of(model).ids(written(model, said["content"] or "", calls, talk.ids))
             left_alone = False
         ids = [call.id for call in talk.add_output(output, "stop").tool_calls] or [None] * len(calls)
         before = talk.ids

@@ -11,6 +11,7 @@ from tests.support.needs import need
 from tests.support.texts import awkward
 from tests.support.vocabularies import GRANITE, MULTILINGUAL, SMOLLM, hub_tokenizer, vocabulary_of
 from unspool.decoding import load_vocabulary
+from unspool.model import renderer_of
 from unspool.prompts.encoder import Encoder
 from unspool.prompts.encoders.pre_tokenizers import PRE_TOKENIZERS
 
@@ -80,8 +81,10 @@ def test_without_splintr(monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_process_can_encode_a_long_text():
     model, text = unspool.load(SMOLLM), "word " * 5000
-    expected = model.renderer.ids(text)
-    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(model.renderer.ids(text) != expected))
+    expected = renderer_of(model).ids(text)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(renderer_of(model).ids(text) != expected)
+    )
     child.start()
     child.join(60)
     child.kill()

@@ -12,9 +12,10 @@ from unspool.cli.rollouts import Rollout, RolloutReader
 from unspool.cli.summary import Summary
 from unspool.errors import InputError
 from unspool.message import Message
-from unspool.model import Model
+from unspool.model import Model, open_generation
 from unspool.parsing.options import Options, is_truncated
 from unspool.parsing.sink import Sink
+from unspool.parsing.tools import as_tools
 
 _MOST_RECORDS = 128
 _MOST_CHARACTERS = 1 << 20
@@ -92,7 +93,9 @@ class BatchParser:
         output, prompt, tools, finish_reason, _, _ = rollout
         # With the lengths, the turns of one conversation get different call ids even from files of their own.
         seed = f"{number} {index} {len(prompt)} {len(output)}"
-        generation = self.model.open(_NO_EVENTS, Options(tools, prompt, None, None, self.validate, seed))
+        generation = open_generation(
+            self.model, _NO_EVENTS, Options(as_tools(tools, self.validate), prompt=prompt, seed=seed)
+        )
         if isinstance(output, str):
             generation.feed_text(output, 0)
         else:

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from unspool.chat.history import read_messages
+from unspool.chat.tools import read_tools
 from unspool.cli.console import tell, visible
 from unspool.cli.options import Revision, Template
 from unspool.cli.rollouts import read_tools_file
@@ -21,9 +23,8 @@ from unspool.derivation.search import search
 from unspool.errors import LoadError, RequestError, TemplateError
 from unspool.formats import Format
 from unspool.formats.writing import write_turn
-from unspool.model import Model
+from unspool.model import Model, renderer_of
 from unspool.prompts.discovery import ASK
-from unspool.prompts.history import read_tools
 from unspool.prompts.probes import Turn, calling
 from unspool.templates import ChatTemplate, Finding
 
@@ -81,7 +82,11 @@ def _without_tokens(template: str) -> Vocabulary:
 
 
 def _print_grammar(model: Model, dialect: str, tools: list[Any]) -> None:
-    prompt = model.renderer.text([ASK], read_tools(tools), {}) if model.vocabulary.checkpoint.chat_templates else ""
+    prompt = (
+        renderer_of(model).text(read_messages([ASK]), read_tools(tools), {})
+        if model.vocabulary.checkpoint.chat_templates
+        else ""
+    )
     grammar = model.grammar(tools, prompt=prompt)
     print(getattr(grammar, dialect)().rstrip())
     for tool, path, keyword in grammar.unenforced:
@@ -129,7 +134,7 @@ def _turns(model: Model) -> Iterator[str]:
     if (template := ChatTemplate.of(model.vocabulary.checkpoint, tools=True)) is None:
         return
     tools = Turn().tools() if model.format.reads_calls else []
-    seams = Seams(lambda history: model.renderer.text(history, tools, {}), model.format)
+    seams = Seams(lambda history: renderer_of(model).text(read_messages(history), read_tools(tools), {}), model.format)
     try:
         own = examine(template).format  # tokens for reasoning, of which the template knows nothing, do not count
         change = seams.rewrites(thinks=bool(own.reasoning or own.channels))

@@ -6,10 +6,11 @@ from itertools import accumulate
 from unspool.cli.rollouts import Rollout
 from unspool.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning
 from unspool.message import Message
-from unspool.model import Model
+from unspool.model import Model, open_generation
 from unspool.parsing.options import Options
 from unspool.parsing.sink import EventSink
 from unspool.parsing.text import Segment
+from unspool.parsing.tools import as_tools
 from unspool.stream import Stream
 from unspool.stream.spans import tokens_at
 
@@ -30,7 +31,9 @@ class Replay:
 
 def replay(model: Model, rollout: Rollout, validate: bool) -> Replay:
     sink = EventSink()
-    generation = model.open(sink, Options(rollout.tools, rollout.prompt, None, 512, validate))
+    generation = open_generation(
+        model, sink, Options(as_tools(rollout.tools, validate), prompt=rollout.prompt, hold=512)
+    )
     stream = Stream(generation, sink)
     feeds = [stream.feed_text(token, 1) if isinstance(token, str) else stream.feed(token) for token in rollout.output]
     feeds.append(stream.finish(rollout.finish_reason))

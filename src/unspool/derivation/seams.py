@@ -15,10 +15,10 @@ from unspool.errors import RequestError, TemplateError
 from unspool.formats import Format
 from unspool.formats.writing import write_turn
 from unspool.prompts.discovery import ASK
-from unspool.prompts.history import History
 from unspool.prompts.probes import CALL, CONTENT, FOLLOW_UP, REASONING, VALUES, Turn
 from unspool.prompts.renderer import PLACEHOLDER
 
+History = list[dict[str, Any]]
 Render = Callable[[History], str]
 
 _NEXT = PLACEHOLDER.swapcase()

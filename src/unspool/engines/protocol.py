@@ -1,46 +1,11 @@
 """What the server asks of an engine: ids in, ids out."""
 
-from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from collections.abc import AsyncGenerator
+from typing import Protocol
 
-from unspool.openai import BackendOutput
-
-Dialect = Literal["gbnf", "structural_tag", "lark"]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Sampling:
-    """How to generate one choice. An engine applies every field, and none of its own defaults.
-
-    Bias and penalties come first, then `temperature`, then the cut-offs.
-
-    - `max_tokens`: None runs to the end of the context.
-    - `top_k`: 0 keeps every token.
-    - `presence_penalty` and `frequency_penalty` count the output alone; `repetition_penalty` counts the prompt too.
-    - `logprobs`: how many alternatives to report with each token's logprob, or None for no logprobs at all.
-    - `json_schema`, `grammar` (a client's GBNF) or `constraint` constrains the whole output. The last is a `Grammar`
-      of ours in the engine's `dialect`, and is sent only to an engine that has that attribute.
-    - `stop_token_ids` end the output, besides the engine's own end tokens. The server ends it there in any case.
-    - `min_tokens` are generated before any such token can be.
-    """
-
-    max_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
-    logprobs: int | None = None
-    json_schema: dict[str, Any] | None = None
-    grammar: str | None = None
-    constraint: str | None = None
-    stop_token_ids: tuple[int, ...] = ()
-    min_tokens: int = 0
+from unspool.backend import BackendOutput
+from unspool.chat.engine_info import Dialect as Dialect
+from unspool.chat.sampling import Sampling as Sampling
 
 
 class Engine(Protocol):

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, Final, final
 
@@ -59,13 +60,9 @@ def next_index(ids: list[str]) -> int:
     return max([len(ids), *[_index_in(each) + 1 for each in ids]])
 
 
-def index_after(form: str, messages: Any) -> int:
-    """The same for the calls in OpenAI's `messages`, if ids of this form are counted across the conversation."""
-    if "{index}" not in form or not isinstance(messages, list):
-        return 0
-    lists = [message.get("tool_calls") for message in messages if isinstance(message, dict)]
-    calls = [call for each in lists if isinstance(each, list) for call in each]
-    return next_index([str(call.get("id")) if isinstance(call, dict) else "" for call in calls])
+def index_after(form: str, ids: Iterable[str]) -> int:
+    """The same for the ids of a history's calls, if ids of this form are counted across the conversation."""
+    return next_index(list(ids)) if "{index}" in form else 0
 
 
 def _index_in(id: str) -> int:

@@ -10,18 +10,19 @@ from typing import Any
 import msgspec
 from cachetools import LRUCache
 
+from unspool.chat.request import AnswerFormat, Tool, ToolChoice, callable_tools
 from unspool.errors import RequestError
 from unspool.grammars.ebnf import Gbnf, XgrammarEbnf
 from unspool.grammars.lark import print_lark
 from unspool.grammars.markers import Speller
 from unspool.grammars.nodes import NEVER, Node, choice, sequence
 from unspool.grammars.prefix import after
-from unspool.grammars.turn import Demand, Turn
+from unspool.grammars.turn import Turn, TurnSpec
 from unspool.grammars.work import Unenforced, Work
 from unspool.parsing.machine import Machine
-from unspool.parsing.options import Options
+from unspool.parsing.options import Options, as_prompt
 from unspool.parsing.sink import Sink
-from unspool.parsing.tools import Tools, chosen_tools
+from unspool.signatures import Prompt
 from unspool.stream.prompt import last_turn
 from unspool.stream.roles import TokenRoles
 
@@ -98,68 +99,52 @@ def _refuse(value: object) -> None:
 
 
 def build_grammar(
-    roles: TokenRoles, tools: Any, tool_choice: Any, parallel_tool_calls: Any, response_format: Any, prompt: Any
+    roles: TokenRoles, tools: list[Tool], tool_choice: ToolChoice, answer: AnswerFormat | None, prompt: Prompt
 ) -> Grammar:
-    """The arguments are those of `Model.grammar`."""
-    begun = _begun(roles, Options(None, prompt, None, None).prompt)
+    """The grammar of the turn after a prompt. The choice has been checked against the tools."""
+    begun = _begun(roles, as_prompt(prompt))
+    spec = _turn_spec(tools, tool_choice, answer)
+    param = "tools" if tools or answer is None else answer.param
     try:
-        key = _encode([tools, tool_choice, bool(parallel_tool_calls), response_format, begun])
+        key = _encode([spec, begun])
     except RecursionError:
-        raise _too_deep("tools" if tools else "response_format") from None
+        raise _too_deep(param) from None
     except (TypeError, ValueError, OverflowError) as error:
-        raise RequestError(f"tools, tool_choice and response_format must be JSON: {error}.", "tools") from None
+        raise RequestError(f"The schemas in {param} must be JSON: {error}.", param) from None
     cache: _Cache = roles.grammars or _Cache(roles)
     roles.grammars = cache
     if (grammar := cache.get(key)) is None:
         size = len(key) - len(_encode(begun))
         if size > MAX_SIZE:
-            message = f"For a grammar, tools and response_format can have {MAX_SIZE} bytes of JSON, but have {size}."
-            raise RequestError(message, "tools" if tools else "response_format")
-        grammar = _build(roles, cache.speller, key, Work(size))
+            message = f"For a grammar, the schemas can have {MAX_SIZE} bytes of JSON, but have {size}."
+            raise RequestError(message, param)
+        grammar = _build(roles, cache.speller, key, Work(size), answer.param if answer else "")
         cache.add(key, grammar)
     return grammar
 
 
-def _build(roles: TokenRoles, speller: Speller, key: bytes, work: Work) -> Grammar:
+def _build(roles: TokenRoles, speller: Speller, key: bytes, work: Work, answer_param: str) -> Grammar:
     # From the key, the grammar gets plain JSON that no caller can change.
-    tools, tool_choice, parallel, response_format, begun = msgspec.json.decode(key)
-    _check_depth(tools, "tools")
-    _check_depth(response_format, "response_format")
-    demand = _demand(tools, tool_choice, parallel, response_format)
-    if demand.callable and not roles.format.reads_calls:
+    fields, begun = msgspec.json.decode(key)
+    spec = TurnSpec(**fields)
+    _check_depth(spec.tools, "tools")
+    _check_depth(spec.answer, answer_param)
+    if spec.callable and not roles.format.reads_calls:
         remedy = "Leave tools out, or name a format with --tool-call-parser."
         raise RequestError(f"This model's format has no tool calls. {remedy}", "tools")
-    turn = Turn(roles, speller, demand, work)
+    turn = Turn(roles, speller, spec, work)
     return Grammar(_continued(roles, speller, turn, begun), speller.specials, list(work.unenforced))
 
 
-def _demand(tools: Any, tool_choice: Any, parallel: bool, response_format: Any) -> Demand:
-    offered = Tools(tools or None).parameters()
-    for name, parameters in offered.items():
-        if not isinstance(parameters, dict | None):
-            raise RequestError(f"The parameters of the tool {name!r} must be a JSON Schema, as an object.", "tools")
-    mode, names = chosen_tools(tool_choice)
-    if unknown := [name for name in names or () if name not in offered]:
-        raise RequestError(f"tool_choice names {unknown[0]!r:.300}, which is not among the tools.", "tool_choice")
-    callable = [] if mode == "none" else list(offered if names is None else dict.fromkeys(names))
-    if mode == "required" and not callable:
-        raise RequestError("tool_choice asks for a call, but there is no tool to call.", "tool_choice")
-    schemas: dict[str, object] = {name: parameters or {"properties": {}} for name, parameters in offered.items()}
-    # Naming a function asks for one call of it.
-    parallel = parallel and not (isinstance(tool_choice, dict) and tool_choice["type"] == "function")
-    return Demand({} if mode == "none" else schemas, callable, mode == "required", parallel, _answer(response_format))
-
-
-def _answer(response_format: Any) -> object:
-    match response_format:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": dict(wanted)} if isinstance(wanted.get("schema"), dict | None):
-            return wanted.get("schema") or {"type": "object"}
-    kinds = 'have the type "text", "json_object", or "json_schema" with an object under json_schema.schema'
-    raise RequestError(f"response_format must {kinds}.", "response_format")
+def _turn_spec(tools: list[Tool], tool_choice: ToolChoice, answer: AnswerFormat | None) -> TurnSpec:
+    offered = [] if tool_choice.mode == "none" else tools
+    return TurnSpec(
+        tools={tool.name: tool.parameters or {"properties": {}} for tool in offered},
+        callable=list(dict.fromkeys(tool.name for tool in callable_tools(tools, tool_choice))),
+        forced=tool_choice.mode == "required",
+        parallel=tool_choice.parallel,
+        answer=None if answer is None else answer.schema or {"type": "object"},
+    )
 
 
 def _check_depth(value: Any, param: str) -> None:
@@ -192,7 +177,7 @@ def _continued(roles: TokenRoles, speller: Speller, turn: Turn, begun: str) -> N
     if not begun:
         return turn.start
     rules = roles.rules(True)
-    if Machine(rules, Sink(), Options(None, begun, None, None), begun, None, "").phase() == "reasoning":
+    if Machine(rules, Sink(), Options(prompt=begun), begun, None, "").phase() == "reasoning":
         return turn.reasoning
     starts = [sequence(speller.marker(closer.pattern.strip()), turn.reply) for closer in rules.reasoning_close]
     starts += [sequence(speller.marker(rules.header.start.pattern), turn.start)] if rules.header else []

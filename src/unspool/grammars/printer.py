@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from unspool.grammars.nodes import Chars, Choice, Node, Repeat
-from unspool.prompts.hooks import pause
+from unspool.interrupts import pause
 
 Show = Callable[[Node], str]
 

@@ -39,7 +39,7 @@ _APART = choice(sequence(chars(".!?"), GAP), sequence(chars("", "az"), optional(
 
 
 @dataclass(frozen=True)
-class Demand:
+class TurnSpec:
     """What a request allows. `tools` has the parameters of each that is offered, and `answer` is a JSON Schema."""
 
     tools: dict[str, object]
@@ -56,13 +56,13 @@ class Turn:
     reply too.
     """
 
-    def __init__(self, roles: TokenRoles, speller: Speller, demand: Demand, work: Work) -> None:
-        self._roles, self._format, self._rules = roles, roles.format, roles.rules(bool(demand.tools))
-        self._marker, self._demand, self._work = speller.marker, demand, work
-        self._calls = Calls(roles, speller, work) if demand.callable else None
-        words = marker_words(self._rules, demand.tools)
+    def __init__(self, roles: TokenRoles, speller: Speller, spec: TurnSpec, work: Work) -> None:
+        self._roles, self._format, self._rules = roles, roles.format, roles.rules(bool(spec.tools))
+        self._marker, self._spec, self._work = speller.marker, spec, work
+        self._calls = Calls(roles, speller, work) if spec.callable else None
+        words = marker_words(self._rules, spec.tools)
         self._words = shortest([*words, *self._unmarked_words()])
-        self._has_prose = demand.answer is None and not demand.forced
+        self._has_prose = spec.answer is None and not spec.forced
         # Where prose can start as well, a marker has to be one piece for a lexer.
         self._gap = lexeme(GAP, self._words) if self._has_prose else GAP
 
@@ -113,16 +113,16 @@ class Turn:
         return rule("reply", choice(sequence(self._gap, marked), NEVER if channels else answer))
 
     def _json(self) -> Node:
-        if self._demand.forced:
+        if self._spec.forced:
             return NEVER
-        return Json(self._work).value(SchemaReader(self._demand.answer, None, self._work).read())
+        return Json(self._work).value(SchemaReader(self._spec.answer, None, self._work).read())
 
     def _section(self) -> Node:
-        demand, calls = self._demand, self._calls
+        spec, calls = self._spec, self._calls
         if calls is None:
             return NEVER
-        section = calls.section({name: demand.tools[name] for name in demand.callable}, demand.parallel)
-        if section is NEVER and demand.forced:
+        section = calls.section({name: spec.tools[name] for name in spec.callable}, spec.parallel)
+        if section is NEVER and spec.forced:
             raise RequestError("This model's format cannot write the name of any tool that may be called.", "tools")
         return rule("calls", sequence(section, self._noise(calls.closing), self._end()))
 
@@ -147,8 +147,8 @@ class Turn:
             if is_marker(start):
                 continue
             if isinstance(syntax.arguments, JsonObject):
-                found += [json.dumps(name, ensure_ascii=False) for name in self._demand.tools]
+                found += [json.dumps(name, ensure_ascii=False) for name in self._spec.tools]
             elif patterns.holes(start) == ["name"]:
                 start += "(" if isinstance(syntax.arguments, Pythonic) else ""
-                found += [patterns.fill(start, name=name) for name in self._demand.tools]
+                found += [patterns.fill(start, name=name) for name in self._spec.tools]
         return found

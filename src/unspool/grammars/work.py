@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from unspool.errors import RequestError
-from unspool.prompts.hooks import pause
+from unspool.interrupts import pause
 
 
 class Unenforced(NamedTuple):

@@ -6,14 +6,15 @@ from mypy_extensions import i64
 
 from unspool.formats.call_ids import CallIds
 from unspool.message import FinishReason, Message, Problem, ProblemKind, Span, SpanField, ToolCall
+from unspool.parsing.demands import Fault, call_fault
 from unspool.parsing.options import Options
 from unspool.parsing.scanner import MAX_CALL_LENGTH, MAX_NAME_LENGTH, MalformedCall, ProblemSpan
 from unspool.parsing.schema import Schema
 from unspool.parsing.sink import Sink
 from unspool.parsing.stops import StopStrings
-from unspool.parsing.strict import Allowance
 from unspool.parsing.text import Segment, TextField
 from unspool.parsing.tools import Tools
+from unspool.parsing.validation import Allowance
 from unspool.parsing.wrapper import may_be_wrapped, unwrap, wrapper_key
 
 
@@ -68,6 +69,8 @@ class MessageBuilder:
         self.content: Final = TextField("content", sink, self._order, self._stops)
         self.call: PartialCall | None = None  # the call being read, if it may stream
         self.broke_off = False  # a call went out that is not in the message
+        self.breach = ""  # the first way in which the output breaks what the request demands
+        self._demands: Final = options.demands
         self._sink: Final = sink
         self._ids = ids
         self._hold: i64 = -1 if options.hold is None else min(options.hold, MAX_CALL_LENGTH)
@@ -104,6 +107,10 @@ class MessageBuilder:
         if (key := wrapper_key(arguments)) and (inner := unwrap(arguments, key, call.schema())):
             self.note("repaired", call.start, call.end, f"the arguments are wrapped in {key!r}")
             arguments = inner
+        if not self._passes_checks(call, arguments):
+            self.call = call
+            self.drop_call()
+            return
         if call.index < 0:
             self._announce(call)
         if call.sent:
@@ -114,11 +121,21 @@ class MessageBuilder:
         call.arguments = [arguments]
         self._order.append(("tool_call", len(self.calls)))
         self.calls.append(call)
-        if not call.tools.allows(call.name):
-            self.note("unknown_tool", call.start, call.end, f"no tool called {call.name!r} was offered")
-        self._allowance = self._allowance or Allowance()
-        if fault := call.tools.fault(call.name, arguments, self._allowance):
-            self.note("invalid", call.start, call.end, fault)
+
+    def check_demands(self, output: str, tools: Tools) -> None:
+        """Check a turn that has ended normally against what the request demands (rule 28)."""
+        for note in self._notes:
+            if note.kind == "malformed" and any([name in output[note.start : note.end] for name in tools.strict]):
+                self.breach = self.breach or f"a call of a strict tool cannot be read: {note.detail}"
+        if self.breach or not (self._demands.call or self._demands.json_answer):
+            return
+        if any([tools.allows(call.name) for call in self.calls]) or (self.calls and not self._demands.call):
+            return
+        fault = self._demands.answer_fault(self.content.text(output), self._checking_time())
+        if fault is not None:
+            segments = self.content.segments()
+            start = segments[0].start if segments else len(output)
+            self._note_fault("invalid", start, len(output), fault)
 
     def drop_call(self) -> None:
         call, self.call = self.call, None
@@ -161,6 +178,29 @@ class MessageBuilder:
         calls = [ToolCall(call.id, call.name, call.arguments[0]) for call in self.calls]
         content, reasoning, stop = self.content.text(text), self.reasoning.text(text), self._stops and self._stops.match
         return Message(content, reasoning, calls, reason, problems, stop, spans, list(self._order))
+
+    def _passes_checks(self, call: PartialCall, arguments: str) -> bool:
+        """Note what is wrong with a complete call, and say whether it may go out all the same."""
+        is_breach = False
+        if not call.tools.allows(call.name):
+            is_breach = self._demands.call
+            unknown = Fault(f"no tool called {call.name!r} was offered", is_breach)
+            self._note_fault("unknown_tool", call.start, call.end, unknown)
+        fault = call_fault(call.tools, call.name, arguments, self._checking_time())
+        if fault is not None:
+            is_breach = is_breach or fault.is_breach
+            self._note_fault("invalid", call.start, call.end, fault)
+        return not (is_breach and self._demands.enforced)
+
+    def _note_fault(self, kind: ProblemKind, start: i64, end: i64, fault: Fault) -> None:
+        self.note(kind, start, end, fault.detail)
+        if fault.is_breach and not self.breach:
+            self.breach = fault.detail
+
+    def _checking_time(self) -> Allowance:
+        if self._allowance is None:
+            self._allowance = Allowance()
+        return self._allowance
 
     def _has_room(self) -> bool:
         return not self.content.stopped and (self._max_calls is None or len(self.calls) < self._max_calls)

@@ -25,6 +25,7 @@ from unspool.formats.checks import MAX_PATTERN_LENGTH
 from unspool.message import FinishReason, Phase, Problem
 from unspool.parsing.answer import JsonAnswer
 from unspool.parsing.builder import MessageBuilder
+from unspool.parsing.demands import NO_DEMANDS
 from unspool.parsing.markers import Marker
 from unspool.parsing.options import Options
 from unspool.parsing.rules import ParseRules
@@ -52,6 +53,7 @@ class Machine:
         self.finish_reason: FinishReason | None = None
         self._rules: Final = rules
         self._tools: Final = options.tools
+        self._has_demands: Final = options.demands is not NO_DEMANDS
         self._answer: Final = JsonAnswer(self.scanner, self.builder.content) if options.json_answer else None
         self._turn: Final = TurnReader(rules, self.scanner, self.builder, options.tools, self._answer)
         self._reading: Final = self._turn.read(prompt is None and rules.may_start_open)
@@ -91,6 +93,9 @@ class Machine:
         resume(self._reading)
         usual: FinishReason = "tool_calls" if self.builder.calls else "stop"
         self.finish_reason = "length" if truncated and not self.stopped() else usual
+        # A stop string is the client's own cut, so what it leaves is no fault of the model.
+        if self.finish_reason != "length" and not self.builder.content.stopped and self._has_demands:
+            self.builder.check_demands(self.output(), self._tools)
 
     def phase(self) -> Phase:
         return self._turn.phase()

@@ -6,37 +6,50 @@ from typing import Any, Final, final
 from unspool.decoding.ids import as_ids
 from unspool.errors import InputError
 from unspool.formats.format import Format
-from unspool.parsing.tools import Tools
+from unspool.parsing.demands import NO_DEMANDS, Demands
+from unspool.parsing.tools import UNKNOWN_TOOLS, Tools
 
 
 @final
 class Options:
-    """The arguments of `Model.stream`; and how many calls a request allows, and the next one's index in its history."""
+    """How to read one generation. `prompt`, `stop`, `hold`, `seed` and `json_answer` are as `Model.stream` takes them.
+
+    `max_calls` is how many calls the request allows, and `call_index` counts those in its history.
+    """
 
     def __init__(
         self,
-        tools: Any,
-        prompt: Any,
-        stop: Any,
-        hold: Any,
-        validate: Any = False,
+        tools: Tools = UNKNOWN_TOOLS,
+        *,
+        prompt: Any = (),
+        stop: Any = (),
+        hold: Any = None,
         seed: Any = None,
+        json_answer: Any = False,
         max_calls: int | None = None,
         call_index: int = 0,
-        json_answer: Any = False,
         stop_ids: list[int] | None = None,
+        demands: Demands = NO_DEMANDS,
     ) -> None:
-        self.tools: Final = tools if isinstance(tools, Tools) else Tools(tools, bool(validate))
-        # Only the end of a prompt is read, so one that can be sliced is not gone through.
-        sliced = isinstance(prompt, (str, list, tuple)) or getattr(prompt, "ndim", 0) == 1
-        self.prompt: Final[Any] = prompt if sliced else () if prompt is None else as_ids(prompt)
+        self.tools: Final = tools
+        self.prompt: Final[Any] = as_prompt(prompt)
         self.stops: Final = as_stop_strings(stop)
         self.hold: Final = None if hold is None else as_count(hold, "hold", "characters, or None to hold every call")
         self.seed: Final = None if seed is None else str(seed)
+        self.json_answer: Final = bool(json_answer)
         self.max_calls: Final = max_calls
         self.call_index: Final = call_index
         self.stop_ids: Final = stop_ids
-        self.json_answer: Final = bool(json_answer)
+        self.demands: Final = demands
+
+
+def as_prompt(prompt: Any) -> Any:
+    """Text, or ids that can be sliced. Only the end of a prompt is read, so it is not gone through."""
+    if prompt is None:
+        return ()
+    if isinstance(prompt, (str, list, tuple)) or getattr(prompt, "ndim", 0) == 1:
+        return prompt
+    return as_ids(prompt)
 
 
 def as_format(format: object) -> Format:

@@ -9,6 +9,7 @@ from unspool.parsing.machine import Machine
 from unspool.parsing.options import Options, already_finished, as_format, as_text, is_truncated, not_copyable
 from unspool.parsing.rules import rules_for_text
 from unspool.parsing.sink import EventSink
+from unspool.parsing.tools import as_tools
 from unspool.signatures import Checked, ToolDefinitions
 
 
@@ -31,7 +32,7 @@ class MessageParser:
         validate: Checked[bool] = False,
     ) -> None:
         text = as_text("" if prompt is None else prompt, "prompt")
-        options = Options(tools, text, None, hold, validate)
+        options = Options(as_tools(tools, bool(validate)), prompt=text, hold=hold)
         rules = rules_for_text(as_format(format), options.tools.callable)
         self._sink = EventSink()
         self._machine = Machine(rules, self._sink, options, text or None, None, text)

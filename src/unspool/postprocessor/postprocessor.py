@@ -9,6 +9,7 @@ from unspool.anthropic import MessageStream
 from unspool.formats import Format
 from unspool.model import Model
 from unspool.parsing.options import Options
+from unspool.parsing.tools import as_tools
 from unspool.postprocessor.results import Outputs, Results, Source, respond
 from unspool.postprocessor.steps import PostprocessedResponse, Steps
 from unspool.protocols.chat_completions.writer import ChatStream
@@ -39,7 +40,7 @@ class Postprocessor:
         self._options: dict[str, Any] = {"reasoning_field": reasoning_field, "hold": hold, "max_choices": max_choices}
         ChatStream(model, {}, **self._options)  # a wrong argument should fail here, and not at the first request
         self._model = model
-        self._plain = Model(model.vocabulary, Format())
+        self._plain = Model(model.vocabulary, Format(), "default")
         templates = sorted(model.vocabulary.checkpoint.chat_templates.items())
         parts = (model.vocabulary.checksum, templates, model.format.to_json())
         self._checksum = hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
@@ -53,7 +54,7 @@ class Postprocessor:
         self, outputs: Outputs, *, tools: ToolDefinitions = None, prompt: Prompt = (), stop: Stop = (), n: int = 1
     ) -> Results[PostprocessedResponse]:
         """A response for each output of a choice that has not ended. The arguments are those of `Model.stream`."""
-        options = Options(tools, prompt, stop, self._options["hold"])
+        options = Options(as_tools(tools), prompt=prompt, stop=stop, hold=self._options["hold"])
         count = choice_count({"n": n}, self._options["max_choices"])
         return Results(outputs, Steps(self._model, options, count, self._checksum))
 

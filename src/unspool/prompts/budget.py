@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 from unspool.errors import TemplateError
-from unspool.prompts.hooks import Abandoned, abandoned
+from unspool.interrupts import Abandoned, current_interrupt
 from unspool.prompts.values import measure
 
 BASE_STEPS = 100_000
@@ -40,13 +40,13 @@ class Budget:
         self._earliest = time.monotonic() + seconds  # this clock is cheap enough to read at every step
         self._size = BASE_SIZE + 16 * given
         self._stored = 0
-        self._abandoned = abandoned.get()
+        self._interrupt = current_interrupt.get()
 
     def step(self, count: int = 1) -> None:
         self._steps -= count
         if self._steps < 0 or (time.monotonic() > self._earliest and time.thread_time() > self._deadline):
             raise TemplateError("the chat template was stopped because it runs too long; look for a runaway loop in it")
-        if self._abandoned:
+        if self._interrupt is not None and self._interrupt.is_due():
             raise Abandoned
 
     def allow(self, size: int) -> None:

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from unspool.errors import RequestError
-from unspool.prompts.hooks import Abandoned, pause
+from unspool.interrupts import pause
 from unspool.prompts.notations import from_json, to_json
 from unspool.prompts.source import Template
 from unspool.signatures import Json
@@ -128,8 +128,6 @@ def arguments_of(function: Json) -> Json:
         parsed = from_json(arguments) if isinstance(arguments, str) else arguments
         if isinstance(arguments, str) and ("\\ud" in arguments or "\\uD" in arguments):
             to_json(parsed).encode()  # half of a surrogate pair can only be shown escaped
-    except Abandoned:
-        raise
     except (ValueError, RecursionError):
         parsed = None
     return parsed if isinstance(parsed, (dict, Mapping)) else {_BROKEN: arguments}

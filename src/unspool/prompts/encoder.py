@@ -19,9 +19,9 @@ from unspool.decoding import Vocabulary
 from unspool.decoding.loaders.detect import file_kind
 from unspool.decoding.loaders.reading import Unreadable, as_json, as_text, reading
 from unspool.errors import LoadError
+from unspool.interrupts import before_long_call, pause
 from unspool.prompts.encoders.fragments import FragmentEncoder
 from unspool.prompts.encoders.spellings import any_of, search
-from unspool.prompts.hooks import before_long_call, pause
 
 if TYPE_CHECKING:
     from unspool.prompts.encoders.tokenizer_json import JsonEncoder

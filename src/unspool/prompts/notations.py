@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from unspool.prompts.hooks import pause
+from unspool.interrupts import pause
 from unspool.prompts.values import measure
 
 # What the C code gets through in a few milliseconds, even if it is all numbers.

@@ -14,11 +14,11 @@ from unspool.formats import Format
 from unspool.formats.writing import write_turn
 from unspool.prompts.conventions import arguments_of, reasoning_of
 from unspool.prompts.discovery import attempt, conventions_of
-from unspool.prompts.history import History
 from unspool.prompts.notations import to_json
 from unspool.prompts.probes import CALL, SECOND_CALL, Turn
 from unspool.prompts.source import Template
 
+History = list[dict[str, Any]]
 Recast = Callable[[History, Format], History]
 
 _INSTRUCTIONS = ("system", "developer")

@@ -4,27 +4,32 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
+from msgspec.structs import replace
+
+from unspool.chat.fields import refuse
+from unspool.chat.request import ChatMessage, ChatRequest, Media, Text, Tool, call_ids, callable_tools
 from unspool.decoding import Vocabulary
 from unspool.errors import RequestError, TemplateError
 from unspool.formats import Format
 from unspool.formats.call_ids import index_after
 from unspool.formats.patterns import fill
 from unspool.formats.writing import call_opener, write_turn
+from unspool.interrupts import pause
 from unspool.parsing import MessageParser
-from unspool.parsing.tools import chosen_tools
 from unspool.prompts.conventions import Decoded, arguments_of
 from unspool.prompts.discovery import nearest_effort
 from unspool.prompts.encoder import Encoder
 from unspool.prompts.encoders.spellings import GUARD
-from unspool.prompts.history import History, is_prefill, read_messages, read_tools, refuse
-from unspool.prompts.hooks import json_guard, pause
 from unspool.prompts.notations import to_json
 from unspool.prompts.recasts import recast
 from unspool.prompts.template import ChatTemplate
-from unspool.prompts.values import Guard
+from unspool.prompts.values import Guard, json_guard
 from unspool.signatures import Json
+
+# Where a prompt ends: at the start of the assistant's turn, inside a call, or past any reasoning.
+Opening = Literal["turn", "call", "answer"]
 
 _PROMPT_END = 2048
 # Of the JSON in all calls' arguments, counted by commas and opening brackets. Python's collector walks them at once.
@@ -65,36 +70,31 @@ class Renderer:
     def encoder(self) -> Encoder:
         return Encoder(self.vocabulary, self._guarded_tokens, self._markers)
 
-    def render(
-        self,
-        messages: object,
-        tools: object = None,
-        variables: Json | None = None,
-        *,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        tool_choice: object = "auto",
-        answer: bool = False,
-        context: int | None = None,
-    ) -> list[int]:
-        """The prompt goes on into a call if `tool_choice` forces one, and else with `answer` past any reasoning."""
+    def prompt(self, request: ChatRequest, opening: Opening = "turn", context: int | None = None) -> list[int]:
+        """The ids for a request, as far as the `opening`. A message that is continued has no other opening."""
+        messages, param = request.messages, request.names.messages
         # A message takes a token, and another parts it from the next.
-        if context and isinstance(messages, list) and 2 * len(messages) > context + 1:
-            raise PromptTooLong(f"{len(messages)} items", "messages", context)
-        history, offered, variables = read_messages(messages), read_tools(tools), variables or {}
+        if context and 2 * len(messages) > context + 1:
+            raise PromptTooLong(f"{len(messages)} items", param, context)
         if context:
-            _check_values(history)
-        if continue_final_message or is_prefill(history[-1]):
-            text = self._prefilled(history, offered, variables)
-        else:
-            text = self._opened(
-                self.text(history, offered, variables, add_generation_prompt), history, offered, tool_choice, answer
-            )
-        with _whole_characters("messages"):
+            _check_values(messages, param)
+        _refuse_new_media(messages)
+        variables = _variables(request)
+        try:
+            if request.continues_message:
+                text = self._prefilled(messages, request.tools, variables)
+            else:
+                text = self.text(messages, request.tools, variables, request.add_generation_prompt)
+                text = self._opened(text, request, opening)
+        except RequestError as error:
+            if error.param == "messages":
+                error.param = param
+            raise
+        with _whole_characters(param):
             ids = self.encoder.encode_prompt(text, context)
-        return _fitting(ids and self.encoder.started(ids), "messages", context)
+        return _fitting(ids and self.encoder.started(ids), param, context)
 
-    def text(self, history: History, tools: list[dict[str, Any]], variables: Json, prompt: bool = True) -> str:
+    def text(self, messages: Sequence[ChatMessage], tools: Sequence[Tool], variables: Json, prompt: bool = True) -> str:
         """The rendering, with the guards that `encode` takes out again."""
         template = self._templates[bool(tools)]
         if template is None:
@@ -109,9 +109,9 @@ class Renderer:
                 variables = {"enable_thinking": effort != "none", **variables, "reasoning_effort": level}
             elif effort is None:
                 variables = {name: value for name, value in variables.items() if name != "reasoning_effort"}
-            history = recast([self._guarded(message) for message in history], template, self.format, bool(tools))
+            history = recast([self._guarded(each.to_dict()) for each in messages], template, self.format, bool(tools))
             text = template.render_request(
-                history, [*map(self._guard_outside, tools)], prompt, **self.guard(dict(variables))
+                history, [self._guard_outside(tool.definition) for tool in tools], prompt, **self.guard(dict(variables))
             )
             return text.replace(_ESCAPED_GUARD, GUARD)
         except TemplateError as error:
@@ -121,12 +121,12 @@ class Renderer:
         finally:
             json_guard.reset(outer)
 
-    def encode(self, item: object, param: str, context: int | None, room: int = 1) -> list[int]:
+    def encode(self, item: object, param: str, context: int | None, room: int = 1, framed: bool = True) -> list[int]:
         """Text, in which special tokens count unless it is guarded, or ids. It must leave `room` in the context."""
         if isinstance(item, str):
             with _whole_characters(param):
                 is_long = context and self.encoder.exceeds(item, context)
-                return _fitting(None if is_long else self.encoder.encode(item, framed=True), param, context, room)
+                return _fitting(None if is_long else self.encoder.encode(item, framed=framed), param, context, room)
         if not isinstance(item, list) or (
             item and not (set(map(type, item)) == {int} and 0 <= min(item) <= max(item) < self._size)
         ):
@@ -139,29 +139,29 @@ class Renderer:
         with _whole_characters("messages"):
             return self.encoder.encode(text, framed=False)
 
-    def _prefilled(self, history: History, tools: list[dict[str, Any]], variables: Json) -> str:
+    def _prefilled(self, messages: list[ChatMessage], tools: list[Tool], variables: Json) -> str:
         """Up to the end of the last message's text: as the template writes it or, if it cannot, as the model would."""
-        *earlier, last = history
-        if last["role"] != "assistant" or "tool_calls" in last or not earlier:
+        *earlier, last = messages
+        if last.role != "assistant" or last.calls or not earlier:
             reason = "one to be continued must be an assistant's, follow another, and have no calls"
             refuse(f"messages[{len(earlier)}]", reason)
         with suppress(RequestError):
-            whole = self.text([*earlier, {**last, "content": last["content"] + PLACEHOLDER}], tools, variables, False)
+            marked = replace(last, content=(Text(last.text + PLACEHOLDER),))
+            whole = self.text([*earlier, marked], tools, variables, False)
             if PLACEHOLDER in whole:
                 return whole.partition(PLACEHOLDER)[0]
-        text: str = self.guard(last["content"])
+        text: str = self.guard(last.text)
         return self._continued(self.text(earlier, tools, variables), self._answer_opener()) + text
 
-    def _opened(self, prompt: str, history: History, tools: Sequence[Json], tool_choice: object, answer: bool) -> str:
-        mode, chosen = chosen_tools(tool_choice)
-        offered = [tool["function"]["name"] for tool in tools]
-        names = offered if chosen is None else chosen
-        if set(names) - set(offered) or (mode == "required" and not names):
-            raise RequestError("tool_choice asks for a tool that is not among the tools.", "tool_choice")
-        if mode == "required":
-            name = self._guard_outside(names[0]) if len(names) == 1 else None
-            return self._continued(prompt, call_opener(self.format, name, index_after(self.format.call_id, history)))
-        return self._continued(prompt, self._answer_opener()) if answer else prompt
+    def _opened(self, prompt: str, request: ChatRequest, opening: Opening) -> str:
+        if opening == "turn":
+            return prompt
+        if opening == "answer":
+            return self._continued(prompt, self._answer_opener())
+        tools = callable_tools(request.tools, request.tool_choice)
+        name = self._guard_outside(tools[0].name) if len(tools) == 1 else None
+        index = index_after(self.format.call_id, call_ids(request.messages))
+        return self._continued(prompt, call_opener(self.format, name, index))
 
     def _answer_opener(self) -> str:
         return write_turn(self.format, content=PLACEHOLDER).partition(PLACEHOLDER)[0]
@@ -201,11 +201,28 @@ class Renderer:
         return {**guarded, "function": {**function, "arguments": arguments}}
 
 
-def _check_values(history: History) -> None:
-    texts = [call["function"].get("arguments") for message in history for call in message.get("tool_calls", ())]
-    texts = [text for text in texts if isinstance(text, str)]
+def _variables(request: ChatRequest) -> Json:
+    thinking: dict[str, object] = {}
+    if request.thinking.effort:
+        thinking["reasoning_effort"] = request.thinking.effort
+    if request.thinking.enabled is not None:
+        thinking["enable_thinking"] = request.thinking.enabled
+    return {**thinking, **request.variables}
+
+
+def _refuse_new_media(messages: list[ChatMessage]) -> None:
+    """Rule 26: only what a user has just sent is refused. Anywhere else a line of text takes its place."""
+    if messages[-1].role != "user" or (len(messages) > 1 and messages[-2].role == "tool"):
+        return
+    for part in messages[-1].content:
+        if isinstance(part, Media):
+            refuse(part.param, f"the model takes only text, so it cannot take this {part.kind}")
+
+
+def _check_values(messages: list[ChatMessage], param: str) -> None:
+    texts = [call.arguments for message in messages for call in message.calls if isinstance(call.arguments, str)]
     if sum(map(len, texts)) > _MOST_VALUES and sum(text.count(each) for text in texts for each in ",[{") > _MOST_VALUES:
-        refuse("messages", f"the calls' arguments can have at most {_MOST_VALUES} commas and opening brackets in all")
+        refuse(param, f"the calls' arguments can have at most {_MOST_VALUES} commas and opening brackets in all")
 
 
 @contextmanager

@@ -23,9 +23,8 @@ from jinja2.visitor import NodeTransformer
 
 from unspool.errors import TemplateError
 from unspool.prompts.budget import BASE_SIZE, GROWING, SLOW, TRIFLE, Budget, RefusalError, RenderError
-from unspool.prompts.hooks import Abandoned, json_guard
 from unspool.prompts.notations import from_json, to_json, to_python
-from unspool.prompts.values import CONTAINERS, copied
+from unspool.prompts.values import CONTAINERS, copied, json_guard
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 
@@ -61,7 +60,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     token = _budget.set(Budget(variables))
     try:
         return _concat(template.generate(copied(variables)))
-    except (TemplateError, Abandoned):
+    except TemplateError:
         raise
     except RecursionError:
         raise RenderError("the chat template was stopped because it recurses too deeply") from None

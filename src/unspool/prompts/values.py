@@ -2,15 +2,19 @@
 
 import copy
 import re
-from collections.abc import Collection, Iterator, Mapping, MappingView
+from collections.abc import Callable, Collection, Iterator, Mapping, MappingView
+from contextvars import ContextVar
 from typing import Any, Final, final
 
+from unspool.interrupts import pause
 from unspool.prompts.encoders.spellings import GUARD, WINDOW, starts
-from unspool.prompts.hooks import pause
 
 CONTAINERS: Final = (list, dict, tuple, set, Mapping, MappingView)
 _DEEPEST: Final = 256
 _STRIDE: Final = 2048  # parts between two pauses
+
+# Applied to what a template decodes with `from_json`, where escapes may have become the spelling of a token.
+json_guard: Final[ContextVar[Callable[[Any], Any]]] = ContextVar("json_guard", default=lambda value: value)
 
 
 @final

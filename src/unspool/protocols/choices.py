@@ -10,7 +10,7 @@ from unspool.decoding.ids import as_ids
 from unspool.errors import BackendError, InputError
 from unspool.logprobs import Logprobs, TokenLogprobs, as_logprobs, for_text
 from unspool.message import Message
-from unspool.model import Model
+from unspool.model import Model, open_generation
 from unspool.parsing.options import Options, as_count, is_truncated, not_copyable
 from unspool.parsing.sink import EventSink
 from unspool.protocols.sse import compact
@@ -84,7 +84,9 @@ class Choices:
     """Each of `choices` is a writer and its generation's options. `left` counts those that are not finished."""
 
     def __init__(self, model: Model, choices: list[tuple[Writer, Options]]) -> None:
-        self.choices: Final = [Choice(i, each[0], model.open(each[0], each[1])) for i, each in enumerate(choices)]
+        self.choices: Final = [
+            Choice(i, each[0], open_generation(model, each[0], each[1])) for i, each in enumerate(choices)
+        ]
         self._first: Final = self.choices[0]
         self.left = len(choices)
         self._started = False

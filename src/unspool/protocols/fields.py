@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from unspool.chat.history import read_content
+from unspool.chat.request import ChatMessage
 from unspool.errors import RequestError
 from unspool.signatures import Json
 
@@ -56,3 +58,7 @@ def named(name: str) -> dict[str, Any]:
 
 def call(id: str, name: str, arguments: object) -> dict[str, Any]:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def text_of(content: object, param: str, in_result: bool = False) -> str:
+    return ChatMessage("tool" if in_result else "user", read_content(content, param)).text

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, Final
 
+from unspool.chat.request import callable_tools
+from unspool.chat.tools import read_response_format, read_tool_choice, read_tools
 from unspool.errors import InputError, RequestError
 from unspool.formats.call_ids import index_after
 from unspool.formats.format import Format
 from unspool.parsing.options import Options, as_stop_strings
-from unspool.parsing.tools import Tools, chosen_tools, tools_among
+from unspool.parsing.tools import Tools
 
 MAX_CHOICES: Final = 128
 
@@ -50,21 +52,17 @@ def stop_ids(request: Any) -> list[int] | None:
 
 def chat_options(format: Format, request: Any, prompt: Any, hold: Any) -> Options:
     """How to read the output of a Chat Completions request. The other protocols' requests are put in that shape."""
-    max_calls = None if field(request, "parallel_tool_calls", bool, True) else 1
-    index = index_after(format.call_id, request.get("messages"))
-    wanted = request.get("response_format")
-    is_json = isinstance(wanted, dict) and wanted.get("type") in ("json_object", "json_schema")
-    tools, stops = _offered_tools(request), stop_strings(request)
-    return Options(tools, prompt, stops, hold, False, None, max_calls, index, is_json, stop_ids(request))
-
-
-def _offered_tools(request: Any) -> Tools:
-    choice, definitions = request.get("tool_choice"), request.get("tools")
-    if not isinstance(choice, dict) and choice not in (None, "none", "auto", "required"):
-        raise RequestError(f"tool_choice must be none, auto, required or an object, not {choice!r}.", "tool_choice")
-    if isinstance(choice, dict) and choice.get("type") == "allowed_tools" and isinstance(definitions, (list, tuple)):
-        definitions = tools_among(definitions, chosen_tools(choice)[1] or [])
-    try:
-        return Tools([] if definitions is None or choice == "none" else definitions, strict=True)
-    except InputError as error:
-        raise RequestError(str(error), "tools") from None
+    choice = read_tool_choice(request.get("tool_choice"), field(request, "parallel_tool_calls", bool, True))
+    tools = callable_tools(read_tools(request.get("tools")), choice)
+    messages = request.get("messages") or ()
+    ids = (str(call.get("id")) for each in messages if isinstance(each, dict) for call in each.get("tool_calls") or ())
+    return Options(
+        Tools({tool.name: tool.parameters for tool in tools}, strict=frozenset([t.name for t in tools if t.strict])),
+        prompt=prompt,
+        stop=stop_strings(request),
+        hold=hold,
+        json_answer=read_response_format(request.get("response_format")) is not None,
+        max_calls=None if choice.parallel else 1,
+        call_index=index_after(format.call_id, ids),
+        stop_ids=stop_ids(request),
+    )

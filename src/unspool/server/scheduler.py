@@ -5,14 +5,14 @@ on the loop, and begins again on a thread only if it turns out to be long.
 """
 
 import asyncio
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from typing import TypeVar
 
 from unspool.errors import RequestError
-from unspool.prompts.hooks import Abandoned, TimeSlice, abandoned
+from unspool.interrupts import Abandoned, Interrupt, TimeSlice, current_interrupt
 
 T = TypeVar("T")
 
@@ -41,15 +41,17 @@ class Scheduler:
         return await self.on_thread(work)
 
     async def on_thread(self, work: Callable[[], T]) -> T:
-        left: list[bool] = []
+        """Do the work on another thread, and stop it if the caller is cancelled."""
+        interrupt = Interrupt()
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, _until, left, work)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, _until, interrupt, work)
         finally:
-            left.append(True)  # if the client has left, this stops a template that is still running
+            interrupt.trigger()
 
 
-def _until(end: Sized, work: Callable[[], T]) -> T:
-    (context := copy_context()).run(abandoned.set, end)
+def _until(interrupt: Interrupt, work: Callable[[], T]) -> T:
+    context = copy_context()
+    context.run(current_interrupt.set, interrupt)
     try:
         return context.run(work)
     except RecursionError:

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from unspool.anthropic import MessageStream
+from unspool.chat import request as typed
+from unspool.chat.history import read_messages
+from unspool.chat.tools import check_tool_choice, read_tool_choice, read_tools
 from unspool.engines import Engine, Sampling
 from unspool.errors import BackendError, RequestError
-from unspool.model import Model
+from unspool.model import Model, renderer_of
 from unspool.openai import EmbeddingOutput, Postprocessor, ResponseStream
-from unspool.parsing.tools import chosen_tools
-from unspool.prompts.history import read_tools
 from unspool.prompts.renderer import PromptTooLong
 from unspool.protocols.chat_completions.writer import rarer_tools
 from unspool.protocols.choices import Choices
@@ -68,7 +69,7 @@ class Service:
     ) -> None:
         self._names = names
         self._model = model
-        self._renderer = model.renderer
+        self._renderer = renderer_of(model)
         _ = self._renderer.encoder  # a model that cannot encode should fail here, and not at the first request
         self._engine = engine
         self._constrainer = Constrainer(model, getattr(engine, "dialect", None), constrain)
@@ -183,7 +184,7 @@ class Service:
         sampling = self._sampling(request, 1, limit, request.top_logprobs if request.logprobs else None)
         is_constrained = self._is_constrained(chat)
         prompt = self._prompt(request, is_constrained, context)
-        if is_constrained or chosen_tools(request.tool_choice)[0] == "required":
+        if is_constrained or read_tool_choice(request.tool_choice).mode == "required":
             sampling = replace(sampling, json_schema=None)
         elif request.tools and request.tool_choice != "none" and sampling.json_schema is not None:
             remedy = 'With tools, set tool_choice to "none" or force a call.'
@@ -192,7 +193,9 @@ class Service:
         return Plan(request, [prompt], sampling, open(prompt, request.stream), constraint)
 
     def _is_constrained(self, chat: Fields) -> bool:
-        return "grammar" not in chat and self._constrainer.applies({**chat, "tools": read_tools(chat.get("tools"))})
+        return "grammar" not in chat and self._constrainer.applies(
+            {**chat, "tools": [t.definition for t in read_tools(chat.get("tools"))]}
+        )
 
     def _prompt(self, request: ChatRequest, is_constrained: bool, context: int | None) -> list[int]:
         """Where no grammar leads the model into a call or an answer, the prompt does."""
@@ -200,16 +203,18 @@ class Service:
             remedy = "Leave tools out, or start the server with --tool-call-parser."
             raise RequestError(f"This model's format has no tool calls. {remedy}", "tools")
         effort = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
-        return self._renderer.render(
-            request.messages,
-            request.tools,
-            effort | request.chat_template_kwargs,
+        chat = typed.ChatRequest(
+            messages=read_messages(request.messages),
+            tools=read_tools(request.tools),
+            tool_choice=read_tool_choice(request.tool_choice),
+            variables=effort | request.chat_template_kwargs,
             add_generation_prompt=request.add_generation_prompt,
             continue_final_message=request.continue_final_message,
-            tool_choice="auto" if is_constrained else request.tool_choice,
-            answer=request.json_schema is not None and not is_constrained,
-            context=context,
         )
+        check_tool_choice(chat.tool_choice, chat.tools)
+        if not is_constrained and chat.tool_choice.mode == "required":
+            return self._renderer.prompt(chat, "call", context)
+        return self._renderer.prompt(chat, "answer" if request.json_schema and not is_constrained else "turn", context)
 
     def _sampling(
         self, request: GenerationRequest, prompts: int, max_tokens: int | None, logprobs: int | None

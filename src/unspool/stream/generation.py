@@ -20,7 +20,7 @@ _MOST_TOKENS_IN_A_TEXT: Final = 1 << 24
 
 @final
 class Generation:
-    """Get one from `Model.open`. `tokens` counts those that were read."""
+    """Get one from `open_generation`. `tokens` counts those that were read."""
 
     def __init__(self, roles: TokenRoles, sink: Sink, options: Options) -> None:
         rules, prompt = roles.rules(options.tools.callable), options.prompt
@@ -156,6 +156,10 @@ class Generation:
 
     def segments(self) -> list[Segment]:
         return self._machine.builder.segments()
+
+    def breach(self) -> str:
+        """How the output breaks what the request demands (rule 28), or ""."""
+        return self._machine.builder.breach
 
     def wire_finish_reason(self) -> str:
         """SSE cannot take back a call that broke off, so the client must not be told to run the calls."""

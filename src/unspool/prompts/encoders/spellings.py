@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from unspool.prompts.hooks import pause
+from unspool.interrupts import pause
 
 # Noncharacters, which Unicode sets aside for a program's internal use.
 GUARD = "\ufdd0\ufdef"

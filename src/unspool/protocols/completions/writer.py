@@ -9,6 +9,7 @@ from unspool.errors import InputError
 from unspool.logprobs import TokenLogprobs, spell
 from unspool.model import Model
 from unspool.parsing.options import Options
+from unspool.parsing.tools import Tools
 from unspool.protocols.choices import Writer
 from unspool.protocols.envelope import Envelope
 from unspool.protocols.report import report
@@ -33,7 +34,7 @@ class CompletionStream(Envelope):
             echo = (_prompt_text(request, position) or model.vocabulary.decode(prompt, False)) if echoes else ""
             for _ in range(n):
                 writer = CompletionWriter(self, len(choices), model.vocabulary, prompt, echo, top)
-                choices.append((writer, Options([], prompt, stops, None, stop_ids=stop_ids(request))))
+                choices.append((writer, Options(Tools({}), prompt=prompt, stop=stops, stop_ids=stop_ids(request))))
         super().__init__(model, choices)
 
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from unspool.errors import RequestError
-from unspool.prompts.history import text_of
-from unspool.protocols.fields import SHARED, call, chat_request, function_tool, named, objects, schema, text
+from unspool.protocols.fields import SHARED, call, chat_request, function_tool, named, objects, schema, text, text_of
 from unspool.protocols.request import field
 from unspool.signatures import Json
 

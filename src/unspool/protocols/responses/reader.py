@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from unspool.errors import RequestError
-from unspool.prompts.history import text_of
-from unspool.protocols.fields import SHARED, call, chat_request, objects, text
+from unspool.protocols.fields import SHARED, call, chat_request, objects, text, text_of
 from unspool.protocols.request import field
 from unspool.protocols.responses.tools import SEARCH, Toolbox, flat_name
 from unspool.signatures import Json

@@ -1,0 +1,111 @@
+"""How to sample: the fields that a request may set in every protocol, and the value that an engine is given."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from unspool.chat.fields import Count
+from unspool.errors import RequestError
+
+_MOST_IDS = 1024
+
+_Probability = Annotated[float, Meta(ge=0, le=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
+
+
+class SamplingFields(Struct, frozen=True, kw_only=True):
+    """Sampling as a request, or the server's defaults, set it. None leaves a field to the next default."""
+
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: _Probability | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    min_p: _Probability | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=2)] | None = None
+    logit_bias: Annotated[dict[str, _Bias], Meta(max_length=_MOST_IDS)] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    min_tokens: Count | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=_MOST_IDS)] | None = None
+    grammar: Annotated[str, Meta(min_length=1)] | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """How to generate one choice. An engine applies every field, and none of its own defaults.
+
+    Bias and penalties come first, then `temperature`, then the cut-offs.
+
+    - `max_tokens`: None runs to the end of the context.
+    - `top_k`: 0 keeps every token.
+    - `presence_penalty` and `frequency_penalty` count the output alone; `repetition_penalty` counts the prompt too.
+    - `logprobs`: how many alternatives to report with each token's logprob, or None for no logprobs at all.
+    - `json_schema`, `grammar` (a client's GBNF) or `constraint` constrains the whole output. The last is a `Grammar`
+      of ours in the engine's `dialect`, and is sent only to an engine that has one.
+    - `stop_token_ids` end the output, besides the engine's own end tokens. The server ends it there in any case.
+    - `min_tokens` are generated before any such token can be.
+    - `headers` are those of the client's request that routers and tracers read.
+    """
+
+    max_tokens: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    logprobs: int | None = None
+    json_schema: dict[str, Any] | None = None
+    grammar: str | None = None
+    constraint: str | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    min_tokens: int = 0
+    headers: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+
+
+def resolve_sampling(
+    asked: SamplingFields,
+    defaults: SamplingFields,
+    *,
+    vocabulary_size: int,
+    stop_ids: list[int],
+    max_tokens: int | None,
+    logprobs: int | None,
+) -> Sampling:
+    """The sampling for a request: its own fields, then the defaults, then values that change nothing.
+
+    `stop_ids` are the model's own. This checks what depends on the model or on another field.
+    """
+    given: dict[str, Any] = {}
+    for source in (defaults, asked):
+        given |= {name: value for name in source.__struct_fields__ if (value := getattr(source, name)) is not None}
+
+    biases: dict[str, float] = given.pop("logit_bias", {})
+    if not all(key.isdecimal() and len(key) < 10 and int(key) < vocabulary_size for key in biases):
+        raise RequestError(f"The keys of logit_bias must be token ids from 0 to {vocabulary_size - 1}.", "logit_bias")
+    more_stop_ids: list[int] = given.pop("stop_token_ids", [])
+    if not all(0 <= token < vocabulary_size for token in more_stop_ids):
+        raise RequestError(f"stop_token_ids must be from 0 to {vocabulary_size - 1}.", "stop_token_ids")
+    if max_tokens is not None and given.get("min_tokens", 0) > max_tokens:
+        raise RequestError(f"min_tokens cannot be more than the limit of {max_tokens} tokens.", "min_tokens")
+    # llama.cpp hands such a text to llguidance, and a build without that library aborts.
+    if given.get("grammar", "").lstrip().startswith("%llguidance"):
+        raise RequestError("grammar must be GBNF, so it cannot start with %llguidance.", "grammar")
+
+    if given.get("top_p") == 0:  # it keeps only the likeliest token, and not every engine takes it
+        given |= {"temperature": 0.0, "top_p": 1.0}
+    if given.get("top_k") == -1:
+        given["top_k"] = 0
+    return Sampling(
+        max_tokens=max_tokens,
+        logprobs=logprobs,
+        logit_bias={int(key): bias for key, bias in biases.items()},
+        stop_token_ids=tuple(dict.fromkeys([*stop_ids, *more_stop_ids])),
+        **given,
+    )

@@ -1,0 +1,122 @@
+"""Reading OpenAI's `tools`, `tool_choice` and `response_format`, which Chat Completions and the library both take."""
+
+from typing import Any, Final, Literal
+
+from msgspec import Struct
+
+from unspool.chat.fields import Name, as_list, as_object, one_of, read, refuse
+from unspool.chat.request import AnswerFormat, Tool, ToolChoice
+from unspool.errors import RequestError
+from unspool.interrupts import pause
+from unspool.signatures import Json
+
+MODES: Final[tuple[Literal["none", "auto", "required"], ...]] = ("none", "auto", "required")
+
+
+class _Function(Struct):
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Named(Struct):
+    name: str
+
+
+class _AllowedTools(Struct):
+    tools: list[Any]
+    mode: str = "auto"
+
+
+class JsonSchema(Struct):
+    """A schema for the answer, with what OpenAI's protocols put beside it."""
+
+    schema: dict[str, Any] | None = None
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+    def as_format(self, param: str) -> AnswerFormat:
+        return AnswerFormat(self.schema or None, self.name or "", self.description or "", bool(self.strict), param)
+
+
+class _ResponseFormat(Struct):
+    type: str
+    json_schema: JsonSchema | None = None
+    schema: dict[str, Any] | None = None  # llama.cpp and Fireworks take one beside `json_object`
+
+
+def read_tools(tools: object) -> list[Tool]:
+    """Check a list of function tools."""
+    return [read_tool(tool, f"tools[{index}]") for index, tool in enumerate(as_list(tools, "tools"))]
+
+
+def read_tool(value: object, param: str) -> Tool:
+    """Check a function tool, which may lack its wrapper. Templates print it as JSON, so its keys keep their order."""
+    pause()
+    tool = as_object(value, param)
+    if tool.get("type", "function") != "function":
+        refuse(f"{param}.type", f"only function tools are taken, not {tool['type']!r:.80}")
+    if "function" in tool:
+        param += ".function"
+        given = as_object(tool["function"], param)
+        definition = {**tool, "function": given} if "type" in tool else {"type": "function", **tool, "function": given}
+    else:
+        given = {key: item for key, item in tool.items() if key != "type"}
+        definition = {"type": "function", "function": given}
+    function = read(given, _Function, param)
+    return Tool(function.name, function.parameters, definition, strict=bool(function.strict))
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool = False) -> Tool:
+    """A tool of another protocol or kind, as the function that the model is shown."""
+    members = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
+    function = {key: value for key, value in members.items() if value is not None}
+    return Tool(name, parameters, {"type": "function", "function": function}, strict=strict)
+
+
+def read_tool_choice(choice: object, parallel: bool = True) -> ToolChoice:
+    """Check a `tool_choice`. One that names a tool asks for one call of it."""
+    if choice is None or isinstance(choice, str):
+        return ToolChoice(one_of("auto" if choice is None else choice, MODES, "tool_choice"), None, parallel)
+    given = as_object(choice, "tool_choice")
+    if given.get("type") != "allowed_tools":
+        return ToolChoice("required", (_chosen_name(given, "tool_choice"),), parallel=False)
+    param = "tool_choice.allowed_tools"
+    allowed = read(given.get("allowed_tools"), _AllowedTools, param)
+    names = [_chosen_name(tool, f"{param}.tools[{index}]") for index, tool in enumerate(allowed.tools)]
+    return ToolChoice(one_of(allowed.mode, MODES[1:], f"{param}.mode"), tuple(dict.fromkeys(names)), parallel)
+
+
+def check_tool_choice(choice: ToolChoice, tools: list[Tool]) -> None:
+    """Refuse a choice that the tools cannot meet."""
+    offered = {tool.name for tool in tools}
+    for name in choice.names or ():
+        if name not in offered:
+            raise RequestError(f"tool_choice names {name!r:.300}, which is not among the tools.", "tool_choice")
+    if choice.mode == "required" and (not tools or choice.names == ()):
+        raise RequestError("tool_choice asks for a call, but there is no tool to call.", "tool_choice")
+
+
+def read_response_format(value: object, param: str = "response_format") -> AnswerFormat | None:
+    """Check a `response_format`. None stands for free text."""
+    if value is None:
+        return None
+    wanted = read(as_object(value, param), _ResponseFormat, param)
+    kind = one_of(wanted.type, ("text", "json_object", "json_schema"), f"{param}.type")
+    if kind == "text":
+        return None
+    if wanted.json_schema is not None:
+        return wanted.json_schema.as_format(param)
+    if kind == "json_schema" and wanted.schema is None:
+        refuse(param, "the type json_schema needs the field json_schema")
+    return AnswerFormat(wanted.schema or None, param=param)
+
+
+def _chosen_name(value: object, param: str) -> str:
+    tool = as_object(value, param)
+    kind = one_of(tool.get("type", "function"), ("function", "custom"), f"{param}.type")
+    if kind in tool:
+        return read(tool[kind], _Named, f"{param}.{kind}").name
+    return read(tool, _Named, param).name

@@ -1,0 +1,203 @@
+"""Checking JSON text against a JSON Schema. A server does so for any client's schema, so the time can be limited."""
+
+import json
+import math
+import re
+import time
+from contextvars import ContextVar
+from functools import lru_cache, partialmethod
+from importlib import import_module
+from typing import Any, Final, final
+
+from unspool.errors import InputError
+
+# For all the checks of one output. Every other stream of a server waits meanwhile.
+SECONDS: Final = 0.05
+_LONGEST_MESSAGE: Final = 200
+# The formats that jsonschema checks whatever else is installed.
+_LIBRARY_FORMATS: Final = ("date", "email", "ipv4", "ipv6", "uuid")
+_TIME: Final = r"([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?([Zz]|[+-]\d\d:\d\d)"
+_OWN_FORMATS: Final = {"time": _TIME, "date-time": r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])[Tt]" + _TIME}
+
+_deadline: Final[ContextVar[float]] = ContextVar("deadline")
+
+
+class Unchecked(Exception):
+    """The check could not be made, which says nothing about the value."""
+
+
+@final
+class Allowance:
+    """The CPU time that is left for checks."""
+
+    def __init__(self, seconds: float = SECONDS) -> None:
+        self.seconds = seconds
+
+
+def check_schema(name: str, schema: object) -> None:
+    """Raise `InputError` unless a tool's parameters are a JSON Schema."""
+    try:
+        _check_schema(json.dumps({} if schema is None else schema, default=dict))
+    except Exception as error:  # a SchemaError, or whatever `json` makes of an object that is not JSON
+        reason = getattr(error, "message", error)
+        raise InputError(f"The parameters of the tool {name!r} are not a JSON Schema: {reason}") from None
+
+
+def violation(schema: object, text: str, allowance: Allowance | None = None, formats: bool = False) -> str:
+    """The first way in which JSON text breaks a schema, or "". With `formats`, the keyword `format` is asserted."""
+    try:
+        validator = _validator(json.dumps({} if schema is None else schema, default=dict), formats)
+        deadline = math.inf if allowance is None else time.thread_time() + allowance.seconds
+        _deadline.set(deadline)
+        try:
+            error = next(validator.iter_errors(json.loads(text)), None)
+        finally:
+            if allowance is not None:
+                allowance.seconds = deadline - time.thread_time()
+    except TimeoutError:
+        raise Unchecked("it takes too long") from None
+    except Exception as failure:  # a `$ref` that leads outside the schema, or a number past Python's limits
+        raise Unchecked(str(failure)[:_LONGEST_MESSAGE]) from None
+    if error is None:
+        return ""
+    return f"the schema's {error.validator!r}: {error.json_path}: {error.message}"[:_LONGEST_MESSAGE]
+
+
+@lru_cache(maxsize=1024)
+def _check_schema(text: str) -> None:
+    schema = json.loads(text)
+    _draft_of(schema).check_schema(schema, format_checker=None)
+
+
+@lru_cache(maxsize=1024)
+def _validator(text: str, formats: bool) -> Any:
+    schema = json.loads(text)
+    limited = _limited(_draft_of(schema), "patternProperties" in text)
+    # The default registry would download a remote `$ref`.
+    registry = import_module("referencing").Registry()
+    return limited(schema, registry=registry, format_checker=_format_checker() if formats else None)
+
+
+def _draft_of(schema: object) -> Any:
+    validators = import_module("jsonschema.validators")
+    return validators.validator_for(schema, validators.Draft202012Validator)
+
+
+@lru_cache(maxsize=1)
+def _format_checker() -> Any:
+    checker = import_module("jsonschema").FormatChecker(_LIBRARY_FORMATS)
+    for name, pattern in _OWN_FORMATS.items():
+        checker.checks(name)(_matcher(pattern))
+    return checker
+
+
+def _matcher(pattern: str) -> Any:
+    return lambda value: not isinstance(value, str) or re.fullmatch(pattern, value) is not None
+
+
+@lru_cache(maxsize=16)
+def _limited(draft: Any, has_key_patterns: bool) -> Any:
+    """A validator that keeps to the deadline. Subschemas can multiply the work, and a pattern can backtrack."""
+    keywords: dict[str, Any] = {"pattern": _pattern, "uniqueItems": _unique_items, "multipleOf": _multiple_of}
+    if has_key_patterns:
+        keywords["patternProperties"] = _pattern_properties
+        keywords["additionalProperties"] = _additional_properties
+        keywords["unevaluatedProperties"] = None  # jsonschema's own would run the patterns with no limit
+    limited = import_module("jsonschema.validators").extend(draft, keywords)
+    limited.descend = _timed(limited.descend)
+    limited.iter_errors = _timed(limited.iter_errors)
+    limited.evolve = _in_same_draft(limited.evolve)
+    return limited
+
+
+def _timed(method: Any) -> Any:
+    def timed(*arguments: Any, **keywords: Any) -> Any:
+        _time_left()
+        return method(*arguments, **keywords)
+
+    # Unlike a compiled function, this is bound as a method.
+    return partialmethod(timed)
+
+
+def _in_same_draft(evolve: Any) -> Any:
+    """A subschema's `$schema` would bring in a validator that has no limits."""
+
+    def evolved(validator: Any, **changes: Any) -> Any:
+        schema = changes.get("schema", validator.schema)
+        if isinstance(schema, dict) and "$schema" in schema:
+            changes["schema"] = {key: value for key, value in schema.items() if key != "$schema"}
+        return evolve(validator, **changes)
+
+    return partialmethod(evolved)
+
+
+def _unique_items(validator: Any, unique: Any, instance: Any, schema: Any) -> list[Any]:
+    """Check by hashing, where jsonschema compares every pair."""
+    if not unique or not isinstance(instance, list) or len({_hashable(item) for item in instance}) == len(instance):
+        return []
+    return _errors(f"{instance!r} has non-unique elements")
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return frozenset([(key, _hashable(each)) for key, each in value.items()])
+    if isinstance(value, list):
+        return tuple([_hashable(each) for each in value])
+    return (bool, value) if isinstance(value, bool) else value
+
+
+def _multiple_of(validator: Any, step: Any, instance: Any, schema: Any) -> list[Any]:
+    """Check in decimal, as the numbers were written. In binary, 0.07 is no multiple of 0.01."""
+    if not validator.is_type(instance, "number"):
+        return []
+    fraction = import_module("fractions").Fraction
+    if fraction(repr(instance)) % fraction(repr(step)) == 0:
+        return []
+    return _errors(f"{instance!r} is not a multiple of {step!r}")
+
+
+def _pattern(validator: Any, pattern: Any, instance: Any, schema: Any) -> list[Any]:
+    if not isinstance(instance, str) or _matches(pattern, instance):
+        return []
+    return _errors(f"{instance!r} does not match {pattern!r}")
+
+
+def _pattern_properties(validator: Any, patterns: Any, instance: Any, schema: Any) -> list[Any]:
+    errors: list[Any] = []
+    if isinstance(instance, dict):
+        for pattern, subschema in patterns.items():
+            for key, value in instance.items():
+                if _matches(pattern, key):
+                    errors.extend(validator.descend(value, subschema, path=key, schema_path=pattern))
+    return errors
+
+
+def _additional_properties(validator: Any, allowed: Any, instance: Any, schema: Any) -> list[Any]:
+    if not isinstance(instance, dict):
+        return []
+    errors: list[Any] = []
+    declared, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
+    for key, value in instance.items():
+        if key in declared or any([_matches(pattern, key) for pattern in patterns]):
+            continue
+        if allowed is False:
+            return _errors(f"{key!r} was unexpected")
+        errors.extend(validator.descend(value, allowed, path=key))
+    return errors
+
+
+def _matches(pattern: str, text: str) -> bool:
+    """Search with `regex`, since `re` takes no time limit."""
+    left = _time_left()
+    return import_module("regex").search(pattern, text, timeout=None if left == math.inf else left) is not None
+
+
+def _errors(message: str) -> list[Any]:
+    return [import_module("jsonschema").ValidationError(message)]
+
+
+def _time_left() -> float:
+    left = _deadline.get() - time.thread_time()
+    if left <= 0:
+        raise TimeoutError
+    return left
