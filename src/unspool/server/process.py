@@ -20,7 +20,7 @@ from unspool.engines import open_engine
 from unspool.engines.protocol import Dialect
 from unspool.errors import RequestError
 from unspool.model import Model
-from unspool.parsing.strict import Allowance, first_error
+from unspool.parsing.validation import violation
 from unspool.server.app import create_app
 from unspool.server.constraints import Constrain
 from unspool.server.exchange import TRANSPORT
@@ -136,7 +136,7 @@ def _app(model: Model, settings: Settings) -> Starlette:
 
 def _warm_up(model: Model) -> None:
     """The first rendering compiles the template and probes it, and the first strict call imports its validator."""
-    first_error({}, "{}", Allowance())
+    violation({}, "{}")
     for tools in None, [{"name": "tool"}]:
         with suppress(RequestError):
             model.render([{"role": "user", "content": "Hi"}], tools)
