@@ -9,7 +9,11 @@ TYPE_CHECKING = False  # type checkers take it as true; importing it from `typin
 if TYPE_CHECKING:
     from unspool import anthropic, formats, openai, streamers, templates
     from unspool.conversation import Conversation
-    from unspool.decoding import Decoder, Vocabulary, load_vocabulary
+    from unspool.decoding.checkpoint import Checkpoint
+    from unspool.decoding.decoder import Decoder
+    from unspool.decoding.loaders.sources import load_vocabulary
+    from unspool.decoding.vocabulary import Vocabulary
+    from unspool.derivation.derive import derive_format
     from unspool.errors import (
         FormatError,
         InputError,
@@ -23,9 +27,8 @@ if TYPE_CHECKING:
     from unspool.formats import Format, get_format
     from unspool.message import Message, Problem, Span, ToolCall
     from unspool.model import Model, load
-    from unspool.parsing import MessageParser, parse
-    from unspool.stream import Stream
-    from unspool.templates import derive_format
+    from unspool.parsing.parser import MessageParser, parse
+    from unspool.stream.stream import Stream
 
 __version__ = "0.1.0"
 
@@ -33,6 +36,7 @@ __all__ = [
     "CallArguments",
     "CallEnd",
     "CallStart",
+    "Checkpoint",
     "Content",
     "Conversation",
     "Decoder",
@@ -66,19 +70,30 @@ __all__ = [
     "templates",
 ]
 
-# The lightest first, since each is imported in turn until one has the name.
-_HOMES = (
-    "errors",
-    "events",
-    "message",
-    "formats",
-    "decoding",
-    "parsing",
-    "stream",
-    "model",
-    "templates",
-    "conversation",
-)
+_SUBMODULES = ("anthropic", "formats", "openai", "streamers", "templates")
+_NAMES_BY_MODULE = {
+    "conversation": ("Conversation",),
+    "decoding.checkpoint": ("Checkpoint",),
+    "decoding.decoder": ("Decoder",),
+    "decoding.loaders.sources": ("load_vocabulary",),
+    "decoding.vocabulary": ("Vocabulary",),
+    "derivation.derive": ("derive_format",),
+    "errors": (
+        "FormatError",
+        "InputError",
+        "LoadError",
+        "RequestError",
+        "TemplateError",
+        "UnspoolError",
+        "UnspoolWarning",
+    ),
+    "events": ("CallArguments", "CallEnd", "CallStart", "Content", "Event", "Reasoning"),
+    "formats": ("Format", "get_format"),
+    "message": ("Message", "Problem", "Span", "ToolCall"),
+    "model": ("Model", "load"),
+    "parsing.parser": ("MessageParser", "parse"),
+    "stream.stream": ("Stream",),
+}
 
 
 def __dir__() -> list[str]:
@@ -88,10 +103,12 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("anthropic", "formats", "openai", "streamers", "templates"):
+        """Import a public name on its first use."""
+        if name in _SUBMODULES:
             return import_module(f"unspool.{name}")
-        for home in _HOMES if name in __all__ else ():
-            if value := getattr(import_module(f"unspool.{home}"), name, None):
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                value = getattr(import_module(f"unspool.{module}"), name)
                 globals()[name] = value
                 return value
         raise AttributeError(f"module 'unspool' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""What an output adds up to."""
+"""The result of parsing an output: a message, with its tool calls, problems and spans."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -67,30 +67,37 @@ class Message:
     problems: list[Problem] = field(default_factory=list)
     stop_string: str | None = None
     spans: list[Span] = field(default_factory=list)
-    # Each part's field, and where in that it starts.
-    order: list[tuple[SpanField, int]] = field(default_factory=list, repr=False, compare=False)
+    # For `parts`: each one's field, and its offset in that field's text or its index among the calls.
+    _order: list[tuple[SpanField, int]] = field(default_factory=list, repr=False, compare=False)
 
     @property
     def parts(self) -> list[Reasoning | Content | ToolCall]:
         """The reasoning, content and calls in the order written. A marker ends a part."""
-        order = self.order or [
-            ("reasoning", 0),
-            ("content", 0),
-            *(("tool_call", i) for i in range(len(self.tool_calls))),
-        ]
+        order = self._order
+        if not order:  # the message was not made by a parser
+            order = [("reasoning", 0), ("content", 0)]
+            order += [("tool_call", index) for index in range(len(self.tool_calls))]
+
+        # Going backwards, each text ends where the one that was last seen of its field starts.
         parts: list[Reasoning | Content | ToolCall] = []
-        ends: dict[str, int] = {}
+        reasoning_end, content_end = len(self.reasoning), len(self.content)
         for name, start in reversed(order):
             if name == "tool_call":
                 parts += self.tool_calls[start : start + 1]
-            elif text := getattr(self, name)[start : ends.get(name)]:
-                parts.append(Content(text) if name == "content" else Reasoning(text))
-            ends[name] = start
-        return parts[::-1]
+            elif name == "reasoning" and start < reasoning_end:
+                parts.append(Reasoning(self.reasoning[start:reasoning_end]))
+                reasoning_end = start
+            elif name == "content" and start < content_end:
+                parts.append(Content(self.content[start:content_end]))
+                content_end = start
+        parts.reverse()
+        return parts
 
     def to_dict(self) -> dict[str, Any]:
         """The OpenAI assistant message. As at OpenAI, `content` is null where there are only calls."""
-        message: dict[str, Any] = {"role": "assistant", "content": self.content or (None if self.tool_calls else "")}
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.tool_calls and not self.content:
+            message["content"] = None
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:

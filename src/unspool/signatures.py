@@ -1,4 +1,4 @@
-"""The types of public arguments."""
+"""The types of the public API's arguments."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, SupportsIndex, TypeAlias, TypeVar

@@ -1,8 +1,7 @@
-"""Chat templates: rendering them, and reading a model's format off what they render."""
+"""The public names for chat templates: rendering one, and finding a model's format from what it renders."""
 
-from unspool.derivation.derive import Finding, derive_format
-from unspool.derivation.proof import ProbeResult
+from unspool.derivation.derive import Finding
 from unspool.derivation.search import find_format
 from unspool.prompts.template import ChatTemplate
 
-__all__ = ["ChatTemplate", "Finding", "ProbeResult", "derive_format", "find_format"]
+__all__ = ["ChatTemplate", "Finding", "find_format"]

@@ -20,11 +20,12 @@ from tests.support.templates import (
     chat,
     reasoning,
 )
+from unspool import derive_format
 from unspool.derivation.derive import examine
 from unspool.errors import TemplateError, UnspoolWarning
 from unspool.formats import Format, JsonObject, ReasoningSyntax, catalog
 from unspool.formats.writing import call_opener
-from unspool.templates import ChatTemplate, derive_format
+from unspool.templates import ChatTemplate
 
 pytestmark = pytest.mark.filterwarnings("error::unspool.UnspoolWarning")
 START = "<|start|>assistant"

@@ -91,11 +91,18 @@ def test_calls_in_every_format(name):
     assert summary(message)[1:] == ("", calls)
 
 
-@pytest.mark.parametrize("names", [["hermes"], ["mimo", "hermes"], ["granite", "hermes"]])
-def test_a_name_for_both_calls_and_reasoning_keeps_its_meaning(names):
-    message = run(Recorder(names), encode(f"Here is my thought process: {CALL} Here is my response:"))
-    assert not summary(message)[0] and summary(message)[2] == [WEATHER]
-    assert summary(run(Recorder(["mimo"]), encode("<think>So</think>No."))) == ("So", "No.", [])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_formats_name_on_its_own_means_calls(name):
+    message = run(Recorder([name]), encode(write_turn(get_format(name), calls=[WEATHER])))
+    assert summary(message)[1:] == ("", [WEATHER])
+
+
+@pytest.mark.parametrize(
+    ("name", "thought"),
+    [("mimo", "<think>So</think>"), ("granite", "Here is my thought process: So Here is my response:")],
+)
+def test_a_name_for_both_kinds_means_reasoning_before_a_call_formats_name(name, thought):
+    assert summary(run(Recorder([name, "hermes"]), encode(thought + CALL))) == ("So", "", [WEATHER])
 
 
 def test_two_names_make_one_parser_that_knows_a_rehearsal():
@@ -103,9 +110,9 @@ def test_two_names_make_one_parser_that_knows_a_rehearsal():
     assert summary(run(Recorder(["think", "hermes"]), encode(f"<think>So{CALL}"))) == ("So", "", [WEATHER])
 
 
-@pytest.mark.parametrize("name", ["DeepSeekR1ReasoningIncrementalParser", "DeepSeekR1ReasoningParser"])
-def test_a_class_by_name(name):
-    assert run(Recorder([name]), encode("a</think>b")) == {"content": "a</think>b", "reasoning_content": "a"}
+def test_a_class_by_name():
+    streamer = Recorder(["DeepSeekR1ReasoningIncrementalParser"])
+    assert run(streamer, encode("a</think>b")) == {"content": "a</think>b", "reasoning_content": "a"}
 
 
 def test_the_end_releases_what_each_parser_holds():

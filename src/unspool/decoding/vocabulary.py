@@ -1,5 +1,7 @@
 """A tokenizer's tokens, and the rules for turning them into text."""
 
+import copy
+import zlib
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from functools import cached_property
@@ -13,7 +15,10 @@ from unspool.signatures import Ids
 
 
 class Vocabulary:
-    """Get one from `load_vocabulary`. It is immutable: share it between threads, or pickle it for other processes."""
+    """A tokenizer's tokens and decoding rules. Get one from `load_vocabulary`.
+
+    It is immutable: share it between threads, or pickle it for other processes.
+    """
 
     def __init__(
         self,
@@ -28,7 +33,7 @@ class Vocabulary:
         self._added_tokens = FrozenMap(added_tokens)
         self._end_ids = end_ids
         self._checkpoint = checkpoint
-        self._snapshot = snapshot
+        self._snapshot = snapshot  # a tokenizer object's tokenizer.json, compressed
 
     def decode(self, ids: Ids, skip_special_tokens: bool = True) -> str:
         """The text of a whole sequence."""
@@ -67,29 +72,21 @@ class Vocabulary:
 
     @property
     def checkpoint(self) -> Checkpoint:
+        """What the model's files say besides its tokens."""
         return self._checkpoint
-
-    @property
-    def snapshot(self) -> bytes:
-        """For unspool's own encoder: a live tokenizer's tokenizer.json, compressed. Empty if there is none."""
-        return self._snapshot
-
-    def with_chat_templates(self, sources: Mapping[str, str]) -> "Vocabulary":
-        """For `load_vocabulary`. A `response_template` describes the templates that are replaced, so it goes too."""
-        checkpoint = replace(self._checkpoint, chat_templates=FrozenMap(sources), response_template=None)
-        return Vocabulary(self._rules, self._added_tokens, self._end_ids, checkpoint, self._snapshot)
 
     @cached_property
     def checksum(self) -> str:
         """A hex digest of all that decoding depends on, the same in every process and wherever the files lie."""
         import hashlib
 
+        parts = [getattr(self._rules, field.name) for field in fields(self._rules)]
+        parts += [sorted(self._added_tokens.items()), self._end_ids]
         digest = hashlib.sha256()
-        for field in fields(self._rules):
-            # Leaving out what is not set keeps a digest valid when a rule is added for some other tokenizer.
-            if value := getattr(self._rules, field.name):
-                digest.update(ascii((field.name, sorted(value) if isinstance(value, frozenset) else value)).encode())
-        digest.update(ascii((sorted(self._added_tokens.items()), sorted(self._end_ids))).encode())
+        for part in parts:
+            if isinstance(part, frozenset):
+                part = sorted(part)
+            digest.update(ascii(part).encode())
         return digest.hexdigest()
 
     def __len__(self) -> int:
@@ -100,3 +97,19 @@ class Vocabulary:
 
     def __repr__(self) -> str:
         return f"<Vocabulary of {len(self):,} tokens>"
+
+
+def with_chat_templates(vocabulary: Vocabulary, sources: Mapping[str, str]) -> Vocabulary:
+    """Copy a vocabulary with other chat templates. Its `response_template` described the old ones, and is dropped."""
+    changed = copy.copy(vocabulary)
+    checkpoint = replace(vocabulary.checkpoint, chat_templates=FrozenMap(sources), response_template=None)
+    changed._checkpoint = checkpoint  # noqa: SLF001
+    return changed
+
+
+def live_tokenizer_json(vocabulary: Vocabulary) -> str | None:
+    """The tokenizer.json of the tokenizer object that a vocabulary was loaded from, or None if it had none."""
+    snapshot = vocabulary._snapshot  # noqa: SLF001
+    if not snapshot:
+        return None
+    return zlib.decompress(snapshot).decode()

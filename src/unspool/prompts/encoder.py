@@ -7,7 +7,6 @@ as the ordinary text that it is, and all other text exactly as usual.
 
 import re
 import threading
-import zlib
 from collections.abc import Collection
 from operator import itemgetter
 from sys import getsizeof
@@ -15,9 +14,9 @@ from typing import TYPE_CHECKING
 
 from cachetools import LRUCache
 
-from unspool.decoding import Vocabulary
 from unspool.decoding.loaders.detect import file_kind
 from unspool.decoding.loaders.reading import Unreadable, as_json, as_text, reading
+from unspool.decoding.vocabulary import Vocabulary, live_tokenizer_json
 from unspool.errors import LoadError
 from unspool.interrupts import before_long_call, pause
 from unspool.prompts.encoders.fragments import FragmentEncoder
@@ -123,8 +122,8 @@ def _encoder_for(vocabulary: Vocabulary, guarded: Collection[str]) -> "JsonEncod
     from unspool.prompts.encoders.tekken import tekken_encoder
     from unspool.prompts.encoders.tokenizer_json import JsonEncoder
 
-    if vocabulary.snapshot:
-        return JsonEncoder(zlib.decompress(vocabulary.snapshot).decode(), vocabulary, guarded)
+    if source := live_tokenizer_json(vocabulary):
+        return JsonEncoder(source, vocabulary, guarded)
     if (path := vocabulary.checkpoint.tokenizer_file) is None:
         raise Unreadable("of tokenizer objects, only those that the tokenizers library backs tell how they encode")
     match file_kind(path):

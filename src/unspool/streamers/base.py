@@ -1,11 +1,14 @@
-"""What a streamer is, to the one who writes it and to the adapter that drives it."""
+"""The base class of all streamers, and the status with which one stops a generation."""
 
 from enum import IntEnum
 from typing import Any, Literal
 
 
 class StreamingStatus(IntEnum):
-    """All but RUNNING end the generation. With CANCEL, OpenVINO GenAI also drops the turn from its chat history."""
+    """Whether a generation goes on.
+
+    All but RUNNING end it. With CANCEL, OpenVINO GenAI also drops the turn from its chat history.
+    """
 
     RUNNING = 0
     STOP = 1
@@ -14,7 +17,10 @@ class StreamingStatus(IntEnum):
 
 
 def as_status(answer: object) -> StreamingStatus:
-    """What a callback meant. Not every true value stops: `file.write`, a likely callback, returns a count."""
+    """Turn a callback's result into a status.
+
+    Not every true value stops the generation: `file.write`, a likely callback, returns a count.
+    """
     if answer is None:
         return StreamingStatus.RUNNING
     if answer is True:
@@ -30,7 +36,8 @@ Ending = Literal["stop", "length"]
 class StreamerBase:
     """Takes the tokens of one generation after another. Subclass it with `write` and `end`, as in OpenVINO GenAI.
 
-    An engine's adapter calls `begin`, `feed` and `finish`, which say more and lead to those two.
+    An engine's adapter calls `begin`, `feed` and `finish`. They add the prompt and the finish reason, and lead to
+    `write` and `end`.
     """
 
     # The tokens after which a generation is over, as far as this streamer knows.
@@ -38,20 +45,21 @@ class StreamerBase:
     _ending: Ending = "stop"
 
     def write(self, token: Any) -> StreamingStatus | bool | None:
-        """Takes one id or several, and says whether to go on."""
+        """Take one id or several, and say whether to go on."""
         raise NotImplementedError
 
     def end(self) -> None:
-        """The generation is over."""
+        """End the generation."""
 
     def begin(self, prompt: Any = ()) -> None:
-        """A generation starts after the ids of `prompt`. Without this call, it starts after none."""
+        """Start a generation after the ids of `prompt`. Without this call, the prompt is empty."""
 
     def feed(self, ids: Any) -> StreamingStatus:
+        """Pass ids to `write`, and return its answer as a status."""
         return as_status(self.write(ids))
 
     def finish(self, reason: Ending) -> None:
-        """`end`, for a caller who knows whether the length limit cut the generation."""
+        """Call `end`, and let it know whether the length limit cut the generation."""
         self._ending = reason
         try:
             self.end()

@@ -1,4 +1,4 @@
-"""Token ids to events, which another thread or a coroutine iterates."""
+"""A streamer that turns token ids into events, which another thread or a coroutine iterates."""
 
 import asyncio
 import contextlib
@@ -37,18 +37,18 @@ class EventStreamer(StreamerBase):
         self._queue: SimpleQueue[Event | BaseException | None] = SimpleQueue()
         self._wake: Callable[[], object] | None = None
         self._status = StreamingStatus.RUNNING
-        self.watched = False  # by `generate_in_thread`
+        self._supervised = False  # `generate_in_thread` will say how the generation ended
         self._ended = False  # no more tokens come
         self._closed = False  # the queue has its last item
         self._drained = False  # and the consumer has taken it
 
     @property
     def message(self) -> Message:
-        """The whole message. Read it after the last event."""
+        """The complete message. Read it after the last event."""
         return self._stream.message
 
     def stop(self) -> None:
-        """Ends the generation at its next token. Any thread may call this."""
+        """End the generation at its next token. Any thread may call this."""
         self._status = StreamingStatus.STOP
 
     def begin(self, prompt: Any = ()) -> None:
@@ -58,7 +58,9 @@ class EventStreamer(StreamerBase):
     def write(self, token: Any) -> StreamingStatus:
         self._refuse_reuse()
         self._put(self._stream.feed(token))
-        return StreamingStatus.STOP if self._stream.done else self._status
+        if self._stream.done:
+            return StreamingStatus.STOP
+        return self._status
 
     def end(self) -> None:
         if self._ended:
@@ -66,17 +68,20 @@ class EventStreamer(StreamerBase):
         self._ended = True
         self._put(self._stream.finish(self._ending))
         # An engine may end its streamer and then raise. Only its caller can tell that from the length limit.
-        if not (self.watched and self._ending == "length"):
+        if not (self._supervised and self._ending == "length"):
             self._close(None)
 
     def fail(self, error: BaseException) -> None:
-        """The generation broke off: the consumer gets the events so far, and then `error`."""
+        """Report that the generation failed: the consumer gets the events so far, and then `error`."""
         self._ended = True
         self._close(error)
 
-    def returned(self) -> None:
-        """The call that generates has returned."""
-        self._close(None if self._ended else InputError(_LEFT_OUT))
+    def _generate_returned(self) -> None:
+        """Close the queue, now that the function which generates has returned."""
+        if self._ended:
+            self._close(None)
+        else:
+            self._close(InputError(_LEFT_OUT))
 
     def __iter__(self) -> Iterator[Event]:
         try:
@@ -100,13 +105,17 @@ class EventStreamer(StreamerBase):
             self.stop()
 
     def _take(self) -> Event | None:
-        item = None if self._drained else self._queue.get()
+        """Wait for the next event. Return None after the last one, or raise the generation's error."""
+        if self._drained:
+            return None
+        item = self._queue.get()
         self._drained = not isinstance(item, Event)
         if isinstance(item, BaseException):
             raise item
         return item
 
     def _close(self, error: BaseException | None) -> None:
+        """Put the last item into the queue, unless it has one."""
         if not self._closed:
             self._closed = True
             self._put([error])
@@ -124,7 +133,7 @@ class EventStreamer(StreamerBase):
 
 
 def generate_in_thread(generate: Callable[[], Result], *streamers: EventStreamer) -> Future[Result]:
-    """Calls `generate` in a new thread, so that this one is free to iterate `streamers`.
+    """Call `generate` in a new thread, so that this one is free to iterate `streamers`.
 
     No engine tells a streamer when it fails. This does, so their iterators raise its error and never hang.
     """
@@ -143,9 +152,9 @@ def generate_in_thread(generate: Callable[[], Result], *streamers: EventStreamer
         else:
             future.set_result(result)
             for streamer in streamers:
-                streamer.returned()
+                streamer._generate_returned()  # noqa: SLF001
 
     for streamer in streamers:
-        streamer.watched = True
+        streamer._supervised = True  # noqa: SLF001
     threading.Thread(target=run, name="unspool-generate").start()
     return future

@@ -1,7 +1,8 @@
-"""Parsers for text that is still arriving. The built-in ones are shells over `MessageParser`."""
+"""Parsers for text that is still arriving. The built-in ones wrap a `MessageParser`."""
 
 import json
 import sys
+from collections import deque
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
@@ -21,22 +22,23 @@ class IncrementalParser:
     _status = StreamingStatus.RUNNING
 
     def parse(self, delta_message: dict[str, Any], delta_text: str, delta_tokens: Sequence[int] | None = None) -> str:
-        """Puts what it finds into `delta_message`, and returns the text to pass on to the next parser."""
+        """Put what is found into `delta_message`, and return the text to pass on to the next parser."""
         raise NotImplementedError
 
     def flush(self, delta_message: dict[str, Any], finish_reason: Ending = "stop") -> str:
-        """The output has ended: like `parse`, for whatever was held back."""
+        """Do as `parse` does for the text that is still buffered, now that the output has ended."""
         return ""
 
     def reset(self) -> None:
-        """Forgets the last generation."""
+        """Forget the last generation."""
         self._status = StreamingStatus.RUNNING
 
     def get_status(self) -> StreamingStatus:
+        """The status that was last set. The streamer asks for it after each piece of text."""
         return self._status
 
     def set_status(self, status: StreamingStatus) -> None:
-        """Anything but RUNNING stops the generation."""
+        """Set the status. Anything but RUNNING stops the generation."""
         self._status = as_status(status)
 
 
@@ -48,28 +50,29 @@ class FormatParser(IncrementalParser):
         self._tools = tools
         self._parser = MessageParser(format, tools, "", None)
 
-    def continue_prompt(self, prompt: str) -> None:
-        """The next output follows this text, whose end may have opened the reasoning or a call."""
+    def _start_after(self, prompt: str) -> None:
+        """Start a new output after this text, whose end may have opened the reasoning or a call."""
         self._parser = MessageParser(self.format, self._tools, prompt, None)
 
     def reset(self) -> None:
         super().reset()
-        self.continue_prompt("")
+        self._start_after("")
 
     def parse(self, delta_message: dict[str, Any], delta_text: str, delta_tokens: Sequence[int] | None = None) -> str:
-        return self._sort(self._parser.feed(delta_text), delta_message)
+        return self._distribute(self._parser.feed(delta_text), delta_message)
 
     def flush(self, delta_message: dict[str, Any], finish_reason: Ending = "stop") -> str:
-        content = self._sort(self._parser.finish(finish_reason), delta_message)
+        content = self._distribute(self._parser.finish(finish_reason), delta_message)
         if self.format.reasoning or self.format.channels:
             delta_message.setdefault("reasoning_content", "")
         for problem in self._parser.message.problems:
             entry = {"kind": problem.kind, "raw": problem.raw, "detail": problem.detail}
             delta_message.setdefault("problems", []).append(entry)
-        self.continue_prompt("")
+        self._start_after("")
         return content
 
-    def _sort(self, events: list[Event], delta_message: dict[str, Any]) -> str:
+    def _distribute(self, events: list[Event], delta_message: dict[str, Any]) -> str:
+        """Put the events' reasoning and calls into the delta message, and return their content."""
         content, reasoning = [], []
         for event in events:
             match event:
@@ -79,7 +82,7 @@ class FormatParser(IncrementalParser):
                     reasoning.append(text)
                 case CallStart(_, id, name):
                     call = {"id": id, "name": name}
-                case CallArguments(_, text):  # every call is held, and so comes in one piece
+                case CallArguments(_, text):  # every call is buffered, and so comes in one piece
                     self._add_call(call | {"arguments": load_arguments(text)}, delta_message)
         if reasoning:
             delta_message["reasoning_content"] = delta_message.get("reasoning_content", "") + "".join(reasoning)
@@ -103,8 +106,10 @@ class ReasoningIncrementalParser(FormatParser):
         self._keep_original_content = keep_original_content
         super().__init__(reasoning_format(expect_open_tag, open_tag, close_tag))
 
-    def continue_prompt(self, prompt: str) -> None:
-        super().continue_prompt(prompt if self._expect_open_tag else "")
+    def _start_after(self, prompt: str) -> None:
+        if not self._expect_open_tag:
+            prompt = ""
+        super()._start_after(prompt)
 
     def parse(self, delta_message: dict[str, Any], delta_text: str, delta_tokens: Sequence[int] | None = None) -> str:
         content = super().parse(delta_message, delta_text)
@@ -116,11 +121,15 @@ class ReasoningIncrementalParser(FormatParser):
 
 
 class DeepSeekR1ReasoningIncrementalParser(ReasoningIncrementalParser):
+    """A `ReasoningIncrementalParser` for outputs that start in reasoning."""
+
     def __init__(self) -> None:
         super().__init__(expect_open_tag=False)
 
 
 class Phi4ReasoningIncrementalParser(ReasoningIncrementalParser):
+    """A `ReasoningIncrementalParser` for outputs that open their reasoning with `<think>`."""
+
     def __init__(self) -> None:
         super().__init__(expect_open_tag=True)
 
@@ -143,48 +152,47 @@ class ToolCallIncrementalParser(FormatParser):
 
 
 _CLASSES = {
-    name: cls
+    cls.__name__: cls
     for cls in (ReasoningIncrementalParser, DeepSeekR1ReasoningIncrementalParser, Phi4ReasoningIncrementalParser)
-    for name in (cls.__name__, cls.__name__.replace("Incremental", ""))
 }
-
-
-# A name for both calls and reasoning means calls, but pairs as reasoning. Programs rely on these exceptions.
-_MEAN_REASONING = {
-    *("mimo", "dots", "zaya", "olmo3", "step3", "interns1", "xing4_0", "gigachat35", "gigachat4", "iquest_q1")
-}
-_MEAN_CALLS = {"granite", "hunyuan_a13b"}
 
 
 def resolve_parsers(parsers: Iterable[IncrementalParser | str]) -> list[IncrementalParser]:
-    """A reasoning format's name and then a call format's make one parser, which can tell a rehearsal from a call."""
-    left = [parsers] if isinstance(parsers, str | IncrementalParser) else list(parsers)
+    """Replace each name among the parsers by a parser.
+
+    A reasoning format's name and then a call format's make one parser, which can tell a rehearsal from a call.
+    """
+    if isinstance(parsers, str | IncrementalParser):
+        parsers = [parsers]
+    waiting = deque(parsers)
     resolved: list[IncrementalParser] = []
-    while left:
-        parser = left.pop(0)
+    while waiting:
+        parser = waiting.popleft()
         if isinstance(parser, IncrementalParser):
             resolved.append(parser)
         elif not isinstance(parser, str):
             raise InputError(
                 f"A parser is an instance of unspool.streamers.IncrementalParser or a name, not {parser!r}."
             )
-        elif parser in _CLASSES:
-            resolved.append(_CLASSES[parser]())
-        elif left and _may_pair(parser, left[0]) and (both := _find(calls=str(left[0]), reasoning=parser)):
-            left.pop(0)
+        elif waiting and isinstance(waiting[0], str) and (both := _find(calls=waiting[0], reasoning=parser)):
+            waiting.popleft()
             resolved.append(FormatParser(both))
-        elif format := (parser not in _MEAN_REASONING and _find(calls=parser)) or _find(reasoning=parser):
-            resolved.append(FormatParser(format))
         else:
-            raise FormatError(
-                f"There is no parser called {parser!r}. Name a format, such as 'think' or 'hermes' "
-                "(`unspool formats` lists them), or a class, such as 'Phi4ReasoningIncrementalParser'."
-            )
+            resolved.append(_parser_named(parser))
     return resolved
 
 
-def _may_pair(reasoning: str, calls: object) -> bool:
-    return isinstance(calls, str) and (reasoning not in _MEAN_CALLS or calls == reasoning)
+def _parser_named(name: str) -> IncrementalParser:
+    """Make the parser for the name of a class, a call format or a reasoning format, looked for in that order."""
+    if name in _CLASSES:
+        return _CLASSES[name]()
+    format = _find(calls=name) or _find(reasoning=name)
+    if format is None:
+        raise FormatError(
+            f"There is no parser called {name!r}. Name a format, such as 'think' or 'hermes' "
+            "(`unspool formats` lists them), or a class, such as 'Phi4ReasoningIncrementalParser'."
+        )
+    return FormatParser(format)
 
 
 def _find(calls: str | None = None, reasoning: str | None = None) -> Format | None:
@@ -195,14 +203,17 @@ def _find(calls: str | None = None, reasoning: str | None = None) -> Format | No
 
 
 def reasoning_format(expect_open_tag: bool, open_tag: str, close_tag: str) -> Format:
+    """The format that a reasoning parser's arguments describe."""
     return Format(reasoning=ReasoningSyntax(open_tag, close_tag, starts_open=not expect_open_tag))
 
 
 def load_arguments(text: str) -> Any:
+    """Turn a call's JSON arguments into Python values."""
     return json.loads(text, parse_int=_integer)
 
 
 def _integer(digits: str) -> int | Decimal:
-    """Python refuses to read a very long integer, but no model output may raise."""
-    limit = sys.get_int_max_str_digits()
-    return Decimal(digits) if 0 < limit < len(digits) else int(digits)
+    """Read an integer, as a Decimal if Python would refuse it for its length: no model output may raise."""
+    if 0 < sys.get_int_max_str_digits() < len(digits):
+        return Decimal(digits)
+    return int(digits)

@@ -1,4 +1,4 @@
-"""Token ids to delta messages, through a chain of incremental parsers."""
+"""A streamer that turns token ids into delta messages, through a chain of incremental parsers."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -31,7 +31,7 @@ class TextParserStreamer(StreamerBase):
         self._start(())
 
     def write(self, message: dict[str, Any]) -> StreamingStatus | bool | None:
-        """Takes each delta message. To stop the generation, return True or a `StreamingStatus`."""
+        """Take a delta message. To stop the generation, return True or a `StreamingStatus`."""
         if not isinstance(message, dict):
             raise InputError("TextParserStreamer.write takes the parsed messages. Pass ids or text to feed().")
         return StreamingStatus.RUNNING
@@ -41,7 +41,7 @@ class TextParserStreamer(StreamerBase):
         return {"content": ""} | self._sum.total()
 
     def reset(self) -> None:
-        """Forgets the current generation, as happens anyway when the next one starts."""
+        """Forget the current generation, as happens anyway when the next one starts."""
         for parser in self._parsers:
             parser.reset()
             parser.set_status(StreamingStatus.RUNNING)
@@ -54,23 +54,36 @@ class TextParserStreamer(StreamerBase):
         text = self._vocabulary.decoder(skip_special_tokens=False).feed(prompt)
         for parser in self._parsers:
             if isinstance(parser, FormatParser):
-                parser.continue_prompt(text)
+                parser._start_after(text)  # noqa: SLF001
 
     def feed(self, ids: Any) -> StreamingStatus:
-        """Takes one id or several, or text."""
-        checked = ids if isinstance(ids, str) else as_ids(ids)
+        """Take one id or several, or text. All are parsed, and the first status that is not RUNNING is returned."""
+        if not isinstance(ids, str):
+            ids = as_ids(ids)
         if self._ended:
             self.reset()
+        if isinstance(ids, str):
+            return self._parse_chunk(ids, [])
         status = StreamingStatus.RUNNING
-        for text, tokens in [(checked, [])] if isinstance(checked, str) else self._chunker.feed(checked):
-            delta: dict[str, Any] = {}
-            for parser in self._parsers:
-                text = _passed_on(parser, parser.parse(delta, text, tokens))
-                status = status or as_status(parser.get_status())
-            delta["content"] = text
-            self._sum.add(delta)
-            answer = as_status(self.write(delta))
-            status = status or answer
+        for text, tokens in self._chunker.feed(ids):
+            answer = self._parse_chunk(text, tokens)
+            if status is StreamingStatus.RUNNING:
+                status = answer
+        return status
+
+    def _parse_chunk(self, text: str, tokens: list[int]) -> StreamingStatus:
+        """Pass text through the parsers and write the delta. A parser's wish to stop comes before that of `write`."""
+        status = StreamingStatus.RUNNING
+        delta: dict[str, Any] = {}
+        for parser in self._parsers:
+            text = _passed_on(parser, parser.parse(delta, text, tokens))
+            if status is StreamingStatus.RUNNING:
+                status = as_status(parser.get_status())
+        delta["content"] = text
+        self._sum.add(delta)
+        answer = as_status(self.write(delta))
+        if status is StreamingStatus.RUNNING:
+            return answer
         return status
 
     def _write(self, chunk: Any) -> StreamingStatus:
@@ -78,7 +91,7 @@ class TextParserStreamer(StreamerBase):
         return self.feed(chunk)
 
     def end(self) -> None:
-        """Releases all that the decoder and the parsers hold."""
+        """Release all that the decoder and the parsers have buffered."""
         if self._ended:
             return
         self._ended = True
@@ -100,6 +113,7 @@ class TextParserStreamer(StreamerBase):
 
 
 def _passed_on(parser: IncrementalParser, text: object) -> str:
+    """Check that what a parser returned is text."""
     if not isinstance(text, str):
         raise InputError(f'{type(parser).__name__} must return the text to pass on, or "", but returned {text!r}.')
     return text
@@ -110,7 +124,10 @@ class _Pieces(list[str]):
 
 
 class MessageSum:
-    """Strings and lists are appended to, dicts are merged, and any other value replaces the one before."""
+    """The sum of delta messages.
+
+    Strings and lists are appended to, dicts are merged, and any other value replaces the one before.
+    """
 
     def __init__(self) -> None:
         self._fields: dict[str, Any] = {}
@@ -123,10 +140,12 @@ class MessageSum:
                     field = _Pieces()
                 field.append(value)
             elif isinstance(value, list):
-                field = field if type(field) is list else []
+                if type(field) is not list:
+                    field = []
                 field.extend(value)
             elif isinstance(value, dict):
-                field = field if type(field) is MessageSum else MessageSum()
+                if type(field) is not MessageSum:
+                    field = MessageSum()
                 field.add(value)
             else:
                 field = value
@@ -141,4 +160,6 @@ def _total(field: object) -> object:
         return "".join(field)
     if isinstance(field, MessageSum):
         return field.total()
-    return list(field) if isinstance(field, list) else field
+    if isinstance(field, list):
+        return list(field)
+    return field

@@ -14,6 +14,7 @@ class Parser:
     """The base of all parsers for finished texts."""
 
     def parse(self, message: dict[str, Any]) -> None:
+        """Read `message["content"]`, and put the results into `message`."""
         raise NotImplementedError
 
 
@@ -38,11 +39,15 @@ class ReasoningParser(Parser):
 
 
 class DeepSeekR1ReasoningParser(ReasoningParser):
+    """A `ReasoningParser` for texts that start in reasoning."""
+
     def __init__(self) -> None:
         super().__init__(expect_open_tag=False)
 
 
 class Phi4ReasoningParser(ReasoningParser):
+    """A `ReasoningParser` for texts that open their reasoning with `<think>`."""
+
     def __init__(self) -> None:
         super().__init__(expect_open_tag=True)
 
@@ -64,16 +69,14 @@ class Llama3PythonicToolParser(Parser):
 def parse_texts(
     texts: str | Iterable[str], parsers: Iterable[Parser | IncrementalParser | str]
 ) -> list[dict[str, Any]]:
-    """A message for each text: {"content": text}, after each parser in turn has seen it.
+    """Make a message of each text: {"content": text}, after each parser in turn has seen it.
 
     Names and incremental parsers work as in a `TextParserStreamer`.
     """
-    chain: list[Parser | IncrementalParser] = []
-    given: Iterable[Any] = [parsers] if isinstance(parsers, str) else parsers
-    for is_whole, some in groupby(given, lambda each: isinstance(each, Parser)):
-        group = list(some)
-        chain += group if is_whole else resolve_parsers(group)
-    messages = [{"content": text} for text in ([texts] if isinstance(texts, str) else texts)]
+    if isinstance(texts, str):
+        texts = [texts]
+    chain = _resolve_chain(parsers)
+    messages = [{"content": text} for text in texts]
     for message, parser in product(messages, chain):
         if isinstance(parser, Parser):
             parser.parse(message)
@@ -81,6 +84,19 @@ def parse_texts(
             parser.reset()
             message["content"] = parser.parse(message, _content(message)) + parser.flush(message)
     return messages
+
+
+def _resolve_chain(parsers: Iterable[Any]) -> list[Parser | IncrementalParser]:
+    """Resolve the names among the parsers. Neighbours are resolved together, since two names may make one parser."""
+    if isinstance(parsers, str):
+        parsers = [parsers]
+    chain: list[Parser | IncrementalParser] = []
+    for needs_resolving, neighbours in groupby(parsers, lambda parser: not isinstance(parser, Parser)):
+        if needs_resolving:
+            chain += resolve_parsers(neighbours)
+        else:
+            chain += neighbours
+    return chain
 
 
 def _set_calls(message: dict[str, Any], format_name: str, key: str) -> None:

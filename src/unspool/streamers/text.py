@@ -1,4 +1,4 @@
-"""Token ids to a callback that takes text."""
+"""A streamer that turns token ids into text, for a callback."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -13,7 +13,10 @@ Chunk = tuple[str, list[int]]
 
 
 class Chunker:
-    """Cuts a stream wherever the decoder holds nothing back, so that no id has text on both sides of a cut."""
+    """Decodes ids into chunks: pieces of text, each with exactly the ids that made it.
+
+    A chunk ends wherever the decoder has nothing buffered, so that no id has text in two of them.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
@@ -21,9 +24,10 @@ class Chunker:
         self._ids: list[int] = []
 
     def feed(self, ids: list[int]) -> list[Chunk]:
+        """Decode the ids, and return the chunks that they complete."""
         chunks = []
         for token_id in ids:
-            text = self._decoder.advance(token_id)
+            text = self._decoder.step(token_id)
             if self._ids or self._decoder.holding:
                 self._texts.append(text)
                 self._ids.append(token_id)
@@ -34,6 +38,7 @@ class Chunker:
         return chunks
 
     def finish(self) -> Chunk:
+        """End the text, and return what was buffered as a last chunk, which may be empty."""
         self._texts.append(self._decoder.finish())
         return self._take()
 
@@ -70,18 +75,21 @@ class TextStreamer(StreamerBase):
         self._chunker = Chunker(self._decoder)
 
     def write(self, token: Any) -> StreamingStatus:
-        """Takes one id or several. All are delivered, and the first answer that is not RUNNING is returned."""
+        """Take one id or several. All are delivered, and the first status that is not RUNNING is returned."""
         if not self._takes_tokens:
             text = self._decoder.feed(token)
-            return as_status(self._callback(text)) if text else StreamingStatus.RUNNING
+            if not text:
+                return StreamingStatus.RUNNING
+            return as_status(self._callback(text))
         status = StreamingStatus.RUNNING
         for text, ids in self._chunker.feed(as_ids(token)):
             answer = as_status(self._callback(text, ids))
-            status = status or answer
+            if status is StreamingStatus.RUNNING:
+                status = answer
         return status
 
     def end(self) -> None:
-        """Delivers what is held. The next id starts a new text."""
+        """Deliver the buffered text. The next id starts a new one."""
         text, ids = self._chunker.finish()
         if self._takes_tokens and (text or ids):
             self._callback(text, ids)
@@ -90,6 +98,7 @@ class TextStreamer(StreamerBase):
 
 
 def _takes_tokens(callback: Callable[..., object]) -> bool:
+    """Whether a callback takes `(text, tokens)` rather than `(text)`. One that takes neither is an error."""
     remedy = "Pass a plain function that takes (text) or (text, tokens)."
     if not callable(callback):
         raise InputError(f"The callback, of type {type(callback).__name__}, cannot be called. {remedy}")
@@ -109,7 +118,8 @@ def _takes_tokens(callback: Callable[..., object]) -> bool:
 
 
 def _skips_special_tokens(params: Mapping[str, Any] | None) -> bool:
-    params = params or {}
+    if not params:
+        return True
     if not isinstance(params, Mapping) or params.keys() - {"skip_special_tokens"}:
         raise InputError(f'detokenization_params is a dict that can only have "skip_special_tokens", not {params!r}.')
     return bool(params.get("skip_special_tokens", True))

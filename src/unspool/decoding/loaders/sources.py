@@ -13,7 +13,7 @@ from unspool.decoding.loaders.detect import find_tokenizer, read_tokenizer
 from unspool.decoding.loaders.live import open_converted, read_live, read_openvino
 from unspool.decoding.loaders.reading import reading
 from unspool.decoding.loaders.settings import Settings
-from unspool.decoding.vocabulary import Vocabulary
+from unspool.decoding.vocabulary import Vocabulary, with_chat_templates
 from unspool.errors import InputError, LoadError
 
 _ONLY_A_PATH = re.compile(r"^[./~]|[\\:]|/.*/|/$|\.(json|model|gguf|tiktoken)$")
@@ -35,7 +35,9 @@ def load_vocabulary(
     if revision is not None:
         _check_revision(source, revision)
     vocabulary = _load(source, revision)
-    return vocabulary.with_chat_templates(templates) if templates else vocabulary
+    if templates:
+        return with_chat_templates(vocabulary, templates)
+    return vocabulary
 
 
 def _check_revision(source: object, revision: object) -> None:
