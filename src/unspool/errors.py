@@ -10,11 +10,12 @@ class InputError(UnspoolError, ValueError):
 
 
 class RequestError(InputError):
-    """A field of an OpenAI request is wrong; `param` names it."""
+    """A field of an OpenAI request is wrong; `param` names it. `code` is OpenAI's for the fault, if it has one."""
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    def __init__(self, message: str, param: str | None = None, *, code: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+        self.code = code
 
 
 class BackendError(UnspoolError):

@@ -1,10 +1,13 @@
-"""The engines: one adapter each, behind the protocol `Engine`."""
+"""The engines: a client for each, behind the interface `EngineClient`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from unspool.chat.engine_info import Dialect
+from unspool.chat.sampling import Sampling
+from unspool.engines.adapter import Engine
+from unspool.engines.interface import EngineClient
 from unspool.engines.llamacpp import LlamaCppEngine
-from unspool.engines.protocol import Dialect, Engine, Sampling
 from unspool.engines.remote import RemoteEngine
 from unspool.engines.sglang import SglangEngine
 from unspool.engines.vllm import VllmEngine
@@ -25,7 +28,7 @@ def open_engine(
     dialect: Dialect | None = None,
     revision: str | None = None,
     vocabulary_size: int | None = None,
-) -> Engine:
+) -> EngineClient:
     """The engine `llamacpp`, `vllm`, `vllm-core`, `sglang` or `dynamo` at a URL, or `transformers` on a hub id or path.
 
     `timeout` is how many seconds a remote engine may be silent, before its first token or between two. `model` is

@@ -6,10 +6,8 @@ as its processor.
 """
 
 import asyncio
-import logging
 import os
 import re
-from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -24,12 +22,14 @@ from dynamo.llm import (  # type: ignore[attr-defined, import-not-found, unused-
     run_input,
 )
 
-from unspool.engines.protocol import Dialect, Sampling
+from unspool.backend import BackendOutput
+from unspool.chat.engine_info import Dialect, EngineInfo
+from unspool.chat.sampling import Sampling
+from unspool.engines.adapter import GeneratorClient, Outputs
+from unspool.engines.errors import ended_early, logger
 from unspool.engines.sglang import check_penalties
 from unspool.errors import BackendError, InputError, RequestError, UnspoolError
-from unspool.openai import BackendOutput, TokenLogprobs
-
-logger = logging.getLogger("unspool.server")
+from unspool.logprobs import TokenLogprobs
 
 _ENDPOINT = re.compile(r"dyn://([\w-]+)\.([\w-]+)\.([\w-]+)", re.ASCII)
 _DISCOVERY_SECONDS = 5.0
@@ -42,7 +42,7 @@ _REFUSED = ("InvalidRequest: ", "PayloadTooLarge: ")
 _UNAVAILABLE = ("Unavailable", "WorkerUnavailable", "CapacityExhausted", "RateLimited", "no endpoints available")
 
 
-class DynamoEngine:
+class DynamoEngine(GeneratorClient):
     """The workers at `location`, which is `dyn://namespace.component.endpoint`.
 
     `timeout` is how many seconds a worker may be silent. `model` chooses one if they serve several.
@@ -51,20 +51,18 @@ class DynamoEngine:
     def __init__(
         self, location: str, *, timeout: float = 300.0, model: str | None = None, dialect: Dialect | None = None
     ) -> None:
+        super().__init__()
         self.dialect: Dialect = dialect or "structural_tag"
-        self._timeout = timeout
+        self.timeout = timeout
         self._fleet = _Fleet(location, model)
 
-    async def generate(self, prompt: list[int], sampling: Sampling, index: int) -> AsyncGenerator[BackendOutput, None]:
+    async def _generate(self, prompt: list[int], sampling: Sampling, index: int) -> Outputs:
         route, context = await self._fleet.route(), runtime.Context()
         request = _request(route, prompt, sampling, self.dialect)
         try:
-            async with asyncio.timeout(self._timeout):
-                stream = await route.open(request, context)
+            stream = await route.open(request, context)
             while True:
-                # Time spent on a slow client is not the worker's.
-                async with asyncio.timeout(self._timeout):
-                    item = await anext(stream)
+                item = await anext(stream)
                 if item.is_error():
                     raise ValueError("; ".join(item.comments() or ()))
                 if (frame := item.data()) is None:
@@ -78,10 +76,8 @@ class DynamoEngine:
                 await asyncio.wait_for(anext(stream), _CLOSE_SECONDS)
         except UnspoolError:
             raise
-        except TimeoutError as error:
-            raise BackendError(f"The engine made no progress for {self._timeout:g} seconds.", 504) from error
         except StopAsyncIteration:
-            raise BackendError("The engine's stream ended before the generation did.") from None
+            raise ended_early() from None
         except Exception as error:
             raise _fault(error) from error
         finally:
@@ -91,13 +87,14 @@ class DynamoEngine:
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
         raise RequestError("This server cannot make embeddings: Dynamo routes only generations to it.")
 
-    async def context_length(self) -> int | None:
-        return (await self._fleet.route()).context_length
+    async def info(self) -> EngineInfo:
+        route = await self._fleet.route()
+        return EngineInfo(context_length=route.context_length, dialect=self.dialect)
 
     async def check_health(self) -> None:
         await self._fleet.route()
 
-    async def aclose(self) -> None:
+    async def _release(self) -> None:
         await self._fleet.leave()
 
 

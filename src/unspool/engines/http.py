@@ -1,32 +1,37 @@
 """HTTP/1.1 to an engine, over httptools' parser.
 
 The general clients wake a task for each read, which for a stream is each token. Here the read calls a `Listener`.
+A `Client` keeps the connections to one server, and a `Transfer` is one request with its response.
 """
 
 import asyncio
 import ssl
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol, cast
 from urllib.parse import quote, unquote, urlsplit
 
 import httptools
 
+from unspool.engines.errors import logger
 from unspool.errors import BackendError, InputError
-from unspool.server.errors import logger
 
-# Engines close idle connections after 5 s. Ours go first, so that no request meets one as it closes.
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+# Engines close idle connections after 5 s. Ours go first, so that a request seldom meets one as it closes.
 _IDLE_SECONDS = 2.0
 
 
 class Listener(Protocol):
+    """Takes one response. `end` or `fail` is the last call."""
+
     def read(self, data: bytes) -> None:
-        """The next part of a body whose status is 200."""
+        """Take the next part of a body whose status is 200."""
 
     def end(self, status: int, body: bytes) -> None:
-        """With any other status, `body` is the whole of it."""
+        """Take the response's end. With any other status than 200, `body` is the whole of it."""
 
-    def fail(self, error: Exception) -> None: ...
+    def fail(self, error: Exception) -> None:
+        """Take the error that ended the connection."""
 
 
 class Unreachable(BackendError):
@@ -34,20 +39,21 @@ class Unreachable(BackendError):
 
 
 class Client:
-    """The connections to one server. `timeout` is how long one may take to open, or go without `progress`."""
+    """The connections to one server. `timeout` is how long one may take to open, and a `fetch` to be answered."""
 
     def __init__(self, url: str, api_key: str | None, timeout: float, reuses_connections: bool) -> None:
         try:
             parts = urlsplit(url)
-            self._address = (parts.hostname or "", parts.port or {"http": 80, "https": 443}[parts.scheme])
+            self._address = (parts.hostname or "", parts.port or _DEFAULT_PORTS[parts.scheme])
             host = parts.netloc.rpartition("@")[2].encode("idna")
         except (ValueError, KeyError):
             host = b""
         if not host or not url.startswith(("http://", "https://")):
             raise InputError(f"The engine's URL must be like http://127.0.0.1:8080, but is {url!r}.")
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        self._prefix = quote(parts.path, safe="/%:@").encode()
-        self._headers = b"Host: %b\r\nContent-Type: application/json\r\n" % host
+        self._prefix = quote(parts.path.rstrip("/").removesuffix("/v1"), safe="/%:@").encode()
+        self._query = b"?" + quote(parts.query, safe="/%:@=&+,;?").encode() if parts.query else b""
+        self._headers = b"Host: %b\r\nContent-Type: application/json\r\nAccept-Encoding: identity\r\n" % host
         if api_key:
             if not api_key.strip().isprintable():
                 raise InputError("The engine's API key has a line break or another control character in it.")
@@ -57,115 +63,178 @@ class Client:
             self._headers += b"Authorization: Basic %b\r\n" % b64encode(login.encode())
         if not reuses_connections:
             self._headers += b"Connection: close\r\n"
-        self.timeout, self.reuses_connections = timeout, reuses_connections
+        self._timeout = timeout
+        self.reuses_connections = reuses_connections
         self.open: set[Connection] = set()
         self.idle: dict[Connection, None] = {}
-        self._timer: asyncio.TimerHandle | None = None
 
-    async def send(self, path: str, body: Sequence[bytes], listener: Listener) -> "Connection":
-        """A POST of these parts, or with none a GET."""
-        connection = self.idle.popitem()[0] if self.idle else await self._connect()
-        line = b"%b %b%b HTTP/1.1\r\n" % (b"POST" if body else b"GET", self._prefix, path.encode())
-        length = b"Content-Length: %d\r\n" % sum(map(len, body)) if body else b""
-        connection.ask([line + self._headers + length + b"\r\n", *body], listener)
-        if self._timer is None:
-            self._watch()
-        return connection
+    async def send(
+        self, path: str, body: Sequence[bytes], listener: Listener, headers: Mapping[str, str] | None = None
+    ) -> "Transfer":
+        """Send a POST whose body is these parts, or with none a GET."""
+        method = b"POST" if body else b"GET"
+        head = [b"%b %b%b%b HTTP/1.1\r\n" % (method, self._prefix, path.encode(), self._query), self._headers]
+        for name, value in (headers or {}).items():
+            if value.isascii() and value.isprintable():  # anything else could end the header
+                head.append(f"{name}: {value}\r\n".encode())
+        if body:
+            head.append(b"Content-Length: %d\r\n" % sum(map(len, body)))
+        request = [b"".join([*head, b"\r\n"]), *body]
+
+        transfer = Transfer(self, listener)
+        if self.idle:
+            connection, _ = self.idle.popitem()
+            transfer.begin(connection, request, may_retry=True)
+        else:
+            transfer.begin(await self.connect(), request, may_retry=False)
+        return transfer
 
     async def fetch(self, path: str, *body: bytes) -> tuple[int, bytes]:
-        """The status and the whole body."""
-        whole = _Whole()
-        connection = await self.send(path, body, whole)
+        """Send a request, and return the status and the whole body of its response."""
+        response = _WholeResponse()
+        transfer = await self.send(path, body, response)
         try:
-            return await whole.answer
+            async with asyncio.timeout(self._timeout):
+                return await response.result
+        except TimeoutError:
+            raise self._stalled() from None
         finally:
-            connection.drop(whole)
+            transfer.cancel()
 
-    async def aclose(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        for connection in list(self.open):
-            connection.abort(BackendError("The connection to the engine was closed."))
-        await asyncio.sleep(0)  # the sockets close in the loop's next turn
-
-    def stalled(self) -> BackendError:
-        return BackendError(f"The engine made no progress for {self.timeout:g} seconds.", 504)
-
-    async def _connect(self) -> "Connection":
+    async def connect(self) -> "Connection":
         loop = asyncio.get_running_loop()
         try:
             # A busy engine's backlog of connections is part of its queue, so this may take as long as a token.
-            async with asyncio.timeout(self.timeout):
-                return (await loop.create_connection(lambda: Connection(self), *self._address, ssl=self._tls))[1]
+            async with asyncio.timeout(self._timeout):
+                _, connection = await loop.create_connection(lambda: Connection(self), *self._address, ssl=self._tls)
         except TimeoutError:
-            raise self.stalled() from None
+            raise self._stalled() from None
         except OSError as error:
             # The engine's address goes to the log only.
             logger.warning("Cannot connect to %s, port %d: %s", *self._address, error)
             raise Unreachable("The engine cannot be reached.", 503) from error
+        return connection
 
-    def _watch(self) -> None:
-        """One timer for all. To restart one for each token would cost more than parsing it."""
-        period = min(self.timeout / 10, 1.0)
+    async def aclose(self) -> None:
         for connection in list(self.open):
-            connection.age(period)
-        self._timer = asyncio.get_running_loop().call_later(period, self._watch) if self.open else None
+            connection.abort(BackendError("The connection to the engine was closed."))
+        await asyncio.sleep(0)  # the sockets close in the loop's next turn
+
+    def _stalled(self) -> BackendError:
+        return BackendError(f"The engine made no progress for {self._timeout:g} seconds.", 504)
+
+
+class Transfer:
+    """One request and its response.
+
+    The engine may close a kept connection just as a request goes out on it. If not a byte has come back by then, the
+    request is sent once more, on a new connection.
+    """
+
+    def __init__(self, client: Client, listener: Listener) -> None:
+        self.listener = listener
+        # The request, for as long as it may have to be sent again.
+        self.unanswered: list[bytes] | None = None
+        self._client = client
+        self._connection: Connection | None = None
+        self._retry: asyncio.Task[None] | None = None
+
+    def begin(self, connection: "Connection", request: list[bytes], *, may_retry: bool) -> None:
+        self.unanswered = request if may_retry else None
+        self._connection = connection
+        connection.send(request, self)
+
+    def pause(self) -> None:
+        if self._connection:
+            self._connection.transport.pause_reading()
+
+    def resume(self) -> None:
+        if self._connection:
+            self._connection.transport.resume_reading()
+
+    def cancel(self) -> None:
+        """Hang up, which is how an engine is told to stop. The listener hears no more."""
+        if self._retry:
+            self._retry.cancel()
+        if connection := self._connection:
+            self._connection = None
+            connection.hang_up()
+
+    def release(self) -> None:
+        """Let the rest of the response go unheard, so that the connection can be used again."""
+        if connection := self._connection:
+            self._connection = None
+            connection.drain()
+
+    def end(self, status: int, body: bytes) -> None:
+        self._connection = None
+        self.listener.end(status, body)
+
+    def fail(self, error: Exception) -> None:
+        self._connection = None
+        if self.unanswered and isinstance(error, _Broken):
+            self._retry = asyncio.create_task(self._send_again(self.unanswered))
+        else:
+            self.listener.fail(error)
+
+    async def _send_again(self, request: list[bytes]) -> None:
+        try:
+            self.begin(await self._client.connect(), request, may_retry=False)
+        except BackendError as error:
+            self.listener.fail(error)
 
 
 class Connection(asyncio.Protocol):
-    """Its listener sets `silent` to 0 when the engine makes progress, which a ping is not."""
+    """One socket, which carries a `Transfer` at a time. The methods that begin with `on_` are the parser's."""
 
-    _transport: asyncio.Transport
+    transport: asyncio.Transport
 
     def __init__(self, client: Client) -> None:
-        self.silent = 0.0
         self._client = client
-        self._listener: Listener | None = None
+        self._transfer: Transfer | None = None
+        self._expiry: asyncio.TimerHandle | None = None
         self._status = 0
-        self._is_complete = self._is_reusable = False
+        self._is_complete = False
+        self._is_reusable = False
         self._parts: list[bytes] = []
         self.on_body = self._parts.append
+        # None once the connection is aborted.
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
 
-    def ask(self, request: list[bytes], listener: Listener) -> None:
-        self._listener, self._status, self.silent = listener, 0, 0.0
-        if self._transport.is_closing():
-            asyncio.get_running_loop().call_soon(self.abort, _broken())
+    def send(self, request: list[bytes], transfer: Transfer) -> None:
+        self._cancel_expiry()
+        self._transfer = transfer
+        self._status = 0
+        if self.transport.is_closing():
+            asyncio.get_running_loop().call_soon(self.abort, _Broken())
         else:
-            self._transport.writelines(request)
+            self.transport.writelines(request)
 
-    def pause(self, listener: Listener) -> None:
-        if listener is self._listener:
-            self._transport.pause_reading()
+    def hang_up(self) -> None:
+        """Forget the transfer, and close the connection unless all of the response is here."""
+        self._transfer = None
+        if not self._is_complete:
+            self.abort(_Broken())
 
-    def resume(self, listener: Listener) -> None:
-        if listener is self._listener:
-            self._transport.resume_reading()
-
-    def drop(self, listener: Listener, has_all: bool = False) -> None:
-        """To hang up cancels a generation. If the listener `has_all`, what is left is worth waiting for."""
-        if listener is self._listener:
-            self.resume(listener)
-            self._listener = None
-            if not (has_all or self._is_complete):
-                self.abort(_broken())
-
-    def age(self, seconds: float) -> None:
-        if self.silent >= (self._client.timeout if self._listener else _IDLE_SECONDS):
-            self.abort(self._client.stalled())
-        elif self._transport.is_reading():  # time spent on a slow client is not the engine's
-            self.silent += seconds
+    def drain(self) -> None:
+        """Forget the transfer, and read what is left of the response."""
+        self._transfer = None
+        self.transport.resume_reading()
+        self._expire_when_idle()
 
     def abort(self, error: Exception) -> None:
+        """Close the connection at once. A transfer that is under way fails with `error`."""
+        self._cancel_expiry()
         self._client.open.discard(self)
         self._client.idle.pop(self, None)
-        self._transport.abort()
-        listener, self._listener, self._parser = self._listener, None, None
-        if listener:
-            listener.fail(error)
+        self.transport.abort()
+        self._parser = None
+        if transfer := self._transfer:
+            self._transfer = None
+            transfer.fail(error)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self.transport = cast(asyncio.Transport, transport)
         self._client.open.add(self)
 
     def data_received(self, data: bytes) -> None:
@@ -178,20 +247,24 @@ class Connection(asyncio.Protocol):
         if self._status == 200 and (parts := self._parts):
             data = b"".join(parts)
             parts.clear()
-            if self._listener:
-                self._listener.read(data)
+            if self._transfer:
+                self._transfer.listener.read(data)
         if self._is_complete:
-            self._end()
+            self._end_response()
 
     def eof_received(self) -> None:
-        """A body that has no stated length ends so. One that is cut short does not pass for JSON or a whole stream."""
+        """End a body that has no stated length. One that is cut short does not pass for JSON or a whole stream."""
         self._is_reusable = False
         if self._status:
-            self._end()
-        self.abort(_broken())
+            self._end_response()
+        self.abort(_Broken())
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.abort(_broken())
+        self.abort(_Broken())
+
+    def on_message_begin(self) -> None:
+        if self._transfer:
+            self._transfer.unanswered = None
 
     def on_headers_complete(self) -> None:
         assert self._parser
@@ -201,36 +274,52 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         self._is_complete = self._status >= 200
 
-    def _end(self) -> None:
-        listener, body = self._listener, b"".join(self._parts)
-        self._listener, self._is_complete, self.silent = None, False, 0.0
+    def _end_response(self) -> None:
+        transfer, body = self._transfer, b"".join(self._parts)
+        self._transfer = None
+        self._is_complete = False
         self._parts.clear()
         # An engine may refuse a request before all of it has gone out.
-        if self._is_reusable and self._parser and not self._transport.get_write_buffer_size():
-            self._transport.resume_reading()
+        if self._is_reusable and self._parser and not self.transport.get_write_buffer_size():
+            self.transport.resume_reading()
             self._client.idle[self] = None
+            self._expire_when_idle()
         else:
-            self.abort(_broken())
-        if listener:
-            listener.end(self._status, body)
+            self.abort(_Broken())
+        if transfer:
+            transfer.end(self._status, body)
+
+    def _expire_when_idle(self) -> None:
+        if self._expiry is None:
+            self._expiry = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.hang_up)
+
+    def _cancel_expiry(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+            self._expiry = None
 
 
-class _Whole:
+class _WholeResponse:
+    """A listener that gathers the response into a future."""
+
     def __init__(self) -> None:
-        self.answer: asyncio.Future[tuple[int, bytes]] = asyncio.get_running_loop().create_future()
+        self.result: asyncio.Future[tuple[int, bytes]] = asyncio.get_running_loop().create_future()
         self._parts: list[bytes] = []
 
     def read(self, data: bytes) -> None:
         self._parts.append(data)
 
     def end(self, status: int, body: bytes) -> None:
-        if not self.answer.done():
-            self.answer.set_result((status, body or b"".join(self._parts)))
+        if not self.result.done():
+            self.result.set_result((status, body or b"".join(self._parts)))
 
     def fail(self, error: Exception) -> None:
-        if not self.answer.done():
-            self.answer.set_exception(error)
+        if not self.result.done():
+            self.result.set_exception(error)
 
 
-def _broken() -> BackendError:
-    return BackendError("The connection to the engine broke.")
+class _Broken(BackendError):
+    """The connection ended before the response did."""
+
+    def __init__(self) -> None:
+        super().__init__("The connection to the engine broke.")

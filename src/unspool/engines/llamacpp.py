@@ -9,10 +9,12 @@ from typing import Any, ClassVar
 
 from msgspec import Struct, json
 
-from unspool.engines.protocol import Sampling
-from unspool.engines.remote import Card, Natural, Reader, RemoteEngine, engine_error
+from unspool.backend import BackendOutput
+from unspool.chat.sampling import Sampling
+from unspool.engines.errors import engine_error
+from unspool.engines.remote import Card, Natural, Reader, RemoteEngine
 from unspool.errors import RequestError, UnspoolError
-from unspool.openai import BackendOutput, TokenLogprobs
+from unspool.logprobs import TokenLogprobs
 
 # Below this the logits may overflow when it divides them, and the likeliest token wins anyway.
 _LEAST_TEMPERATURE = 1e-6

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,12 +11,13 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 
-from unspool.engines.http import Client, Connection, Unreachable
-from unspool.engines.protocol import Dialect, Sampling
-from unspool.engines.push import Flow, PushEngine, Receiver
-from unspool.errors import InputError, RequestError, UnspoolError
-from unspool.openai import BackendError, BackendOutput
-from unspool.server.errors import HttpError, logger
+from unspool.backend import BackendOutput
+from unspool.chat.engine_info import Dialect, EngineInfo
+from unspool.chat.sampling import Sampling
+from unspool.engines.errors import ended_early, engine_error, logger
+from unspool.engines.http import Client, Transfer, Unreachable
+from unspool.engines.interface import EngineClient, Flow, Receiver
+from unspool.errors import BackendError, InputError, UnspoolError
 
 T = TypeVar("T")
 
@@ -33,9 +33,6 @@ _CARD_SECONDS = 30.0
 _GAP = b"\0"
 _SHARED_SECONDS = 1.0
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-# The engines tell these faults of a request only in words, and llama.cpp gives some of them status 500.
-_TOO_LONG = re.compile("maximum (context|model) length|(available|max) context size|too large to process")
-_ONLY_EMBEDS = "does not logits computation"
 
 
 class Card(msgspec.Struct):
@@ -57,7 +54,7 @@ class NoRoute(BackendError):
     """The engine does not have the route."""
 
 
-class RemoteEngine(PushEngine):
+class RemoteEngine(EngineClient):
     """An engine at `url`. `timeout` is how many seconds it may be silent, before its first token or between two."""
 
     generate_path: ClassVar[str]
@@ -68,6 +65,7 @@ class RemoteEngine(PushEngine):
     constraint_fields: ClassVar[Mapping[str, str]]
     schema_is_text: ClassVar[bool] = False
     reuses_connections: ClassVar[bool] = True
+    drops_ids: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -78,7 +76,8 @@ class RemoteEngine(PushEngine):
         model: str | None = None,
         dialect: Dialect | None = None,
     ) -> None:
-        self._client = Client(url.rstrip("/").removesuffix("/v1"), api_key, timeout, self.reuses_connections)
+        self._client = Client(url, api_key, timeout, self.reuses_connections)
+        self.timeout = timeout
         self.dialect = dialect or self.dialects[0]
         if self.dialect not in self.dialects:
             raise InputError(f"This engine's grammar dialect is {' or '.join(self.dialects)}, not {dialect}.")
@@ -107,14 +106,17 @@ class RemoteEngine(PushEngine):
         refusal = partial(self._refusal, card, self.generate_path)
         events = _Events(self.frame_decoder, self._reader(sampling, index), refusal, receiver)
         with self._asking():
-            events.connection = await self._client.send(self.generate_path, (head, constraint, tail), events)
+            events.transfer = await self._client.send(
+                self.generate_path, (head, constraint, tail), events, sampling.headers
+            )
         return events
 
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
         return [_normalized(vector) for vector in await self._embed(await self._card(), inputs)]
 
-    async def context_length(self) -> int | None:
-        return (await self._card()).max_model_len
+    async def info(self) -> EngineInfo:
+        card = await self._card()
+        return EngineInfo(context_length=card.max_model_len, dialect=self.dialect, drops_ids=self.drops_ids)
 
     async def check_health(self) -> None:
         try:
@@ -217,7 +219,7 @@ class RemoteEngine(PushEngine):
 class _Events:
     """One generation: the listener to its connection, and its `Flow`."""
 
-    connection: Connection
+    transfer: Transfer
 
     def __init__(
         self,
@@ -244,7 +246,7 @@ class _Events:
         self._hand_on(frames, fault)
 
     def end(self, status: int, body: bytes) -> None:
-        self._hand_on([], _ended_early() if status == 200 else self._refusal(status, body))
+        self._hand_on([], ended_early() if status == 200 else self._refusal(status, body))
 
     def fail(self, error: Exception) -> None:
         if receiver := self._receiver:
@@ -252,14 +254,14 @@ class _Events:
             receiver.fail(error)
 
     def pause(self) -> None:
-        self.connection.pause(self)
+        self.transfer.pause()
 
     def resume(self) -> None:
-        self.connection.resume(self)
+        self.transfer.resume()
 
     def close(self) -> None:
         self._receiver = None
-        self.connection.drop(self)
+        self.transfer.cancel()
 
     def _hand_on(self, frames: list[Any], fault: Exception | None) -> None:
         try:
@@ -269,32 +271,14 @@ class _Events:
                     return
                 if isinstance(scores, list) and output.text is None and len(scores) != len(output.token_ids):
                     raise engine_error(None, "Its logprobs do not match its tokens.")
-                self.connection.silent = 0.0
                 if output.finish_reason is not None:
                     self._receiver = None
-                    self.connection.drop(self, has_all=True)
+                    self.transfer.release()
                 receiver.receive(output)
         except (UnspoolError, *_UNREADABLE) as error:
             fault = _ours(error)
         if fault:
             self.fail(fault)
-
-
-def engine_error(status: object, message: str) -> UnspoolError:
-    """Our error for one of the engine's. Only a fault of the request is passed on as the client's."""
-    if status in (400, 500) and _TOO_LONG.search(message):
-        return HttpError(f"The engine refused the request: {message}", code="context_length_exceeded")
-    if _ONLY_EMBEDS in message:
-        return cannot("generate text")
-    if status in (400, 413, 422, 501):
-        return RequestError(f"The engine refused the request: {message}")
-    if status in (429, 503):
-        return BackendError(f"The engine is unavailable: {message}", 503)
-    return BackendError(f"The engine failed{f' with status {status}' if status else ''}: {message}")
-
-
-def cannot(task: str) -> RequestError:
-    return RequestError(f"The engine's model does not {task}.", "model")
 
 
 def _normalized(vector: list[float]) -> list[float]:
@@ -317,12 +301,8 @@ def _frames(lines: list[bytes], decoder: msgspec.json.Decoder[T]) -> tuple[list[
             try:
                 frames.append(decoder.decode(line[5:]))
             except msgspec.DecodeError:
-                return frames, _ended_early() if line[5:].strip() == b"[DONE]" else engine_error(*_error_in(line[5:]))
+                return frames, ended_early() if line[5:].strip() == b"[DONE]" else engine_error(*_error_in(line[5:]))
     return frames, None
-
-
-def _ended_early() -> BackendError:
-    return BackendError("The engine's stream ended before the generation did.")
 
 
 def _error_in(body: bytes) -> tuple[object, str]:

@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 
 from msgspec import Struct, json
 
-from unspool.engines.protocol import Sampling
-from unspool.engines.remote import Card, Natural, Reader, RemoteEngine, cannot, engine_error
+from unspool.backend import BackendOutput
+from unspool.chat.sampling import Sampling
+from unspool.engines.errors import engine_error, model_cannot
+from unspool.engines.remote import Card, Natural, Reader, RemoteEngine
 from unspool.errors import RequestError, UnspoolError
-from unspool.openai import BackendOutput, TokenLogprobs
+from unspool.logprobs import TokenLogprobs
 
 # A logprob, its token's id and its text. Minus infinity is not JSON, and arrives as null.
 _Entry = tuple[float | None, Natural, str | None]
@@ -73,7 +75,7 @@ class SglangEngine(RemoteEngine):
         self, card: Card, prompt: list[int], sampling: Sampling, constraint: Mapping[str, object]
     ) -> dict[str, Any]:
         if card.meta and card.meta.get("is_embedding"):
-            raise cannot("generate text")
+            raise model_cannot("generate text")
         check_penalties(sampling)
         parameters: dict[str, Any] = {
             # Null runs to the end of the context, while leaving it out means 128.

@@ -5,10 +5,12 @@ from typing import Any, ClassVar
 
 from msgspec import Struct, convert, json
 
-from unspool.engines.protocol import Sampling
-from unspool.engines.remote import Card, Natural, NoRoute, Reader, RemoteEngine, cannot, engine_error
+from unspool.backend import BackendOutput
+from unspool.chat.sampling import Sampling
+from unspool.engines.errors import engine_error, model_cannot
+from unspool.engines.remote import Card, Natural, NoRoute, Reader, RemoteEngine
 from unspool.errors import RequestError, UnspoolError
-from unspool.openai import BackendOutput, TokenLogprobs
+from unspool.logprobs import TokenLogprobs
 
 
 class _Logprobs(Struct):
@@ -59,7 +61,7 @@ class VllmEngine(RemoteEngine):
         """It has only the routes of its model's task, so asking for the other is the client's fault."""
         refusal = super()._refusal(card, path, status, answer)
         if isinstance(refusal, NoRoute) and card and card.max_model_len:
-            return cannot("generate text" if path == self.generate_path else "make embeddings")
+            return model_cannot("generate text" if path == self.generate_path else "make embeddings")
         return refusal
 
     async def _embed(self, card: Card, inputs: list[list[int]]) -> list[list[float]]:

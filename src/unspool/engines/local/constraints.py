@@ -7,7 +7,7 @@ import llguidance
 import llguidance.hf
 import torch
 
-from unspool.engines.protocol import Sampling
+from unspool.chat.sampling import Sampling
 from unspool.errors import RequestError
 
 

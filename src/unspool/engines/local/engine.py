@@ -6,7 +6,7 @@ consumed, which gives back-pressure and cancellation for nothing.
 
 import asyncio
 import inspect
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -15,12 +15,14 @@ from typing import Any, TypeVar
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
+from unspool.backend import BackendOutput
+from unspool.chat.engine_info import EngineInfo
+from unspool.chat.sampling import Sampling
+from unspool.engines.adapter import GeneratorClient, Outputs
 from unspool.engines.local.constraints import Constraints
 from unspool.engines.local.pooling import find_pooling
 from unspool.engines.local.sampler import Sampler
-from unspool.engines.protocol import Sampling
 from unspool.errors import LoadError, RequestError
-from unspool.openai import BackendOutput
 
 T = TypeVar("T")
 
@@ -28,12 +30,11 @@ T = TypeVar("T")
 _PROMPT_PIECE = 128
 
 
-class TransformersEngine:
+class TransformersEngine(GeneratorClient):
     """Loads a hub id or a folder. A causal language model generates; any other model embeds."""
 
-    dialect = "lark"
-
     def __init__(self, source: str | Path, revision: str | None = None) -> None:
+        super().__init__()
         self._source, self._revision = str(source), revision
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         try:
@@ -56,7 +57,7 @@ class TransformersEngine:
             raise LoadError(f"The embedded engine cannot run {type(model).__name__}. Choose another with --engine.")
         self._thread = ThreadPoolExecutor(1, "unspool-model")
 
-    async def generate(self, prompt: list[int], sampling: Sampling, index: int) -> AsyncGenerator[BackendOutput, None]:
+    async def _generate(self, prompt: list[int], sampling: Sampling, index: int) -> Outputs:
         if self._pool:
             raise RequestError("This model makes embeddings and cannot generate. Use /v1/embeddings.", "model")
         steps = self._steps(prompt, sampling, index)
@@ -69,13 +70,13 @@ class TransformersEngine:
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
         return [await self._run(self._embed, ids) for ids in inputs]
 
-    async def context_length(self) -> int | None:
-        return self._context_length
+    async def info(self) -> EngineInfo:
+        return EngineInfo(context_length=self._context_length, dialect="lark")
 
     async def check_health(self) -> None:
         """A model that has loaded is ready."""
 
-    async def aclose(self) -> None:
+    async def _release(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def _run(self, work: Callable[[Any], T], argument: object) -> T:

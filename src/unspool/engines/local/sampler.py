@@ -4,9 +4,9 @@ from collections import Counter
 
 import torch
 
+from unspool.chat.sampling import Sampling
 from unspool.engines.local.constraints import Constraint
-from unspool.engines.protocol import Sampling
-from unspool.openai import TokenLogprobs
+from unspool.logprobs import TokenLogprobs
 
 # Dividing by less would overflow, and the choice is the greedy one long before.
 _LEAST_TEMPERATURE = 1e-5

@@ -7,12 +7,12 @@ from contextlib import ExitStack
 import msgspec
 import zmq
 
-from unspool.engines.push import Receiver
+from unspool.engines.errors import logger
+from unspool.engines.interface import Receiver
 from unspool.engines.vllm_core import outputs, requests
 from unspool.engines.vllm_core.flow import CoreFlow
 from unspool.engines.vllm_core.sockets import PeerWatch, Reader, Socket, bound, each_message, receive
 from unspool.errors import BackendError
-from unspool.server.errors import logger
 
 # The messages have no version of their own, and one in another release's form leaves a core deaf.
 TESTED_VERSIONS = ("0.35.0",)
@@ -27,14 +27,13 @@ _GONE = "The engine's core is gone."
 
 
 class Core:
-    def __init__(self, context: zmq.Context[Socket], host: str, rank: int, timeout: float) -> None:
+    def __init__(self, context: zmq.Context[Socket], host: str, rank: int) -> None:
         self.context_length = 0
         # Why it takes no requests.
         self.fault: str | None = "The engine's core is starting."
         # Those that it still works on.
         self.flows: dict[str, CoreFlow] = {}
         self._rank = rank
-        self._timeout = timeout
         self._loop = asyncio.get_running_loop()
         self._due: deque[CoreFlow] = deque()
         self._unsent_aborts: list[str] = []
@@ -47,7 +46,6 @@ class Core:
             stack.callback(PeerWatch(self._input, self._on_input_change).close)
             stack.callback(PeerWatch(self._output, self._on_output_change).close)
             self._sockets = stack.pop_all()
-        self._timer = self._loop.call_later(timeout / 10, self._tick)
 
     @property
     def addresses(self) -> dict[str, list[str]]:
@@ -75,7 +73,6 @@ class Core:
 
     def close(self) -> None:
         self._fail_all("The connection to the engine was closed.")
-        self._timer.cancel()
         self._sockets.close()
         while self._due:
             self._loop.call_soon(self._due.popleft().hand_on)
@@ -170,11 +167,3 @@ class Core:
     def _fail_all(self, reason: str, status: int = 503) -> None:
         for flow in list(self.flows.values()):
             flow.fail(BackendError(reason, status))
-
-    def _tick(self) -> None:
-        """One timer serves all flows, since restarting one for each token would cost more than reading it."""
-        self._timer = self._loop.call_later(self._timeout / 10, self._tick)
-        for flow in list(self.flows.values()):
-            flow.ticks += 1
-            if flow.ticks > 10 and not flow.is_paused:
-                flow.fail(BackendError(f"The engine made no progress for {self._timeout:g} seconds.", 504))

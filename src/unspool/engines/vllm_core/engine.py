@@ -12,13 +12,14 @@ from urllib.parse import urlsplit
 import msgspec
 import zmq
 
-from unspool.engines.protocol import Dialect, Sampling
-from unspool.engines.push import Flow, PushEngine, Receiver
+from unspool.chat.engine_info import Dialect, EngineInfo
+from unspool.chat.sampling import Sampling
+from unspool.engines.errors import logger
+from unspool.engines.interface import EngineClient, Flow, Receiver
 from unspool.engines.vllm_core.core import Core
 from unspool.engines.vllm_core.requests import RequestWriter
 from unspool.engines.vllm_core.sockets import Reader, Socket, bound, each_message
 from unspool.errors import BackendError, InputError, RequestError
-from unspool.server.errors import logger
 
 _LONG_PROMPT = 4096
 
@@ -27,7 +28,7 @@ class _Greeting(msgspec.Struct):
     status: str
 
 
-class VllmCoreEngine(PushEngine):
+class VllmCoreEngine(EngineClient):
     """Listens at `url` from now on. `timeout` is how many seconds a generation may go without a token."""
 
     def __init__(
@@ -37,7 +38,7 @@ class VllmCoreEngine(PushEngine):
         if dialect not in (None, self.dialect):
             raise InputError(f"This engine's grammar dialect is {self.dialect}, not {dialect}.")
         self._writer = RequestWriter(vocabulary_size or 2**31)
-        self._timeout = timeout
+        self.timeout = timeout
         self._host, self._port = _address(url)
         self._cores: dict[bytes, Core] = {}
         self._reader: Reader | None = None
@@ -73,8 +74,9 @@ class VllmCoreEngine(PushEngine):
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
         raise RequestError("This server cannot make embeddings: it sends only generations to vLLM's core.")
 
-    async def context_length(self) -> int:
-        return min(core.context_length for core in await self._ready())
+    async def info(self) -> EngineInfo:
+        context_length = min(core.context_length for core in await self._ready())
+        return EngineInfo(context_length=context_length, dialect=self.dialect)
 
     async def check_health(self) -> None:
         await self._ready()
@@ -105,7 +107,7 @@ class VllmCoreEngine(PushEngine):
         if old := self._cores.pop(identity, None):
             logger.warning("A new core takes the place of that of rank %d.", rank)
             old.close()
-        core = self._cores[identity] = Core(self._context, self._host, rank, self._timeout)
+        core = self._cores[identity] = Core(self._context, self._host, rank)
         answer = {"addresses": core.addresses, "parallel_config": {}}
         self._handshake.send_multipart([identity, msgspec.msgpack.encode(answer)])
 

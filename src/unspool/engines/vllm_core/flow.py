@@ -3,11 +3,12 @@
 from array import array
 from typing import Protocol
 
-from unspool.engines.push import Receiver
-from unspool.engines.remote import engine_error
+from unspool.backend import BackendOutput
+from unspool.engines.errors import engine_error
+from unspool.engines.interface import Receiver
 from unspool.engines.vllm_core.outputs import Logprobs, Output
 from unspool.errors import BackendError, UnspoolError
-from unspool.openai import BackendOutput, TokenLogprobs
+from unspool.logprobs import TokenLogprobs
 
 # Its repetition detector cuts an output short, as the length limit does.
 _REASONS = {0: "stop", 1: "length", 4: "length"}
@@ -31,7 +32,7 @@ class CoreFlow:
 
     __slots__ = (
         *("_cached", "_end", "_ids", "_index", "_link", "_name", "_receiver", "_top_ids", "_top_values", "_width"),
-        *("is_due", "is_paused", "ticks"),
+        *("is_due", "is_paused"),
     )
 
     def __init__(self, link: Link, name: str, index: int, logprobs: int | None, receiver: Receiver) -> None:
@@ -48,15 +49,13 @@ class CoreFlow:
         self.is_paused = False
         # Whether it is in its core's queue.
         self.is_due = False
-        # Tenths of the timeout since the last output.
-        self.ticks = 0
 
     def pause(self) -> None:
         self.is_paused = True
 
     def resume(self) -> None:
         if self.is_paused:
-            self.is_paused, self.ticks = False, 0
+            self.is_paused = False
             if self._ids or self._end:
                 self._link.schedule(self)
 
@@ -71,7 +70,6 @@ class CoreFlow:
         self._link.schedule(self)
 
     def take(self, output: Output, frames: list[bytes]) -> None:
-        self.ticks = 0
         ids = output.new_token_ids
         if self._width and ids and not self._take_logprobs(output.new_logprobs, len(ids), frames):
             self.fail(engine_error(None, "Its logprobs do not match its tokens."))

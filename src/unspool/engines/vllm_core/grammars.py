@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from unspool.engines.protocol import Sampling
+from unspool.chat.sampling import Sampling
 from unspool.errors import RequestError
 
 # vLLM takes a grammar that has no such line for Lark.

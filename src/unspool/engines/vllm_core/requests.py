@@ -13,12 +13,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, msgpack
 
+from unspool.chat.sampling import Sampling
 from unspool.decoding.ids import all_below
-from unspool.engines.protocol import Sampling
 from unspool.engines.remote import Natural
 from unspool.engines.vllm_core.grammars import structured_outputs
 from unspool.errors import RequestError
-from unspool.server.errors import HttpError
 
 Message = tuple[bytes, bytes]
 
@@ -80,7 +79,7 @@ class RequestWriter:
         room = context_length - len(prompt)
         if room < 1:
             message = f"The prompt has {len(prompt)} tokens, which leaves no room in a context of {context_length}."
-            raise HttpError(message, "prompt", code="context_length_exceeded")
+            raise RequestError(message, "prompt", code="context_length_exceeded")
         ids = "<i4", (len(prompt),), msgpack.Ext(_RAW_VIEW, self._packed(prompt))
         params = self._params(sampling, room)
         try:

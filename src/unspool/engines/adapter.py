@@ -1,0 +1,159 @@
+"""Engines that are written as an async generator, behind the one interface.
+
+A user's own `Engine` is one, and so are the engines whose libraries give us nothing to be called back from.
+"""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from functools import partial
+from typing import Protocol
+
+from unspool.backend import BackendOutput
+from unspool.chat.engine_info import EngineInfo
+from unspool.chat.sampling import Sampling
+from unspool.engines.interface import EngineClient, Flow, Receiver
+from unspool.errors import BackendError, RequestError
+
+Outputs = AsyncGenerator[BackendOutput, None]
+
+# How long shutdown waits for cancelled generators to run their `finally` blocks.
+_CLEANUP_SECONDS = 5.0
+
+
+class Engine(Protocol):
+    """A user's own engine. Each method raises `RequestError` for what it cannot honour, and `BackendError` if it fails.
+
+    It may also have the methods `embed(inputs)` and `open()` of an `EngineClient`, and the attributes `dialect` and
+    `drops_ids` of an `EngineInfo`.
+    """
+
+    def generate(self, prompt: list[int], sampling: Sampling, index: int) -> Outputs:
+        """Yield one choice's outputs, marked with `index`. The last has a finish reason. Closing it cancels."""
+
+    async def context_length(self) -> int | None:
+        """How many tokens a prompt and its output can have together, if the engine tells."""
+
+    async def check_health(self) -> None:
+        """Return if the engine is ready for work."""
+
+    async def aclose(self) -> None:
+        """Release what the engine holds, as the server shuts down."""
+
+
+def as_client(engine: Engine | EngineClient) -> EngineClient:
+    """The engine behind the interface that the server uses."""
+    if isinstance(engine, EngineClient):
+        return engine
+    return _UserEngine(engine)
+
+
+class GeneratorClient(EngineClient):
+    """An engine whose generations are async generators. A task reads each, and hands its outputs on."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @abstractmethod
+    def _generate(self, prompt: list[int], sampling: Sampling, index: int) -> Outputs:
+        """Yield one generation's outputs. Closing it cancels the work."""
+
+    @abstractmethod
+    async def _release(self) -> None:
+        """Release what the engine holds, once its generations are closed."""
+
+    async def start(self, prompt: list[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
+        flow = _GeneratorFlow(partial(self._generate, prompt, sampling, index), index, receiver)
+        self._tasks.add(flow.task)
+        flow.task.add_done_callback(self._tasks.discard)
+        return flow
+
+    async def aclose(self) -> None:
+        for task in self._tasks:
+            if not task.cancelling():
+                task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_CLEANUP_SECONDS)
+        await self._release()
+
+
+class _UserEngine(GeneratorClient):
+    """Wraps an `Engine`. This is the only place that looks for its optional members."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine = engine
+
+    async def open(self) -> None:
+        if open_engine := getattr(self._engine, "open", None):
+            await open_engine()
+
+    async def info(self) -> EngineInfo:
+        return EngineInfo(
+            context_length=await self._engine.context_length(),
+            dialect=getattr(self._engine, "dialect", None),
+            drops_ids=getattr(self._engine, "drops_ids", False),
+        )
+
+    async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
+        embed = getattr(self._engine, "embed", None)
+        if embed is None:
+            raise RequestError("This server's engine does not make embeddings.", "model")
+        vectors: list[list[float]] = await embed(inputs)
+        return vectors
+
+    async def check_health(self) -> None:
+        await self._engine.check_health()
+
+    def _generate(self, prompt: list[int], sampling: Sampling, index: int) -> Outputs:
+        return self._engine.generate(prompt, sampling, index)
+
+    async def _release(self) -> None:
+        await self._engine.aclose()
+
+
+class _GeneratorFlow:
+    """One generation. While it is paused the generator is not advanced, so the engine feels the back-pressure."""
+
+    def __init__(self, generate: Callable[[], Outputs], index: int, receiver: Receiver) -> None:
+        self._index = index
+        self._receiver = receiver
+        self._is_open = True
+        self._may_read = asyncio.Event()
+        self._may_read.set()
+        self.task = asyncio.create_task(self._run(generate))
+
+    def pause(self) -> None:
+        self._may_read.clear()
+
+    def resume(self) -> None:
+        self._may_read.set()
+
+    def close(self) -> None:
+        if not self._is_open:
+            return
+        self._is_open = False
+        # Called by the receiver, the task stops by itself. A cancellation would interrupt the generator's cleanup.
+        if asyncio.current_task() is not self.task:
+            self.task.cancel()
+
+    async def _run(self, generate: Callable[[], Outputs]) -> None:
+        try:
+            async with aclosing(generate()) as outputs:
+                await self._hand_on(outputs)
+        except Exception as error:
+            if self._is_open:
+                self._is_open = False
+                self._receiver.fail(error)
+
+    async def _hand_on(self, outputs: Outputs) -> None:
+        async for output in outputs:
+            if not self._is_open:  # the generator swallowed its cancellation
+                return
+            self._is_open = output.finish_reason is None
+            self._receiver.receive(output)
+            if not self._is_open:
+                return
+            await self._may_read.wait()
+        raise BackendError(f"The engine's output ended before choice {self._index} did.")
