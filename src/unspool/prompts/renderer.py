@@ -78,21 +78,25 @@ class Renderer:
             raise PromptTooLong(f"{len(messages)} items", param, context)
         if context:
             _check_values(messages, param)
+        text = self.prompt_text(request, opening)
+        with _whole_characters(param):
+            ids = self.encoder.encode_prompt(text, context)
+        return _fitting(ids and self.encoder.started(ids), param, context)
+
+    def prompt_text(self, request: ChatRequest, opening: Opening = "turn") -> str:
+        """The guarded text that `prompt` encodes."""
+        messages = request.messages
         _refuse_new_media(messages)
         variables = _variables(request)
         try:
             if request.continues_message:
-                text = self._prefilled(messages, request.tools, variables)
-            else:
-                text = self.text(messages, request.tools, variables, request.add_generation_prompt)
-                text = self._opened(text, request, opening)
+                return self._prefilled(messages, request.tools, variables)
+            text = self.text(messages, request.tools, variables, request.add_generation_prompt)
+            return self._opened(text, request, opening)
         except RequestError as error:
             if error.param == "messages":
-                error.param = param
+                error.param = request.names.messages
             raise
-        with _whole_characters(param):
-            ids = self.encoder.encode_prompt(text, context)
-        return _fitting(ids and self.encoder.started(ids), param, context)
 
     def text(self, messages: Sequence[ChatMessage], tools: Sequence[Tool], variables: Json, prompt: bool = True) -> str:
         """The rendering, with the guards that `encode` takes out again."""

@@ -157,6 +157,10 @@ class Generation:
     def segments(self) -> list[Segment]:
         return self._machine.builder.segments()
 
+    def written_ids(self) -> list[str]:
+        """For each call, what the model wrote as its id, or "". The call has another id where that one was taken."""
+        return [call.written_id for call in self._machine.builder.calls]
+
     def breach(self) -> str:
         """How the output breaks what the request demands (rule 28), or ""."""
         return self._machine.builder.breach
