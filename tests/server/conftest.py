@@ -70,11 +70,11 @@ def start(scripted, chat_model):
     @contextmanager
     def start(kind="Vllm", *, model=chat_model, url=None, timeout=30, engine_key=None, lends=True, **options):
         from unspool.server import create_app, open_engine
-        from unspool.server.process import LendingProtocol
+        from unspool.server.connection import DirectWriteProtocol
 
         engine, engine_url = scripted(kind)
         adapter = open_engine(engine.name, url or engine_url, timeout=timeout, api_key=engine_key)
-        protocol = LendingProtocol if lends else "h11"
+        protocol = DirectWriteProtocol if lends else "h11"
         with (
             serving(create_app(model, adapter, name="tiny", **options), http=protocol) as address,
             openai.OpenAI(base_url=f"{address}/v1", api_key=options.get("api_key", "-"), max_retries=0) as client,

@@ -13,13 +13,14 @@ from unspool.cli.console import clean_failures, tell
 from unspool.cli.formats import formats
 from unspool.cli.inspect import inspect
 from unspool.cli.parse import parse
-from unspool.cli.serve import serve
+from unspool.cli.serve import ServeCommand, serve
 from unspool.cli.trace import trace
 from unspool.parsing import machine
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (parse, trace, inspect, formats, serve):
+for command in (parse, trace, inspect, formats):
     app.command()(command)
+app.command(cls=ServeCommand)(serve)
 
 
 def _build_failure() -> str:

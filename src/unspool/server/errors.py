@@ -33,7 +33,7 @@ def explain(error: BaseException) -> tuple[int, dict[str, Any]]:
     if isinstance(error, HttpError):
         return error.status, error_body(str(error), error.status, error.param, error.code)
     if isinstance(error, RequestError):
-        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else error.code
         return 400, error_body(str(error), 400, error.param, code)
     if isinstance(error, BackendError):
         logger.warning("%s", error)

@@ -7,8 +7,11 @@ from unspool.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """A request past one of these is refused before it reaches the engine."""
+    """The sizes, counts and times that a request may take. One that is past a limit never reaches the engine."""
 
+    # A request's line and headers. Under another ASGI server than `unspool serve`, these two are that server's job.
+    head_bytes: int = 128 * 2**10
+    head_seconds: float = 20.0
     body_bytes: int = 8 * 2**20
     body_seconds: float = 60.0
     # How long a stream waits for a client that has stopped reading.

@@ -1,129 +1,81 @@
 """Runs the app under uvicorn, in one process or several."""
 
 import gc
-import os
-import pickle
+import logging.config
 import signal
 import sys
-import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
 import uvicorn
-from pydantic import TypeAdapter
 from starlette.applications import Starlette
-from uvicorn.config import LOGGING_CONFIG
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from unspool.engines import open_engine
-from unspool.engines.protocol import Dialect
 from unspool.errors import RequestError
 from unspool.model import Model
 from unspool.parsing.validation import violation
+from unspool.server import workers
 from unspool.server.app import create_app
-from unspool.server.constraints import Constrain
-from unspool.server.exchange import TRANSPORT
-from unspool.server.limits import Limits
+from unspool.server.connection import DirectWriteProtocol
+from unspool.server.log import log_config
 
-# How the workers, which are new interpreters, get the settings.
-_SETTINGS_VARIABLE = "UNSPOOL_WORKER_SETTINGS"
-_MODEL_VARIABLE = "UNSPOOL_WORKER_MODEL"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    source: str
-    revision: str | None
-    names: list[str]
-    store_url: str | None = field(repr=False)
-    engine: str
-    engine_url: str | None
-    engine_api_key: str | None = field(repr=False)
-    engine_timeout: float
-    engine_model: str | None
-    dialect: Dialect | None
-    constrain: Constrain
-    api_key: str | None = field(repr=False)
-    reasoning_field: str
-    limits: Limits
+# Longer than load balancers keep an idle connection, so that they never reuse one as it closes.
+_IDLE_SECONDS = 75
+_MOST_SOCKETS = 2**16
 
 
-class LendingProtocol(HttpToolsProtocol):
-    """Lets a stream write to its connection. That is safe only with no middleware between that rewrites a body."""
+@dataclass(frozen=True)
+class Recipe:
+    """All that a process needs to make the app: the model, and the arguments of `open_engine` and `create_app`."""
 
-    def on_headers_complete(self) -> None:
-        if self.parser.get_http_version() == "1.1":
-            self.scope["extensions"] = {TRANSPORT: self.transport}  # type: ignore[dict-item]
-        super().on_headers_complete()
+    model: Model
+    engine_options: Mapping[str, Any] = field(repr=False)
+    app_options: Mapping[str, Any] = field(repr=False)
+
+    def build(self) -> Starlette:
+        engine = open_engine(**self.engine_options, vocabulary_size=len(self.model.vocabulary))
+        return create_app(self.model, engine, **self.app_options)
 
 
-def run(model: Model, settings: Settings, *, host: str, port: int, workers: int, drain_seconds: int) -> None:
-    """Serves until SIGTERM or SIGINT, then gives the requests under way `drain_seconds` to end."""
+def run(recipe: Recipe, *, host: str, port: int, processes: int, drain_seconds: int, log_level: str) -> None:
+    """Serve until SIGTERM or SIGINT, then give the requests under way `drain_seconds` to end."""
     _allow_many_sockets()
     # Once it has drained, uvicorn raises the signal again for the handler that was there before.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
-
-    def serve(app: Starlette | str) -> None:
-        uvicorn.run(
-            app,
-            factory=isinstance(app, str),
-            host=host,
-            port=port,
-            workers=workers,
-            http=LendingProtocol,
-            ws="none",
-            log_config={
-                **LOGGING_CONFIG,
-                "loggers": {**LOGGING_CONFIG["loggers"], "unspool": LOGGING_CONFIG["loggers"]["uvicorn"]},
-            },
-            timeout_graceful_shutdown=drain_seconds,
-            # Longer than load balancers keep an idle connection, so that they never reuse one as it closes.
-            timeout_keep_alive=75,
-        )
-
-    if workers == 1:
-        serve(_app(model, settings))
+    logging.config.dictConfig(log_config(log_level))
+    options: dict[str, Any] = {
+        "host": host,
+        "port": port,
+        "workers": processes,
+        "http": DirectWriteProtocol,
+        "ws": "none",
+        "lifespan": "on",
+        "log_config": log_config(log_level),
+        "access_log": False,  # the app writes a fuller line
+        "timeout_graceful_shutdown": drain_seconds,
+        "timeout_keep_alive": _IDLE_SECONDS,
+    }
+    if processes == 1:
+        uvicorn.run(_ready_app(recipe), **options)
         return
     # A wrong setting should be one clear error here, and not a traceback from every worker.
-    _app(model, settings)
-    gc.unfreeze()
+    recipe.build()
     gc.collect()
-    with tempfile.TemporaryDirectory(prefix="unspool-workers-") as folder:
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-        os.environ[_MODEL_VARIABLE] = path = os.path.join(folder, "model.pickle")
-        Path(path).write_bytes(pickle.dumps(model))
-        os.environ[_SETTINGS_VARIABLE] = TypeAdapter(Settings).dump_json(settings).decode()
-        serve(f"{__name__}:worker_app")
+    with workers.parent(recipe):
+        uvicorn.run(f"{__name__}:worker_app", factory=True, **options)
 
 
 def worker_app() -> Starlette:
-    settings = TypeAdapter(Settings).validate_json(os.environ[_SETTINGS_VARIABLE])
-    return _app(pickle.loads(Path(os.environ[_MODEL_VARIABLE]).read_bytes()), settings)
+    """Make the app in one of several workers, each of which is a new interpreter."""
+    return _ready_app(workers.parents_recipe())
 
 
-def _app(model: Model, settings: Settings) -> Starlette:
-    location = settings.engine_url or settings.source
-    app = create_app(
-        model,
-        open_engine(
-            settings.engine,
-            location,
-            api_key=settings.engine_api_key,
-            timeout=settings.engine_timeout,
-            model=settings.engine_model,
-            dialect=settings.dialect,
-            revision=settings.revision,
-            vocabulary_size=len(model.vocabulary),
-        ),
-        name=settings.names,
-        store_url=settings.store_url,
-        api_key=settings.api_key,
-        reasoning_field=settings.reasoning_field,
-        limits=settings.limits,
-        constrain=settings.constrain,
-    )
-    _warm_up(model)
+def _ready_app(recipe: Recipe) -> Starlette:
+    """Make the app, and tune the interpreter for serving it."""
+    app = recipe.build()
+    _warm_up(recipe.model)
     # Otherwise each full collection would go through all that is loaded by now, while every stream waits.
     gc.collect()
     gc.freeze()
@@ -135,7 +87,7 @@ def _app(model: Model, settings: Settings) -> Starlette:
 
 
 def _warm_up(model: Model) -> None:
-    """The first rendering compiles the template and probes it, and the first strict call imports its validator."""
+    """Do what the first request would wait for: import the validator, and compile and probe the template."""
     violation({}, "{}")
     for tools in None, [{"name": "tool"}]:
         with suppress(RequestError):
@@ -143,9 +95,10 @@ def _warm_up(model: Model) -> None:
 
 
 def _allow_many_sockets() -> None:
-    """A stream takes two, and the usual soft limit is 1,024."""
+    """Raise the limit on open files. A stream takes two, and the usual soft limit is 1,024."""
     with suppress(ImportError, ValueError, OSError):
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2**16 if hard < 0 else min(hard, 2**16)), hard))
+        wanted = _MOST_SOCKETS if hard == resource.RLIM_INFINITY else min(hard, _MOST_SOCKETS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

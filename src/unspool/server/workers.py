@@ -1,0 +1,60 @@
+"""What several workers share, through the process that started them.
+
+The parent answers on a socket that only its children have the key to. It gives each the recipe for the app, so that no
+key is ever in a file. Metrics are files in a private folder, as prometheus_client has it.
+"""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.managers import BaseManager
+from pathlib import Path
+from typing import Any
+
+from prometheus_client.multiprocess import mark_process_dead
+
+_ADDRESS_VARIABLE = "_UNSPOOL_PARENT"
+_WATCH_SECONDS = 0.25
+
+
+class _Parent(BaseManager):
+    """Serves the shared objects in the parent, and gives proxies for them in a worker."""
+
+
+@contextmanager
+def parent(recipe: object) -> Iterator[None]:
+    """Serve the workers that are started within this."""
+    _Parent.register("recipe", lambda: [pickle.dumps(recipe)], exposed=["pop"])
+    server = _Parent().get_server()
+    with tempfile.TemporaryDirectory(prefix="unspool-workers-") as folder:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        os.environ[_ADDRESS_VARIABLE] = str(server.address)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=_forget_dead_workers, args=[Path(folder)], daemon=True).start()
+        yield
+
+
+def parents_recipe() -> Any:
+    return pickle.loads(_proxy("recipe").pop())
+
+
+def _proxy(name: str) -> Any:
+    _Parent.register(name)
+    manager = _Parent(os.environ[_ADDRESS_VARIABLE])
+    manager.connect()
+    return getattr(manager, name)()
+
+
+def _forget_dead_workers(folder: Path) -> None:
+    """Remove a dead worker's gauges, which nothing would ever lower. What it has counted stays in the counters."""
+    while True:
+        time.sleep(_WATCH_SECONDS)
+        with suppress(FileNotFoundError):
+            reporting = {int(path.stem.rpartition("_")[2]) for path in folder.glob("gauge_live*.db")}
+            for pid in reporting - {child.pid for child in multiprocessing.active_children()}:
+                mark_process_dead(pid, str(folder))  # type: ignore[no-untyped-call]
