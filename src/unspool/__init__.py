@@ -8,7 +8,7 @@ from importlib import import_module
 TYPE_CHECKING = False  # type checkers take it as true; importing it from `typing` would cost more than all the rest
 if TYPE_CHECKING:
     from unspool import anthropic, formats, openai, streamers, templates
-    from unspool.conversation import Conversation
+    from unspool.conversation.conversation import Conversation
     from unspool.decoding.checkpoint import Checkpoint
     from unspool.decoding.decoder import Decoder
     from unspool.decoding.loaders.sources import load_vocabulary
@@ -72,7 +72,7 @@ __all__ = [
 
 _SUBMODULES = ("anthropic", "formats", "openai", "streamers", "templates")
 _NAMES_BY_MODULE = {
-    "conversation": ("Conversation",),
+    "conversation.conversation": ("Conversation",),
     "decoding.checkpoint": ("Checkpoint",),
     "decoding.decoder": ("Decoder",),
     "decoding.loaders.sources": ("load_vocabulary",),

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +24,8 @@ from unspool.stream.roles import TokenRoles
 from unspool.stream.stream import Stream
 
 if TYPE_CHECKING:
-    from unspool.conversation import Conversation
+    from unspool.conversation.conversation import Conversation
+    from unspool.conversation.parts import ModelParts
     from unspool.grammars import Grammar
     from unspool.prompts.renderer import Renderer
 
@@ -69,6 +70,18 @@ class Model:
 
         return Renderer(self.vocabulary, self._format)
 
+    @cached_property
+    def _parts(self) -> "ModelParts":
+        from unspool.conversation.parts import ModelParts
+
+        pad = self._roles.pad_id
+        return ModelParts(
+            renderer=partial(renderer_of, self),
+            open_generation=partial(open_generation, self),
+            stop_ids=frozenset(self.stop_ids),
+            pad_id=None if pad < 0 else pad,
+        )
+
     def render(
         self,
         messages: Sequence[Json],
@@ -97,7 +110,7 @@ class Model:
         **template_variables: Any,
     ) -> "Conversation":
         """A conversation that starts with `render`'s prompt, and keeps each output's ids as they were sampled."""
-        from unspool.conversation import Conversation
+        from unspool.conversation.conversation import Conversation
 
         request = ChatRequest(
             messages=read_messages(messages),
@@ -105,7 +118,16 @@ class Model:
             variables=template_variables,
             continue_final_message=continue_final_message,
         )
-        return Conversation(self._renderer, self.parse, self.stop_ids, request, knows_tools=tools is not None)
+        return Conversation(self._parts, request, knows_tools=tools is not None)
+
+    def transcript(
+        self, messages: Sequence[Json], tools: ToolDefinitions = None, **template_variables: Any
+    ) -> "Conversation":
+        """A finished conversation, for SFT. Its mask is the assistant's turns, each with the token that ends it."""
+        from unspool.conversation.conversation import transcribe
+
+        request = ChatRequest(messages=read_messages(messages), tools=read_tools(tools), variables=template_variables)
+        return transcribe(self._parts, request, knows_tools=tools is not None)
 
     def grammar(
         self,

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from unspool.chat.history import read_messages
+from unspool.chat.request import ChatRequest
 from unspool.chat.tools import read_tools
 from unspool.cli.console import tell, visible
 from unspool.cli.options import Revision, Template
@@ -134,7 +135,7 @@ def _turns(model: Model) -> Iterator[str]:
     if (template := ChatTemplate.of(model.vocabulary.checkpoint, tools=True)) is None:
         return
     tools = Turn().tools() if model.format.reads_calls else []
-    seams = Seams(lambda history: renderer_of(model).text(read_messages(history), read_tools(tools), {}), model.format)
+    seams = Seams(renderer_of(model), ChatRequest(messages=[], tools=read_tools(tools)))
     try:
         own = examine(template).format  # tokens for reasoning, of which the template knows nothing, do not count
         change = seams.rewrites(thinks=bool(own.reasoning or own.channels))

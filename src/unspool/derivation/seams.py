@@ -1,28 +1,35 @@
-"""What a template writes between an assistant's turn and the start of its next, read off one rendering.
+"""What a template writes between an assistant's turn and the start of its next, read off a rendering.
 
 The turn is replaced by a stand-in that ends in a placeholder. What follows that is the turn's own closers, the marker
 that ends it, the new messages, and the next prompt.
 """
 
 import json
+import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
+from unspool.chat.request import Call, ChatMessage, ChatRequest, Text
 from unspool.derivation.markup import ATOM
+from unspool.derivation.search import turn_ends
 from unspool.errors import RequestError, TemplateError
 from unspool.formats import Format
 from unspool.formats.writing import write_turn
-from unspool.prompts.discovery import ASK
-from unspool.prompts.probes import CALL, CONTENT, FOLLOW_UP, REASONING, VALUES, Turn
-from unspool.prompts.renderer import PLACEHOLDER
+from unspool.prompts.probes import CALL, CONTENT, FOLLOW_UP, QUESTION, REASONING, VALUES
+from unspool.prompts.renderer import Opening, Renderer
 
-History = list[dict[str, Any]]
-Render = Callable[[History], str]
+History = Sequence[ChatMessage]
 
-_NEXT = PLACEHOLDER.swapcase()
-_STAND_IN = {"qzkey": PLACEHOLDER}
+# These stand for the end of the turn and for the text of each new message. No user can guess them.
+_TURN, _NEXT = f"Qz{os.urandom(8).hex()}", f"Qz{os.urandom(8).hex()}"
+_ARGUMENTS = {"qzkey": _TURN}
+_ASK = ChatMessage("user", (Text(QUESTION),))
 # Past this many messages a history is left out, where that changes nothing. A turn then costs the same however late.
 _SHORT = 16
 
@@ -35,92 +42,166 @@ class Seam(NamedTuple):
     rest: str
 
 
+class _Ending(NamedTuple):
+    """How a turn ends before some messages. `one_call` if the template takes only one call at a time."""
+
+    closers: str
+    end: str
+    one_call: bool
+
+
+@dataclass
+class _Learned:
+    """What renderings have shown of one template, so that most seams take only one more.
+
+    `endings` is by the turn's number of calls, up to two, and the roles that follow it.
+    """
+
+    end_markers: re.Pattern[str]
+    counts_turns: bool | None = None
+    endings: dict[tuple[int, tuple[str, ...]], _Ending] = field(default_factory=dict)
+
+
+_learned: WeakKeyDictionary[Renderer, dict[object, _Learned]] = WeakKeyDictionary()
+
+
 class Seams:
-    """`render` gives a history's prompt. `ends` are the markers, besides the format's, that may end a turn."""
+    """The seams of conversations with the request's tools and variables. `stop_ids` may end a turn too."""
 
-    def __init__(self, render: Render, format: Format, ends: Collection[str] = ()) -> None:
-        self._render = render
-        self._format = format
-        markers = {end.strip() for end in (*ends, *format.end, *(format.channels.ends if format.channels else ()))}
-        self._ends = re.compile("|".join(map(re.escape, sorted(markers - {""}, key=len, reverse=True))) or "(?!)")
-        self._looks_back: bool | None = None
+    def __init__(self, renderer: Renderer, request: ChatRequest, stop_ids: Collection[int] = ()) -> None:
+        self._renderer = renderer
+        self._request = request
+        self._format = renderer.format
+        # A model may have another template for requests with tools.
+        known, key = _learned.setdefault(renderer, {}), (bool(request.tools), frozenset(stop_ids))
+        if key not in known:
+            known[key] = _Learned(_end_markers(renderer, stop_ids))
+        self._learned = known[key]
 
-    def after(self, history: History, added: History) -> Seam:
-        """`history` ends with the assistant's turn."""
-        if len(history) > _SHORT and self._looks_back is None:
-            self._looks_back = self._counts_earlier_turns()
-        return self._seam(history if len(history) <= _SHORT or self._looks_back else _shortened(history), added)
+    def after(self, history: History, added: History, opening: Opening = "turn") -> Seam:
+        """The seam from the assistant's turn that ends `history`, through `added`, as far as the `opening`."""
+        return self._seam(self.needed(history), added, opening)
+
+    def needed(self, history: History) -> History:
+        """As much of a history as bears on how the template writes its last message, and what follows that."""
+        if len(history) <= _SHORT:
+            return history
+        if self._learned.counts_turns is None:
+            self._learned.counts_turns = self._counts_earlier_turns()
+        return history if self._learned.counts_turns else _shortened(history)
 
     def rewrites(self, thinks: bool) -> str:
         """What the template changes in a turn once more follows; "" if it leaves earlier turns alone."""
-        history = _loop(self._format, 1, REASONING if thinks else "")
+        history = _tool_loop(self._format, 1, REASONING if thinks else "")
         for turns, count in enumerate(range(1, len(history), 2), 1):
-            self.after(history[: count + 1], [history[count + 1]])
-            later, when = self._render(history[: count + 2]), f"once a {history[count + 1]['role']} message follows"
+            following = history[count + 1]
+            self.after(history[: count + 1], [following])  # it raises for a template that cannot be extended
+            later = self._render(history[: count + 2])
             if thinks and later.count(REASONING) < turns:
-                return f"it drops a turn's reasoning {when}"
+                return f"it drops a turn's reasoning once a {following.role} message follows"
             if not later.startswith(self._render(history[:count])):
-                return f"it changes a turn's prompt {when}"
+                return f"it changes a turn's prompt once a {following.role} message follows"
             alone = self._render(history[: count + 1])
-            last = max(alone.rfind(VALUES[1]), alone.rfind(CONTENT), 0)
-            if (end := self._ends.search(alone, last)) and not later.startswith(alone[: end.start()].rstrip()):
-                return f"it writes a turn differently {when}"
+            last_word = max(alone.rfind(VALUES[1]), alone.rfind(CONTENT), 0)
+            end = self._learned.end_markers.search(alone, last_word)
+            if end and not later.startswith(alone[: end.start()].rstrip()):
+                return f"it writes a turn differently once a {following.role} message follows"
         return ""
 
-    def _seam(self, history: History, added: History) -> Seam:
+    def _seam(self, history: History, added: History, opening: Opening = "turn") -> Seam:
         *earlier, turn = history
-        marked = [{**message, "content": _NEXT} for message in added]
+        shape = min(len(turn.calls), 2), tuple(dict.fromkeys(message.role for message in added))
+
+        def read(ending: _Ending) -> Seam | None:
+            stand_in = _stand_in(turn.calls[:1] if ending.one_call else turn.calls)
+            request = replace(self._request, messages=[*earlier, stand_in, *added])
+            _, found, text = self._renderer.prompt_text(request, opening).rpartition(_TURN)
+            if found and text.startswith(ending.closers + ending.end):
+                return Seam(ending.closers, ending.end, text[len(ending.closers) :])
+            return None
+
+        if (known := self._learned.endings.get(shape)) and (seam := read(known)):
+            return seam
+        ending = self._learned.endings[shape] = self._ending(earlier, turn, added)
+        if seam := read(ending):
+            return seam
+        raise _cannot_extend("ends a turn differently for other text in the messages after it")
+
+    def _ending(self, earlier: History, turn: ChatMessage, added: History) -> _Ending:
+        marked = [replace(message, content=(Text(_NEXT),), given={}) for message in added]
         # A template that takes one call at a time would put results between the calls.
-        for calls in (turn.get("tool_calls", []), turn.get("tool_calls", [])[:1]):
-            before = [*earlier, _stand_in(calls)]
-            head, found, tail = self._render(before + marked).rpartition(PLACEHOLDER)
+        for calls in (turn.calls, turn.calls[:1]):
+            head, found, tail = self._render([*earlier, _stand_in(calls), *marked]).rpartition(_TURN)
             if found and _NEXT not in head and _NEXT in tail:
                 break
         else:
-            fault = "writes the new messages before the turn that they follow" if found else "leaves the turn out"
-            raise TemplateError(f"This conversation cannot be extended, since the chat template {fault}.")
-        between = tail.partition(_NEXT)[0]
-        end = self._ends.search(between)
-        closers = between[: end.start()] if end else self._closers(calls, between)
-        text = self._render(before + added).rpartition(PLACEHOLDER)[2]
-        return Seam(closers, end[0] if end else "", text[len(closers) :])
+            if found:
+                raise _cannot_extend("writes the new messages before the turn that they follow")
+            raise _cannot_extend("leaves the turn out")
+        between, one_call = tail.partition(_NEXT)[0], len(calls) < len(turn.calls)
+        if end := self._learned.end_markers.search(between):
+            return _Ending(between[: end.start()], end[0], one_call)
+        return _Ending(self._closers(calls, between), "", one_call)
 
-    def _closers(self, calls: list[dict[str, Any]], text: str) -> str:
+    def _closers(self, calls: Sequence[Call], text: str) -> str:
         """Where no marker ends the turn, it runs through the last of the format's closers that the template writes."""
-        written = [(call["function"]["name"], _STAND_IN) for call in calls if self._format.reads_calls]
-        turn = write_turn(self._format, "", "" if written else PLACEHOLDER, written)
-        atoms = ATOM.findall(turn.rpartition(PLACEHOLDER)[2])
+        written = [(call.name, _ARGUMENTS) for call in calls if self._format.reads_calls]
+        turn = write_turn(self._format, content="" if written else _TURN, calls=written)
+        atoms = ATOM.findall(turn.rpartition(_TURN)[2])
         last = next((atom for atom in reversed(atoms) if atom in text), None)
-        return "" if last is None else "".join(re.split(f"({re.escape(last)})", text)[: 2 * atoms.count(last)])
+        if last is None:
+            return ""
+        pieces = re.split(f"({re.escape(last)})", text)
+        return "".join(pieces[: 2 * atoms.count(last)])
 
     def _counts_earlier_turns(self) -> bool:
-        history = _loop(self._format, 2)
-        pairs = [(history[:count], history[count : count + 1]) for count in range(2, len(history), 2)]
+        history = _tool_loop(self._format, 2)
+        probes = Seams(self._renderer, replace(self._request, continue_final_message=False))
         try:
-            return any(self._seam(past, added) != self._seam(_shortened(past), added) for past, added in pairs)
+            for count in range(2, len(history), 2):
+                past, added = history[:count], history[count : count + 1]
+                if probes.after(past, added) != probes.after(_shortened(past), added):
+                    return True
         except (TemplateError, RequestError):
             return True
+        return False
+
+    def _render(self, history: History) -> str:
+        return self._renderer.prompt_text(replace(self._request, messages=list(history), continue_final_message=False))
 
 
-def _stand_in(calls: list[dict[str, Any]]) -> dict[str, Any]:
+def _end_markers(renderer: Renderer, stop_ids: Collection[int]) -> re.Pattern[str]:
+    """A pattern for whatever may end a turn."""
+    format, vocabulary = renderer.format, renderer.vocabulary
+    ends = [*turn_ends(vocabulary), *format.end, *(format.channels.ends if format.channels else ())]
+    ends += [spelling for spelling, token in vocabulary.added_tokens.items() if token in stop_ids]
+    longest_first = sorted({end.strip() for end in ends} - {""}, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _cannot_extend(fault: str) -> TemplateError:
+    return TemplateError(f"This conversation cannot be extended, since the chat template {fault}.")
+
+
+def _stand_in(calls: Sequence[Call]) -> ChatMessage:
     if not calls:
-        return {"role": "assistant", "content": PLACEHOLDER}
-    calls = [{**call, "function": {**call["function"], "arguments": json.dumps(_STAND_IN)}} for call in calls]
-    return {"role": "assistant", "content": "", "tool_calls": calls}
+        return ChatMessage("assistant", (Text(_TURN),))
+    return ChatMessage("assistant", calls=tuple(replace(call, arguments=json.dumps(_ARGUMENTS)) for call in calls))
 
 
 def _shortened(history: History) -> History:
-    """Some templates repeat the system prompt beside the last of the user's."""
-    return [*takewhile(lambda message: message["role"] in ("system", "developer"), history), ASK, history[-1]]
+    """The last message, after one question. The system prompt stays, since some templates repeat it."""
+    return [*takewhile(lambda message: message.role in ("system", "developer"), history), _ASK, history[-1]]
 
 
-def _loop(format: Format, rounds: int, reasoning: str = "") -> History:
+def _tool_loop(format: Format, rounds: int, reasoning: str = "") -> list[ChatMessage]:
     """A question and then, for each round, a call, its result, an answer and another question."""
-    history: History = [ASK]
+    history = [_ASK]
     for index in range(rounds):
-        turn = Turn(reasoning, calls=(CALL,)).message()
-        turn["tool_calls"][0]["id"] = id = f"Qzround{index:02}"
-        history += [turn, {"role": "tool", "tool_call_id": id, "content": "Qzresult"}] if format.reads_calls else []
-        history += [{"role": "assistant", "content": CONTENT, "reasoning_content": reasoning}]
-        history += [{"role": "user", "content": f"{FOLLOW_UP}{index}"}]
+        if format.reads_calls:
+            call = Call(f"Qzround{index:02}", CALL.name, json.dumps(CALL.arguments))
+            history.append(ChatMessage("assistant", (), reasoning, (call,)))
+            history.append(ChatMessage("tool", (Text("Qzresult"),), call_id=call.id))
+        history.append(ChatMessage("assistant", (Text(CONTENT),), reasoning))
+        history.append(ChatMessage("user", (Text(f"{FOLLOW_UP}{index}"),)))
     return history

@@ -1,18 +1,27 @@
 """`model.conversation`, on Granite's tokenizer and template."""
 
 import copy
+import gc
 import json
+import pickle
 import random
+import tracemalloc
 from dataclasses import replace
 from functools import reduce
 from itertools import compress
 from pathlib import Path
+from unittest import mock
 
+import numpy
 import pytest
 
 import unspool
 from tests.support.chat_model import TEMPLATE, WEATHER, WEATHER_CALL
+from tests.support.real_templates import model_of, package_templates
+from tests.support.turns import tool
 from tests.support.vocabularies import GRANITE, hub_tokenizer
+from unspool.formats.writing import write_turn
+from unspool.stream.generation import Generation
 
 ASK = {"role": "user", "content": "Weather?"}
 END = "<|end_of_text|>"
@@ -91,6 +100,7 @@ def test_no_output_raises(model):
     talk = model.conversation([ASK], [WEATHER])
     for _ in range(40):
         ids = [chance.randrange(size - chance.choice([100, size]), size + 5) for _ in range(chance.randrange(12))]
+        ids.append(chance.randrange(1, 1000))  # so that none of it is padding
         before = talk.ids + ids
         talk.add_output(ids)
         talk.add_messages([chance.choice([ASK, {"role": "tool", "content": "Error"}])])
@@ -178,9 +188,9 @@ def test_a_copy_goes_its_own_way(model, branch):
 
 
 @pytest.mark.parametrize(
-    ("cut", "closer"), [("<answer>It sno", "</answer>"), ("<think>Hm", ""), (WEATHER_CALL[:30], "")]
+    ("cut", "closer"), [("<answer>It sno", "</answer>"), ("<think>Hm", "\n</think>"), (WEATHER_CALL[:30], "")]
 )
-def test_only_an_answer_gets_an_answers_closer(model, cut, closer):
+def test_a_cut_answer_or_thought_gets_its_own_closer_and_a_cut_call_none(model, cut, closer):
     said = "{{ '<answer>' + message.content + '</answer>' if message.role == 'assistant' else message.content }}"
     template = TEMPLATE.replace("{{- message.content or '' }}", said).replace("<|im_end|>", END)
     format = replace(unspool.get_format("hermes", "think"), content_open=["<answer>"], content_close="</answer>")
@@ -197,3 +207,149 @@ def test_a_model_that_was_built_directly_stops_where_its_template_does(model):
     assert set(built.stop_ids) == set(encode(END + end))
     message = built.conversation([ASK]).add_output(encode("Hi" + end))
     assert (message.finish_reason, list(message.problems)) == ("stop", [])
+
+
+PAD = "<|pad|>"
+TIDE = tool("tide", {"port": {"type": "string", "description": f"Where. {END}"}})
+
+
+@pytest.mark.parametrize(
+    ("sampled", "padding", "options"),
+    [
+        (WEATHER_CALL, PAD * 6, {"finish_reason": "stop"}),
+        (WEATHER_CALL[:30], PAD, {"finish_reason": "length"}),
+        ("Hi" + END, "!!!", {}),
+        ("Hi" + END, "!", {}),
+        ("Hi" + END + " there", PAD * 2, {}),
+        ("Hi, STOP", END * 3, {"stop": "STOP"}),
+        ("", PAD * 2, {}),
+    ],
+)
+def test_padding_is_in_neither_the_ids_nor_the_logprobs(model, sampled, padding, options):
+    talk, ids = model.conversation([ASK], [WEATHER]), encode(sampled)
+    prompt, row = talk.ids, ids + ([0] * len(padding) if "!" in padding else encode(padding))
+    logprobs = [-0.1 * (index + 1) for index in range(len(row))]
+    talk.add_output(row, logprobs=logprobs, **options)
+    assert (talk.ids, sum(talk.mask())) == (prompt + ids, len(ids))
+    assert talk.logprobs == [0.0] * len(prompt) + logprobs[: len(ids)]
+
+
+def test_turns_and_logprobs_line_up_with_the_ids(model):
+    talk, call, answer = model.conversation([ASK], [WEATHER]), encode(WEATHER_CALL + END), encode("Cold." + END)
+    talk.add_output(call[:5], logprobs=numpy.full(5, -1.0))
+    asked = talk.add_output(call[5:], logprobs=[-2.0] * len(call[5:]))
+    talk.add_messages([result(asked)])
+    with pytest.raises(unspool.InputError, match="one item for each token"):
+        talk.add_output(answer, logprobs=[-1.0])
+    answered = talk.add_output(answer)
+    assert [([talk.ids[i] for i in turn.tokens], turn.message) for turn in talk.turns] == [
+        (call, asked),
+        (answer, answered),
+    ]
+    assert list(compress(talk.logprobs, talk.mask())) == [-1.0] * 5 + [-2.0] * len(call[5:]) + [0.0] * len(answer)
+    assert len(talk.logprobs) == len(talk.ids)
+
+
+@pytest.mark.parametrize(
+    ("reason", "read"),
+    [("tool_calls", "stop"), ("end_turn", "stop"), ("abort", "length"), ({"type": "abort"}, "length")],
+)
+def test_an_engines_own_finish_reason_is_taken(model, reason, read):
+    assert model.conversation([ASK]).add_output(encode("Hi"), reason).finish_reason == read
+
+
+def test_id_by_id_each_message_is_that_of_the_output_so_far(model):
+    talk, ids = model.conversation([ASK], [WEATHER]), encode(f"<think>Hm.</think>{WEATHER_CALL}\n{WEATHER_CALL}{END}")
+    prompt = talk.ids
+    messages = [talk.add_output(token, seed=1) for token in ids]
+    for count, message in enumerate(messages, 1):
+        expected = model.parse(ids[:count], [WEATHER], prompt, finish_reason=None, seed=1)
+        assert message == expected and expected == message and pickle.loads(pickle.dumps(message)) == expected
+        assert (repr(message), message.parts) == (repr(expected), expected.parts)
+
+
+def test_a_call_keeps_its_id_when_the_output_goes_on(model):
+    talk, ids = model.conversation([ASK], [WEATHER]), encode(WEATHER_CALL + END)
+    (first,) = talk.add_output(ids[:-1]).tool_calls
+    assert copy.copy(talk).add_output(ids[-1:]).tool_calls == talk.add_output(ids[-1:]).tool_calls == [first]
+
+
+def test_an_output_in_pieces_is_read_about_once(model):
+    opened = []
+    counting = unspool.Model(model.vocabulary, model.format)
+    with mock.patch("unspool.model.Generation", lambda *given: opened.append(1) or Generation(*given)):
+        talk = counting.conversation([ASK])
+        for token in encode("word " * 2000):
+            assert talk.add_output(token).finish_reason == "length"
+    assert len(opened) <= 3 and talk.turns[0].message.content.count("word") == 2000
+
+
+def test_copies_of_a_cut_output_go_their_own_ways(model):
+    talk = model.conversation([ASK])
+    for token in encode("It is very"):
+        talk.add_output(token)
+    other = copy.copy(talk)
+    assert talk.add_output(encode(" cold")).content == "It is very cold"
+    assert other.add_output(encode(" hot")).content == "It is very hot"
+    assert talk.ids[:-1] == other.ids[:-1] and talk.ids[-1:] == encode(" cold")
+
+
+def test_copies_share_their_storage(model):
+    talk = model.conversation([{"role": "user", "content": "word " * 20_000}])
+    talk.add_output(encode("word " * 5000 + END))
+    copy.copy(talk).add_messages([ASK])
+    tracemalloc.start()
+    copies = [copy.copy(talk) for _ in range(20)]
+    for each in copies:
+        each.add_messages([ASK])
+    gc.collect()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held / len(copies) < 10_000  # the ids alone take 100,000 bytes
+
+
+def test_a_pickle_goes_on_as_the_original_does(tmp_path):
+    small, tokenizer = model_of(TEMPLATE, tmp_path)
+    talk, answer = small.conversation([ASK]), tokenizer.encode("Hi<|im_end|>").ids
+    for _ in range(300):
+        talk.add_output(answer, logprobs=[-0.5] * 3)
+        talk.add_messages([ASK])
+    for token in tokenizer.encode("It is").ids:
+        talk.add_output(token)
+    other = pickle.loads(pickle.dumps(talk))
+    for each in (talk, other):
+        each.add_output(answer)
+        each.add_messages([ASK])
+    for member in ("ids", "logprobs", "turns", "messages"):
+        assert getattr(other, member) == getattr(talk, member)
+
+
+@pytest.mark.parametrize("before", [None, [WEATHER]])
+def test_the_model_is_told_of_new_tools_and_the_ids_only_grow(model, before):
+    talk = model.conversation([ASK], before)
+    message = talk.add_output(encode(WEATHER_CALL + END))
+    ids = talk.ids
+    talk.add_messages([result(message), ASK], tools=[TIDE])
+    seam = model.vocabulary.decode(talk.ids[len(ids) :], False)
+    assert talk.ids[: len(ids)] == ids
+    assert seam.index("Snow") < seam.index(json.dumps(TIDE)) < seam.index("<tool_call>") < seam.index("Weather?")
+    assert talk.ids[len(ids) :].count(*encode(END)) == 3  # the description's is text
+
+    assert [problem.kind for problem in talk.add_output(encode(WEATHER_CALL + END)).problems] == ["unknown_tool"]
+    ids = talk.ids
+    talk.add_messages([ASK], tools=[TIDE])
+    assert "tide" not in model.vocabulary.decode(talk.ids[len(ids) :])
+    talk.add_output(encode("Hi" + END))
+    talk.add_messages([ASK], tools=[])
+    assert "none can be called" in model.vocabulary.decode(talk.ids[len(ids) :])
+
+
+def test_a_result_names_the_id_that_the_model_wrote(tmp_path):
+    (source,) = [source for source, name in package_templates("llama.cpp") if name == "moonshotai-Kimi-K2.jinja"]
+    kimi, tokenizer = model_of(source, tmp_path)
+    talk = kimi.conversation([ASK], [WEATHER])
+    output = tokenizer.encode(write_turn(kimi.format, calls=[("weather", {})]) + "<|im_end|>").ids
+    for _ in range(2):
+        talk.add_messages([result(talk.add_output(output))])
+    assert kimi.vocabulary.decode(talk.ids, False).count("weather:0") == 4
+    assert len({turn.message.tool_calls[0].id for turn in talk.turns}) == 2
