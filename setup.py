@@ -1,8 +1,6 @@
 """Compiles the per-token modules with mypyc. If any part of that fails, the same source is installed as it is."""
 
-import ast
 import os
-import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,23 +18,23 @@ PER_TOKEN_MODULES = [
     "parsing/**/*.py",
     "prompts/values.py",
     "stream/*.py",
-    "serving/backend.py",
-    "serving/choices.py",
-    "serving/logprobs.py",
-    "serving/parts.py",
-    "serving/report.py",
-    "serving/request.py",
-    "serving/sse.py",
-    "openai/chat.py",
-    "openai/chat_logprobs.py",
-    "openai/completions.py",
-    "openai/envelope.py",
-    "openai/responses/writer.py",
-    "anthropic/writer.py",
+    "backend.py",
+    "logprobs.py",
+    "protocols/choices.py",
+    "protocols/envelope.py",
+    "protocols/output_ids.py",
+    "protocols/parts.py",
+    "protocols/report.py",
+    "protocols/sse.py",
+    "protocols/streams.py",
+    "protocols/chat_completions/logprobs.py",
+    "protocols/*/writer.py",
 ]
 # These get -O2. The readers' generators make so much C that it would double their time, for a few per cent.
-HOT_MODULES = "decoder ids characters cursor text stops router builder machine sink generation roles sse choices chat"
-HOT_MODULES += " parts writer"
+HOT_MODULES = """
+    decoder ids characters cursor text stops router builder machine sink generation roles
+    sse choices parts writer streams
+"""
 HOT_SUFFIXES = tuple(f"___{name}.c" for name in HOT_MODULES.split())
 HOT_UNIT = Path("build/hot.c")
 # pip hides a build's output, so the reason for a failure goes into the package, for the command line to tell.
@@ -57,8 +55,6 @@ def extensions() -> list[Extension]:
     modules: list[Extension] = mypycify(
         [*options, *paths], group_name="unspool._compiled", multi_file=True, opt_level="1", debug_level="0"
     )
-    for path in paths:
-        add_docstrings(Path(path))
     modules[0].sources = with_hot_unit(modules[0].sources)
     for module in modules:
         module.include_dirs.append("build/unspool")
@@ -74,27 +70,6 @@ def with_hot_unit(sources: list[str]) -> list[str]:
     hot = [source for source in sources if "__native_" not in source or source.endswith(HOT_SUFFIXES)]
     HOT_UNIT.write_text("".join(f'#include "{Path(source).resolve().as_posix()}"\n' for source in hot), "utf-8")
     return [HOT_UNIT.as_posix(), *(source for source in sources if source not in hot)]
-
-
-def add_docstrings(source: Path) -> None:
-    """mypyc leaves them out, so `help()` would show nothing. They go into the C that it has written."""
-    target = Path("build", f"__native_{'___'.join(source.with_suffix('').parts[1:])}.c")
-    code = target.read_text("utf-8")
-    for node in ast.parse(source.read_bytes()).body:
-        members = [(f"{node.name}___", each) for each in node.body] if isinstance(node, ast.ClassDef) else []
-        for owner, each in [("", node), *members]:
-            if not isinstance(each, ast.ClassDef | ast.FunctionDef) or not (docstring := ast.get_docstring(each)):
-                continue
-            text = '"' + "".join(f"\\{byte:03o}" for byte in docstring.encode()) + '"'
-            signature = r'PyDoc_STR\("(?:\\.|[^"\\])*"'
-            if isinstance(each, ast.ClassDef):
-                place = rf"(___{each.name}_template_ = \{{[^}}]*?{signature})"
-            elif any(getattr(decorator, "id", "") == "property" for decorator in each.decorator_list):
-                place = rf"(\(getter\)\w+___{owner[:-3]}_get_{each.name},\s*NULL, )NULL"
-            else:
-                place = rf"(\)CPyPy_\w+?___{owner}{each.name},[^}}]*?{signature})"
-            code = re.sub(place, lambda found, text=text: f"{found[1]} {text}", code, count=1)
-    target.write_text(code, "utf-8")
 
 
 class AllOrNothing(build_ext):

@@ -1,5 +1,5 @@
-"""Anthropic's Messages protocol: `reader` puts a request in the shape of Chat Completions, and `writer` answers it."""
+"""Anthropic's responses, written from token ids."""
 
-from unspool.protocols.messages.writer import MessageStream
+from unspool.protocols.streams import MessageStream
 
 __all__ = ["MessageStream"]

@@ -5,9 +5,8 @@ from unspool.errors import BackendError
 from unspool.logprobs import TokenLogprobs
 from unspool.postprocessor.postprocessor import Postprocessor
 from unspool.postprocessor.steps import ParsedComponents, PostprocessedResponse
-from unspool.protocols.chat_completions.writer import ChatStream
 from unspool.protocols.embeddings import EmbeddingOutput
-from unspool.protocols.responses.writer import ResponseStream
+from unspool.protocols.streams import ChatStream, ResponseStream
 
 __all__ = [
     "BackendError",

@@ -74,7 +74,7 @@ def run(kind, model, request, text, reason="stop", chance=None, hold=512):
     )
     while ids and not stream.done:
         count = chance.choice([1, 1, 2, 7, 500]) if chance else 1
-        wire += stream.feed(ids[:count]) + (stream.keep_alive() if chance and chance.random() < 0.05 else b"")
+        wire += stream.feed(ids[:count])
         del ids[:count]
     return events_in(wire + stream.finish(reason)), stream
 
@@ -172,7 +172,7 @@ def test_the_whole_reply_is_there_once_the_output_has_ended(model, kind, request
     stream = kind(model, request_)
     wire = stream.feed(encode("Hello<|im_end|>"))
     early = json.dumps(stream.response())
-    events = events_in(wire + stream.keep_alive() + stream.finish())
+    events = events_in(wire + stream.finish())
     assert "Hello" in early and json.loads(early) == stream.response()
     assert [event.get("sequence_number", index) for index, event in enumerate(events)] == list(range(len(events)))
 

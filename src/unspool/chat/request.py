@@ -126,7 +126,7 @@ class AnswerFormat(Struct, frozen=True):
 class Thinking(Struct, frozen=True):
     """What a request says about reasoning. None leaves each to the server and the template.
 
-    `budget` is in tokens. `keeps_earlier` asks that the reasoning of earlier turns stay in the prompt.
+    `budget` is in tokens, and -1 is no limit. With `keeps_earlier`, earlier turns' reasoning stays in the prompt.
     """
 
     enabled: bool | None = None
@@ -147,6 +147,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
 
     model: str | None = None
     stream: bool = False
+    include_usage: bool = False
     n: int = 1
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
@@ -157,8 +158,19 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     names: FieldNames = FieldNames()
 
 
+class CompletionRequest(GenerationRequest, frozen=True, kw_only=True):
+    """A request to continue raw prompts, each a text or a list of token ids."""
+
+    prompts: list[object]
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
 class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
-    """A request for an assistant's turn. `variables` are the chat template's."""
+    """A request for an assistant's turn. `variables` are the chat template's.
+
+    Without `streams_calls`, the reply has no form for a part of a call, so each is buffered until it is complete.
+    """
 
     messages: list[ChatMessage]
     tools: list[Tool] = field(default_factory=list)
@@ -167,6 +179,7 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
     variables: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    streams_calls: bool = True
 
     @property
     def continues_message(self) -> bool:

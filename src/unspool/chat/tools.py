@@ -76,17 +76,24 @@ def function_tool(name: str, description: str | None, parameters: Json | None, s
     return Tool(name, parameters, {"type": "function", "function": function}, strict=strict)
 
 
-def read_tool_choice(choice: object, parallel: bool = True) -> ToolChoice:
+def read_tool_choice(choice: object, parallel: bool = True, param: str = "tool_choice") -> ToolChoice:
     """Check a `tool_choice`. One that names a tool asks for one call of it."""
-    if choice is None or isinstance(choice, str):
-        return ToolChoice(one_of("auto" if choice is None else choice, MODES, "tool_choice"), None, parallel)
-    given = as_object(choice, "tool_choice")
+    if choice is None:
+        return ToolChoice(parallel=parallel)
+    if isinstance(choice, str):
+        return ToolChoice(one_of(choice, MODES, param), parallel=parallel)
+    given = as_object(choice, param)
     if given.get("type") != "allowed_tools":
-        return ToolChoice("required", (_chosen_name(given, "tool_choice"),), parallel=False)
-    param = "tool_choice.allowed_tools"
+        return named_choice(_chosen_name(given, param))
+    param += ".allowed_tools"
     allowed = read(given.get("allowed_tools"), _AllowedTools, param)
     names = [_chosen_name(tool, f"{param}.tools[{index}]") for index, tool in enumerate(allowed.tools)]
     return ToolChoice(one_of(allowed.mode, MODES[1:], f"{param}.mode"), tuple(dict.fromkeys(names)), parallel)
+
+
+def named_choice(name: str) -> ToolChoice:
+    """The choice of exactly one call of this tool."""
+    return ToolChoice("required", (name,), parallel=False)
 
 
 def check_tool_choice(choice: ToolChoice, tools: list[Tool]) -> None:

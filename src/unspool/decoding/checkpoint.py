@@ -41,6 +41,8 @@ class Checkpoint:
     sampling: Mapping[str, float] = field(default_factory=FrozenMap)
     # How many ids the model has logits for. Padding often makes that more than the tokenizer has tokens.
     vocab_size: int | None = None
+    # Whether it was trained so that the start of an embedding can stand for the whole.
+    is_matryoshka: bool = False
 
     @property
     def bos_token(self) -> str:

@@ -100,6 +100,16 @@ class Machine:
     def phase(self) -> Phase:
         return self._turn.phase()
 
+    def is_settled(self) -> bool:
+        """Whether all that was read has its place, so that no marker can be half written."""
+        return not self.scanner.slice(max(self._turn.unsettled(), 0), self.scanner.length).strip()
+
+    def has_only_reasoning(self) -> bool:
+        builder = self.builder
+        if not builder.reasoning.started or builder.content.started or builder.calls or builder.breach:
+            return False
+        return self.phase() != "call" and self.is_settled()
+
     def settled(self) -> int:
         """The offset before which no stop string can start; once one has matched, where it does."""
         return self.builder.content.unsent(

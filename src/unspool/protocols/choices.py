@@ -1,24 +1,24 @@
-"""The one driver of a request's choices. A protocol adds a `Writer`, and a `Choices` that reads its request."""
+"""The one driver of a request's choices. A protocol adds a `Writer` for each, and a `Choices` for what is around."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Final, SupportsIndex, final
+from typing import Any, Final, final
 
 from mypy_extensions import mypyc_attr
 
 from unspool.backend import BackendOutput
 from unspool.decoding.ids import as_ids
 from unspool.errors import BackendError, InputError
-from unspool.logprobs import Logprobs, TokenLogprobs, as_logprobs, for_text
+from unspool.logprobs import TokenLogprobs, as_logprobs, for_text
 from unspool.message import Message
 from unspool.model import Model, open_generation
-from unspool.parsing.options import Options, as_count, is_truncated, not_copyable
+from unspool.parsing.options import Options, as_count, is_truncated
 from unspool.parsing.sink import EventSink
+from unspool.protocols.output_ids import OutputIds
 from unspool.protocols.sse import compact
-from unspool.signatures import Checked, Ids
 from unspool.stream.generation import Generation
+from unspool.stream.thinking import ThinkingLimit
 
 OnEnd = Callable[[int, Message], object] | None
-Index = Checked[SupportsIndex]
 
 _FIRST: Final[object] = 0  # nearly every index is this very object, which is quick to tell
 
@@ -48,7 +48,11 @@ class Writer(EventSink):
 
     def last_brace(self, complete: bool) -> str:
         """What is still to go out at a call's end. Clients take no arguments at all for an empty object."""
-        rest = "}" if self._holds_brace and complete else "" if self._has_arguments else "{"
+        rest = ""
+        if self._holds_brace and complete:
+            rest = "}"
+        elif not self._has_arguments:
+            rest = "{"
         self._holds_brace = self._has_arguments = False
         return rest
 
@@ -73,118 +77,126 @@ class Writer(EventSink):
 
 @final
 class Choice:
+    """One choice. If it may have to be restarted, it keeps its `output`."""
+
     def __init__(self, index: int, writer: Writer, generation: Generation) -> None:
         self.index: Final = index
         self.writer: Final = writer
         self.generation: Final = generation
+        self.output: OutputIds | None = None
+        self.is_restarted = False
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Choices:
-    """Each of `choices` is a writer and its generation's options. `left` counts those that are not finished."""
+    """Each of `choices` is a writer and its generation's options. `left` counts those that have not ended well.
+
+    The methods that take output give the frames that are then ready. The library's streams call `feed`, `feed_text`
+    and `finish`; the server and the Postprocessor call `take`, which calls those.
+    """
 
     def __init__(self, model: Model, choices: list[tuple[Writer, Options]]) -> None:
-        self.choices: Final = [
-            Choice(i, each[0], open_generation(model, each[0], each[1])) for i, each in enumerate(choices)
-        ]
-        self._first: Final = self.choices[0]
+        self.choices: Final[list[Choice]] = []
+        for writer, options in choices:
+            self.choices.append(Choice(len(self.choices), writer, open_generation(model, writer, options)))
         self.left = len(choices)
+        self._first: Final = self.choices[0]
         self._started = False
+        self._on_restart: Callable[[int], object] | None = None
 
-    def feed(self, ids: Ids, index: Index = 0, logprobs: Logprobs = None) -> bytes:
-        """Take a choice's next ids, and give the frames that are ready.
+    def feed(self, choice: Choice, ids: Any, logprobs: Any) -> bytes:
+        tokens = as_ids(ids)
+        generation, writer = choice.generation, choice.writer
+        if not writer.wants_tokens and choice.output is None:
+            generation.feed(tokens)
+            return self._frames(choice)
 
-        `logprobs` has a float or a `TokenLogprobs` for each id; they go out if the request asks for them.
-        """
-        choice, tokens = self._choice(index), as_ids(ids)
-        if choice.writer.wants_tokens:
-            items, before = [] if logprobs is None else as_logprobs(logprobs, len(tokens)), choice.generation.tokens
-            choice.generation.feed(tokens)
-            used = choice.generation.tokens - before
-            choice.writer.tokens(tokens[:used], None, items[:used])
-        else:
-            choice.generation.feed(tokens)
+        items: list[TokenLogprobs] = []
+        if writer.wants_tokens and logprobs is not None:
+            items = as_logprobs(logprobs, len(tokens))
+        before = generation.tokens
+        generation.feed(tokens)
+        used = generation.tokens - before
+        if used < len(tokens):
+            tokens, items = tokens[:used], items[:used]
+        self._record(choice, tokens, items)
         return self._frames(choice)
 
-    def feed_text(
-        self, text: Checked[str], tokens: Checked[int] = 0, index: Index = 0, logprobs: Logprobs = None
-    ) -> bytes:
-        """Take text that stands for a number of tokens. In it, markers count by their spelling."""
-        choice = self._choice(index)
-        wanted = choice.writer.wants_tokens and not choice.generation.done
-        items = for_text(logprobs) if wanted and logprobs is not None else []
+    def feed_text(self, choice: Choice, text: Any, tokens: Any, logprobs: Any) -> bytes:
+        is_wanted = choice.writer.wants_tokens and not choice.generation.done
+        items: list[TokenLogprobs] = []
+        if is_wanted and logprobs is not None:
+            items = for_text(logprobs)
         choice.generation.feed_text(text, tokens)
-        if wanted:
+        if is_wanted:
             choice.writer.tokens([], text, items)
+        if choice.output is not None:
+            choice.output.add_text(text)
         return self._frames(choice)
 
-    def finish(self, finish_reason: Checked[str | None] = "stop", index: Index = 0) -> bytes:
-        """End a choice, with "stop" or "length". After the last one comes the end of the response."""
-        choice, truncated = self._choice(index), is_truncated(finish_reason)
+    def finish(self, choice: Choice, finish_reason: Any) -> bytes:
+        """End a choice. One that breaks an enforced demand gets no last frame, since an error is to follow."""
+        truncated = is_truncated(finish_reason)
         if choice.generation.finished:
             return b""
         choice.generation.finish(truncated)
+        if choice.generation.breach():
+            return self._frames(choice)
         choice.writer.finish(choice.generation)
         self.left -= 1
-        return self._frames(choice) + (b"" if self.left else self.end())
+        if self.left:
+            return self._frames(choice)
+        return self._frames(choice) + self.end()
 
     def take(self, output: Any, on_end: OnEnd) -> Any:
-        """Apply a backend's output, and give what is to be sent for it, if anything."""
+        """Apply a backend's output. None means that its choice had ended already."""
         if not isinstance(output, BackendOutput):
             raise InputError(f"The backend's stream must give BackendOutputs, but gave a {type(output).__name__}.")
-        choice, reason = self._choice(output.index), output.finish_reason
+        choice, reason = self.choice(output.index), output.finish_reason
+        generation = choice.generation
         # An engine that knows nothing of a stop string goes on after it, or reports that it was cancelled.
-        if choice.generation.finished:
+        if generation.finished:
             return None
         if reason is not None and reason != "stop" and reason != "length":
             raise BackendError(f"The backend ended choice {choice.index} with the reason {reason!r}.")
-        if output.cached_tokens is not None:
+        # After a restart, the engine counts our own output as prompt.
+        if output.cached_tokens is not None and not choice.is_restarted:
             choice.writer.cached_tokens = as_count(output.cached_tokens, "cached_tokens", "tokens")
+
         if output.text is None:
-            frames = self.feed(output.token_ids, choice.index, output.logprobs)
+            frames = self.feed(choice, output.token_ids, output.logprobs)
         elif as_ids(output.token_ids):
             raise InputError("A BackendOutput has either token_ids or text in their place, but this one has both.")
         else:
-            frames = self.feed_text(output.text, output.text_tokens, choice.index, output.logprobs)
-        if reason is not None or choice.generation.done:
-            frames += self.finish(reason, choice.index)
+            frames = self.feed_text(choice, output.text, output.text_tokens, output.logprobs)
+
+        # Some engines leave the end token out.
+        if generation.interrupted or (reason == "stop" and not generation.done and generation.rescue()):
+            return frames + self._restart(choice)
+        if reason is not None or generation.done:
+            frames += self.finish(choice, reason)
             if on_end is not None:
-                on_end(choice.index, choice.generation.message())
+                on_end(choice.index, generation.message())
         return frames
 
-    @property
-    def done(self) -> bool:
-        """Whether every choice has ended, so that generation can stop. Each still needs its `finish`."""
-        return all(choice.generation.done for choice in self.choices)
-
-    def choice_done(self, index: Index = 0) -> bool:
-        return self._choice(index).generation.done
-
-    def message(self, index: Index = 0) -> Message:
-        """A choice's message, with its problems and spans."""
-        return self._choice(index).generation.message()
-
-    def response(self) -> dict[str, Any]:
-        """The same generation as one response."""
+    def limit_thinking(self, limit: ThinkingLimit, on_restart: Callable[[int], object]) -> bytes:
+        """Keep to rule 29. `on_restart` gets the index of a choice that is to go on from its `output`."""
+        self._on_restart = on_restart
+        frames = b""
         for choice in self.choices:
-            if not choice.generation.done:
-                raise InputError(
-                    f"choice {choice.index} has not ended; call finish(reason, index={choice.index}) first"
-                )
-        whole: dict[str, Any] = self.whole([choice.writer.whole(choice.generation) for choice in self.choices])
-        return whole
+            choice.output = OutputIds()
+            choice.generation.limit_thinking(limit)
+            if choice.generation.interrupted:
+                frames += self._close_reasoning(choice)
+        return frames
 
-    def end(self) -> bytes:
-        """For a protocol to give: what follows the last choice, such as the usage."""
-        return b""
-
-    def keep_alive(self) -> bytes:
-        """For a protocol to give: what tells the client of a silent stream that it is still open."""
-        return b": keep-alive\n\n"
-
-    def error(self, status: int, body: dict[str, Any]) -> bytes:
-        """For a protocol to give: the last frame of a stream that has failed. `body` is an error in OpenAI's shape."""
-        return b""
+    def choice(self, index: Any) -> Choice:
+        if index is _FIRST:
+            return self._first
+        position: int = index.__index__() if hasattr(index, "__index__") else -1
+        if 0 <= position < len(self.choices):
+            return self.choices[position]
+        raise InputError(f"index must be from 0 to {len(self.choices) - 1}, as the request's n says; got {index!r}")
 
     def opening(self) -> bytes:
         """The frames that start the response, unless they have gone out."""
@@ -194,26 +206,52 @@ class Choices:
         self._started = True
         return b"".join([each.writer.start() for each in self.choices])
 
+    def response(self) -> dict[str, Any]:
+        """The same generation as one response."""
+        for choice in self.choices:
+            if not choice.generation.done:
+                remedy = f"call finish(reason, index={choice.index}) first"
+                raise InputError(f"choice {choice.index} has not ended; {remedy}")
+        whole: dict[str, Any] = self.whole([choice.writer.whole(choice.generation) for choice in self.choices])
+        return whole
+
+    # What follows is for a protocol to give.
+
+    def end(self) -> bytes:
+        """What follows the last choice, such as the usage."""
+        return b""
+
+    def keep_alive(self) -> bytes:
+        """What tells the client of a silent stream that it is still open."""
+        return b": keep-alive\n\n"
+
+    def error(self, status: int, body: dict[str, Any]) -> bytes:
+        """The last frame of a stream that has failed. `body` is an error in OpenAI's shape."""
+        return b""
+
     def whole(self, choices: list[Any]) -> Any:
-        """For a protocol to give: the response that holds these choices."""
+        """The response that holds these choices."""
         return choices[0]
 
-    def __reduce__(self) -> Any:
-        raise not_copyable()
+    def _restart(self, choice: Choice) -> bytes:
+        frames = self._close_reasoning(choice)
+        if self._on_restart is not None:
+            self._on_restart(choice.index)
+        return frames
 
-    def _choice(self, index: Any) -> Choice:
-        if index is _FIRST:
-            return self._first
-        position: int = index if isinstance(index, int) else index.__index__() if hasattr(index, "__index__") else -1
-        if 0 <= position < len(self.choices):
-            return self.choices[position]
-        raise InputError(f"index must be from 0 to {len(self.choices) - 1}, as the request's n says; got {index!r}")
+    def _close_reasoning(self, choice: Choice) -> bytes:
+        """The closer was not sampled, so it has no logprobs."""
+        choice.is_restarted = True
+        self._record(choice, choice.generation.close_reasoning(), [])
+        return self._frames(choice)
+
+    def _record(self, choice: Choice, ids: list[int], logprobs: list[TokenLogprobs]) -> None:
+        if choice.writer.wants_tokens:
+            choice.writer.tokens(ids, None, logprobs)
+        if choice.output is not None:
+            choice.output.add(ids)
 
     def _frames(self, choice: Choice) -> bytes:
-        return choice.writer.frames() if self._started else self.opening() + choice.writer.frames()
-
-
-def as_model(model: object) -> Model:
-    if not isinstance(model, Model):
-        raise InputError(f"model must be what unspool.load returns, not {type(model).__name__}")
-    return model
+        if self._started:
+            return choice.writer.frames()
+        return self.opening() + choice.writer.frames()

@@ -1,14 +1,38 @@
-"""From vectors to an Embeddings response."""
+"""OpenAI's Embeddings: reading a request, and writing vectors as its response."""
 
 import base64
 import math
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
+from msgspec import Struct
+
+from unspool.chat.fields import PositiveCount, one_of
 from unspool.errors import BackendError, RequestError
-from unspool.protocols.request import field
+from unspool.protocols.fields import read_fields
+from unspool.signatures import Json
+
+
+class EmbeddingRequest(Struct, frozen=True):
+    """`input` is as the client gave it."""
+
+    model: str = ""
+    input: Any = None
+    encoding_format: str = "float"
+    dimensions: PositiveCount | None = None
+    add_special_tokens: bool = True
+
+
+FIELDS: Final = frozenset(EmbeddingRequest.__struct_fields__)
+REFUSED: Final = dict.fromkeys(("truncate_prompt_tokens", "lora_path", "cache_salt", "messages"), "Leave it out.")
+
+
+def read_request(body: Json) -> EmbeddingRequest:
+    request = read_fields(body, EmbeddingRequest)
+    one_of(request.encoding_format, ("float", "base64"), "encoding_format")
+    return request
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,14 +46,10 @@ class EmbeddingOutput:
 class Embeddings:
     """The answer to one request, whose `inputs` are each a sequence of ids."""
 
-    def __init__(self, request: Mapping[str, Any], inputs: Sequence[Sequence[int]]) -> None:
-        self._model = field(request, "model", str, "")
-        self._encoding = request.get("encoding_format") or "float"
-        if self._encoding not in ("float", "base64"):
-            raise RequestError('encoding_format must be "float" or "base64".', "encoding_format")
-        self._dimensions = field(request, "dimensions", int, None)
-        if self._dimensions == 0:
-            raise RequestError("dimensions must be a whole number of at least 1.", "dimensions")
+    def __init__(self, request: EmbeddingRequest, inputs: Sequence[Sequence[int]]) -> None:
+        self._model = request.model
+        self._encoding = request.encoding_format
+        self._dimensions = request.dimensions
         self._tokens = sum(map(len, inputs))
         self._count = len(inputs)
 

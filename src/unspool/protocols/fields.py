@@ -1,64 +1,105 @@
-"""What the readers of the protocols share. Each puts its request in the shape of Chat Completions."""
+"""Reading the fields that several protocols have."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any, Final, TypeVar
 
-from unspool.chat.history import read_content
-from unspool.chat.request import ChatMessage
+from msgspec import Meta, Struct, field
+
+from unspool.chat.fields import as_list, as_object, read, refuse
+from unspool.chat.sampling import SamplingFields, read_sampling
 from unspool.errors import RequestError
 from unspool.signatures import Json
 
-# Every protocol takes these as Chat Completions does, whether or not its own specification has them.
-SHARED = frozenset(
-    {"model", "stream", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "grammar", "min_tokens"}
-    | {"presence_penalty", "frequency_penalty", "repetition_penalty", "stop", "stop_token_ids", "return_token_ids"}
-    | {"chat_template_kwargs"}
-)
+T = TypeVar("T")
+
+# A limit on reasoning, in tokens. As at vLLM and llama.cpp, -1 lifts it.
+Budget = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
+
+LEAVE_IT_OUT: Final = "Leave it out."
 
 
-def chat_request(request: Json, **fields: Any) -> dict[str, Any]:
-    given = {name: request.get(name) for name in SHARED if name in request} | fields
-    return {name: value for name, value in given.items() if value is not None}
+class StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = None
+
+
+class GenerationFields(Struct, kw_only=True):
+    """What every protocol takes, whether or not its own specification has it."""
+
+    model: str | None = None
+    stream: bool = False
+    stop: Any = None
+    return_token_ids: bool = False
+
+
+class TurnFields(GenerationFields, kw_only=True):
+    """The same for the protocols that ask for an assistant's turn. The budgets have vLLM's name and llama.cpp's."""
+
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    thinking_token_budget: Budget | None = None
+    thinking_budget_tokens: Budget | None = None
+
+    def budget(self, own: int | None = None) -> int | None:
+        """The limit on reasoning. `own` is that in the protocol's own field."""
+        return first_given(own, self.thinking_token_budget, self.thinking_budget_tokens)
+
+
+def as_body(body: object) -> Json:
+    """Check that what a library's caller gives as a request is one."""
+    if type(body) is dict or isinstance(body, Mapping):
+        return body
+    raise RequestError(f"The request must be a dict, not {type(body).__name__}.")
+
+
+def read_fields(body: Json, kind: type[T]) -> T:
+    """Check a body's top-level fields. Null means a field's default."""
+    return read({name: value for name, value in body.items() if value is not None}, kind)
+
+
+def read_stop(value: object, param: str) -> tuple[str, ...]:
+    """Check one stop string, or a list of them."""
+    if value is None:
+        return ()
+    if isinstance(value, str):
+        value = [value]
+    stops = read(value, tuple[str, ...], param)
+    if "" in stops:
+        refuse(param, "a stop string cannot be empty")
+    return stops
+
+
+def read_sampling_for(body: Json, *, output_only: bool) -> SamplingFields:
+    """Check the sampling. To whoever only reads an output that was sampled already, just the stop ids matter."""
+    if not output_only:
+        return read_sampling(body)
+    return SamplingFields(stop_token_ids=read(body.get("stop_token_ids") or [], list[int], "stop_token_ids"))
+
+
+def as_batch(value: object, param: str) -> list[object]:
+    """The prompts or inputs of a request. A text, or a list of ids, is a batch of one."""
+    if isinstance(value, str):
+        return [value]
+    items = list(as_list(value, param))
+    if not items:
+        refuse(param, "it must have at least one text or token id")
+    if type(items[0]) is int:
+        return [items]
+    return items
 
 
 def objects(value: object, param: str) -> Iterator[tuple[Json, str]]:
-    """A list's objects, each with the path to it, one by one so that a refusal is quick. Null is an empty list."""
-    if not isinstance(value, list | tuple | None):
-        raise RequestError(f"{param} must be a list.", param)
-    for index, item in enumerate(value or ()):
-        if not isinstance(item, dict) and not isinstance(item, Mapping):
-            raise RequestError(f"{param}[{index}] must be an object.", f"{param}[{index}]")
-        yield item, f"{param}[{index}]"
+    """A list's objects, each with the path to it. They come one by one, so that a refusal is quick."""
+    for index, item in enumerate(as_list(value, param)):
+        path = f"{param}[{index}]"
+        yield as_object(item, path), path
 
 
-def text(item: Json, name: str, param: str, default: str | None = None) -> str:
-    """A string that is required, unless there is a default."""
-    value = default if item.get(name) is None else item[name]
-    if not isinstance(value, str):
-        raise RequestError(f"{param}.{name} must be a string.", f"{param}.{name}")
-    return value
+def first_given(*values: T | None) -> T | None:
+    for value in values:
+        if value is not None:
+            return value
+    return None
 
 
-def schema(tool: Json, name: str, param: str) -> Json | None:
-    """Checked here, where an error can name the field as the client did."""
-    if not isinstance(value := tool.get(name), Mapping | None):
-        raise RequestError(f"{param}.{name} must be an object.", f"{param}.{name}")
-    return value
-
-
-def function_tool(name: str, description: object, parameters: object, strict: object) -> dict[str, Any]:
-    members = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
-    return {"type": "function", "function": {key: value for key, value in members.items() if value is not None}}
-
-
-def named(name: str) -> dict[str, Any]:
-    """A `tool_choice`."""
-    return {"type": "function", "function": {"name": name}}
-
-
-def call(id: str, name: str, arguments: object) -> dict[str, Any]:
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def text_of(content: object, param: str, in_result: bool = False) -> str:
-    return ChatMessage("tool" if in_result else "user", read_content(content, param)).text
+def paragraphs(*texts: str | None) -> str:
+    """Those of the texts that are not empty, a blank line apart."""
+    return "\n\n".join([text for text in texts if text])

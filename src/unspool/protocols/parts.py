@@ -6,9 +6,9 @@ from typing import Any, Final
 
 from mypy_extensions import i64
 
-from unspool.decoding.ids import as_ids
 from unspool.logprobs import TokenLogprobs
 from unspool.protocols.choices import Writer
+from unspool.protocols.report import prompt_ids, prompt_length
 from unspool.protocols.sse import escaped
 
 NO_PART: Final = 0
@@ -22,14 +22,16 @@ _MOST_DIGITS: Final = 4000  # Python converts no longer integer
 class PartWriter(Writer):
     """A subclass gives `open`, `delta`, `close` and `finish`, and adds their frames to `ready`."""
 
-    def __init__(self, prompt: Any, returns_ids: bool) -> None:
+    def __init__(self, prompt: Any, returns_ids: bool, omitted_tools: tuple[str, ...]) -> None:
         super().__init__(returns_ids)
         self.ready: Final[list[bytes]] = []
-        self.prompt_tokens: Final = 0 if isinstance(prompt, str) else len(prompt)
-        # With `return_token_ids`, as vLLM names them.
-        self.ids: Final[dict[str, list[int]]] = {}
+        self.prompt_tokens: Final = prompt_length(prompt)
+        # Fields that the protocol lacks, for the whole reply and the last frame. The ids have vLLM's names.
+        self.extras: Final[dict[str, Any]] = {}
         if returns_ids:
-            self.ids.update(prompt_token_ids=[] if isinstance(prompt, str) else as_ids(prompt), token_ids=[])
+            self.extras.update(prompt_token_ids=prompt_ids(prompt), token_ids=[])
+        if omitted_tools:
+            self.extras["omitted_tools"] = list(omitted_tools)
         self._kind: i64 = NO_PART
         self._pieces: Final[list[str]] = []
         self._sent: i64 = 0
@@ -71,7 +73,7 @@ class PartWriter(Writer):
         self._end(complete)
 
     def tokens(self, ids: list[int], text: str | None, logprobs: list[TokenLogprobs]) -> None:
-        self.ids["token_ids"] += ids
+        self.extras["token_ids"] += ids
 
     def frames(self) -> bytes:
         if not self.ready:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from unspool.decoding.ids import as_ids
 from unspool.message import Message
 
 
@@ -18,3 +19,12 @@ def report(message: Message, stop_field: str = "stop_reason") -> dict[str, Any]:
 
 def reasoning_tokens(message: Message) -> int:
     return sum([span.end - span.start for span in message.spans if span.field == "reasoning"])
+
+
+def prompt_length(prompt: Any) -> int:
+    """How many tokens a prompt has. Of one that is given as text, that is not known."""
+    return 0 if isinstance(prompt, str) else len(prompt)
+
+
+def prompt_ids(prompt: Any) -> list[int]:
+    return [] if isinstance(prompt, str) else as_ids(prompt)

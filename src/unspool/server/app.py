@@ -16,27 +16,30 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from unspool.engines import Engine
-from unspool.errors import InputError, UnspoolError
+from unspool.engines.adapter import Engine, as_client
+from unspool.engines.interface import EngineClient
+from unspool.errors import BackendError, InputError, UnspoolError
 from unspool.formats.writing import write_turn
 from unspool.model import Model
-from unspool.openai import BackendError, Postprocessor
+from unspool.policy import Constrain, make_policy
 from unspool.server.archive import Archive
-from unspool.server.constraints import Constrain
 from unspool.server.errors import HttpError, error_body, explain, for_route, logger
 from unspool.server.exchange import Exchange, Handler
 from unspool.server.limits import Limits
 from unspool.server.metrics import CONTENT_TYPE, Metrics
 from unspool.server.names import Names
+from unspool.server.reply import Resources
+from unspool.server.scheduler import Scheduler
 from unspool.server.service import Service
 from unspool.server.store import open_store
+from unspool.signatures import Json
 
 _CARD_SECONDS = 2
 
 
 def create_app(
     model: Model,
-    engine: Engine,
+    engine: Engine | EngineClient,
     *,
     name: str | Sequence[str],
     api_key: str | None = None,
@@ -46,26 +49,45 @@ def create_app(
     keep_alive: float = 5.0,
     constrain: Constrain = "auto",
     store_url: str | None = None,
+    sampling: Json | None = None,
+    chat_template_kwargs: Json | None = None,
+    thinking_budget: int | None = None,
 ) -> Starlette:
     """A server that offers `model`, as run by `engine`. It closes the engine as it shuts down.
 
     `name` is one name or several; "*" stands for any. A stream that has been silent for between one and two times
     `keep_alive` seconds gets a sign of life. Responses are stored in memory, or in the Redis or Valkey at `store_url`.
+    `sampling`, `chat_template_kwargs` and `thinking_budget` are defaults, which a request overrides.
     """
     if api_key is not None and not api_key.strip():
         raise InputError("The API key is empty. Give a key, or leave it out to let everyone in.")
     limits = limits or Limits()
     metrics = Metrics()
-    postprocessor = Postprocessor(model, reasoning_field=reasoning_field, hold=hold, max_choices=limits.choices)
+    client = as_client(engine)
     names, store = Names(name), open_store(store_url, limits)
-    service = Service(names, model, engine, postprocessor, Archive(store, limits), limits, metrics, constrain)
-    gate = _Gate(limits, metrics, keep_alive)
+    policy = make_policy(
+        model,
+        constrain=constrain,
+        hold=hold,
+        sampling=sampling,
+        chat_template_kwargs=chat_template_kwargs,
+        thinking_budget=thinking_budget,
+    )
+    service = Service(
+        Resources(model=model, engine=client, scheduler=Scheduler(), metrics=metrics, keep_alive=keep_alive),
+        policy=policy,
+        names=names,
+        archive=Archive(store, limits),
+        limits=limits,
+        reasoning_field=reasoning_field,
+    )
+    gate = _Gate(limits, metrics)
     created = int(time.time())
 
     async def cards(ids: list[str]) -> list[dict[str, Any]]:
         length = None
         with suppress(UnspoolError, TimeoutError):  # clients list the models before the engine is up
-            length = await asyncio.wait_for(engine.context_length(), _CARD_SECONDS)
+            length = (await asyncio.wait_for(client.info(), _CARD_SECONDS)).context_length
         # vLLM has the first of these names, and OpenRouter the second.
         rest = {"created": created, "owned_by": "unspool", "max_model_len": length, "context_length": length}
         return [{"id": id, "object": "model", **rest} for id in ids]
@@ -78,7 +100,7 @@ def create_app(
 
     async def health(request: Request) -> Response:
         try:
-            await engine.check_health()
+            await client.check_health()
         except UnspoolError as error:
             raise BackendError(str(error), 503) from error
         return JSONResponse({"status": "ok"})
@@ -91,10 +113,14 @@ def create_app(
         calls = [("NAME", {"KEY": "VALUE"})] if model.format.reads_calls else []
         example = write_turn(model.format, "REASONING", "ANSWER", calls)
         logger.info("The format comes from the %s. A turn is written %r.", model.format_source, example)
-        if hasattr(engine, "open"):
-            await engine.open()
+        if not model.vocabulary.checkpoint.chat_templates:
+            logger.warning(
+                "The model has no chat template, so it takes only /v1/completions and /v1/embeddings. "
+                "For chat, give one with --chat-template."
+            )
+        await client.open()
         yield
-        await engine.aclose()
+        await client.aclose()
         await store.aclose()
 
     api = [
@@ -137,14 +163,13 @@ class _RequireKey:
 class _Gate:
     """Admits requests up to the limit, and sees that each gets an answer whatever happens."""
 
-    def __init__(self, limits: Limits, metrics: Metrics, keep_alive: float) -> None:
+    def __init__(self, limits: Limits, metrics: Metrics) -> None:
         self._limits = limits
         self._metrics = metrics
-        self._keep_alive = keep_alive
         self._active = 0
 
     async def serve(self, handler: Handler, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send, self._limits, self._keep_alive)
+        exchange = Exchange(scope, receive, send, self._limits)
         self._active += 1
         self._metrics.active.inc()
         try:

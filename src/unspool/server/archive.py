@@ -9,10 +9,10 @@ import json
 import re
 from typing import Any
 
+from unspool.chat.fields import read
 from unspool.errors import BackendError
-from unspool.protocols.fields import text
-from unspool.protocols.request import field
-from unspool.protocols.responses.reader import input_list, is_reference, to_chat
+from unspool.protocols.responses.items import input_list, is_reference
+from unspool.protocols.responses.reader import read_for_output
 from unspool.protocols.sse import compact
 from unspool.server.errors import HttpError, logger
 from unspool.server.limits import Limits
@@ -58,9 +58,9 @@ class Archive:
                 await asyncio.sleep(0)  # a store in memory never waits, and the streams need their turn
                 items[index] = await self._item(item, f"input[{index}]", outputs)
                 size = self._checked(size + len(compact(items[index])))
-        if previous := field(request, "previous_response_id", str, None):
+        if previous := read(request.get("previous_response_id") or "", str, "previous_response_id"):
             # Now, while an error can still name an item by its place in the request.
-            await asyncio.to_thread(to_chat, {"input": items})
+            await asyncio.to_thread(read_for_output, {"input": items})
             earlier, count = await self._read(previous, "input", previous, "previous_response_id")
             output = (await self._read(previous, "response", previous, "previous_response_id"))[0]["output"]
             items, size = earlier + output + items, self._checked(size + count + len(compact(output)))
@@ -68,7 +68,7 @@ class Archive:
 
     async def _item(self, reference: dict[str, Any], param: str, outputs: dict[str, list[Any]]) -> Any:
         """`outputs` are those of the responses that have been read so far."""
-        found = _ITEM_ID.fullmatch(id := text(reference, "id", param))
+        found = _ITEM_ID.fullmatch(id := read(reference["id"], str, f"{param}.id"))
         owner, index = (f"resp_{found[1]}", int(found[2])) if found else ("", 0)
         if owner not in outputs:
             outputs[owner] = (await self._read(owner, "response", id, param))[0]["output"]

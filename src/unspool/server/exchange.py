@@ -1,41 +1,26 @@
-"""One request and its reply, at the level of ASGI."""
+"""One request and its response at the level of ASGI: reading, writing, and noticing that the client has left."""
 
 import asyncio
-import re
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from unspool.errors import RequestError
 from unspool.protocols.sse import compact
+from unspool.server.connection import TRANSPORT
 from unspool.server.errors import HttpError, explain, for_route
-from unspool.server.fanout import Fanout
 from unspool.server.limits import Limits
-from unspool.server.pieces import response_pieces
 
 # nginx's name for a request whose client left. It is never sent, only counted.
 CLIENT_LEFT = 499
-# The ASGI extension by which our own server lends the connection of an HTTP/1.1 request.
-TRANSPORT = "unspool.transport"
 
-Keep = Callable[[dict[str, Any]], Awaitable[None]]
-
-
-class Job(NamedTuple):
-    """All that stays of a request while the engine works on it.
-
-    `keep` has the whole reply before the client has its end, since the next request may refer to it.
-    """
-
-    fanout: Fanout
-    streams: bool
-    keep: Keep | None = None
-
-
-# It gives a job, or JSON in pieces.
-Handler = Callable[[bytes, "Exchange"], Awaitable[Job | Iterable[bytes]]]
+# A handler prepares a request and gives what answers it, so that the body is freed while the engine works.
+Responder = Callable[[], Awaitable[None]]
+Handler = Callable[[bytes, "Exchange"], Awaitable[Responder]]
+# Makes a stream's last frame of an error's status and body.
+ErrorFrame = Callable[[int, dict[str, Any]], bytes]
 
 _JSON = (b"content-type", b"application/json")
 _EVENT_HEADERS = [
@@ -50,40 +35,39 @@ class Exchange:
     """A stream's headers wait for its first bytes, so that a failure until then can have its own status.
 
     `status` is how the exchange ended, which for a stream that broke off is not the status that it began with.
-    `params` has the client's names for the fields that its protocol does not call as Chat Completions does.
     """
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits, keep_alive: float) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits) -> None:
         self.arrived = time.monotonic()
         self.status = CLIENT_LEFT
         self.path_params: dict[str, str] = scope.get("path_params", {})
-        self.params: Mapping[str, str] = {}
-        self._scope, self._receive, self._send = scope, receive, send
-        self._limits, self._keep_alive = limits, keep_alive
+        self.headers: list[tuple[bytes, bytes]] = scope["headers"]
+        self.error_frame: ErrorFrame | None = None
+        self._path: str = scope["path"]
+        self._receive = receive
+        self._send = send
+        self._limits = limits
         self._transport: asyncio.Transport | None = (scope.get("extensions") or {}).get(TRANSPORT)
         self._work: asyncio.Timeout | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._stream: Fanout | None = None
-        self._started = self._is_sending = False
-        self._has_written = False  # since the last tick
-        self._stalled = 0.0
+        self._started = False
+        self._is_sending = False
 
     async def run(self, handler: Handler) -> None:
-        """The work is cancelled if the client leaves or stops reading."""
+        """Read the body, and answer it. The work is cancelled if the client leaves or stops reading."""
         leaving = None
         try:
             async with asyncio.timeout(self._limits.body_seconds) as work:
-                if (body := await self._read()) is None:
+                body = await self._read()
+                if body is None:
                     return
                 work.reschedule(None)
                 self._work = work
                 # `send` does not fail once the client has gone; only `receive` tells.
                 leaving = asyncio.ensure_future(self._receive())
                 leaving.add_done_callback(self._cancel)
-                self._wind()
-                reply = await handler(body, self)
+                respond = await handler(body, self)
                 del body
-                await (self._generate(reply) if isinstance(reply, Job) else self._reply(200, reply))
+                await respond()
         except TimeoutError:
             if not work.expired():
                 raise
@@ -92,67 +76,26 @@ class Exchange:
                 raise HttpError(message, status=408) from None
         finally:
             self._work = None
-            if leaving and self._timer:
+            if leaving:
                 leaving.cancel()
-                self._timer.cancel()
 
     async def fail(self, error: BaseException) -> None:
-        """A stream that has begun ends with its protocol's error frame."""
-        if isinstance(error, RequestError) and (param := self.params.get(error.param or "")):
-            error.args, error.param = (re.sub(rf"\b{error.param}\b", param, str(error), count=1),), param
+        """Answer with an error. A stream that has begun ends with its protocol's error frame."""
         self.status, body = explain(error)
         if not self._started:
-            await self._reply(self.status, [compact(for_route(self._scope["path"], self.status, body))])
-        elif self._stream and not self._is_sending:
-            await self._write(self._stream.choices.error(self.status, body), more=False)
+            await self.send_json([compact(for_route(self._path, self.status, body))], self.status)
+        elif self.error_frame and not self._is_sending:
+            await self._write(self.error_frame(self.status, body), more=False)
 
-    async def _read(self) -> bytes | None:
-        """The body, or None if the client left."""
-        declared, limit = dict(self._scope["headers"]).get(b"content-length", b""), self._limits.body_bytes
-        parts: list[bytes] = []
-        size = 0
-        while max(size, int(declared) if declared.isdigit() else 0) <= limit:
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                return None
-            parts.append(message.get("body", b""))
-            size += len(parts[-1])
-            if not message.get("more_body") and size <= limit:
-                return b"".join(parts)
-        raise HttpError(f"The body is over this server's limit of {limit} bytes.", status=413)
+    def json(self, value: object) -> Responder:
+        """What answers with this value."""
+        return partial(self.send_json, [compact(value)])
 
-    async def _generate(self, job: Job) -> None:
-        fanout, choices = job.fanout, job.fanout.choices
-        self._stream = fanout if job.streams else None
-        async with fanout:
-            while True:
-                frames = await fanout.frames(self._shortcut if job.streams else _discard)
-                if fanout.is_over:
-                    break
-                if job.streams and frames:
-                    await self._start(200, _EVENT_HEADERS)
-                    await self._write(frames)
-        if job.keep:
-            await job.keep(choices.response())
-        if job.streams:
-            self.status = 200
-            await self._start(200, _EVENT_HEADERS)
-            await self._write(frames, more=False)
-        else:
-            await self._reply(200, response_pieces(choices))
-
-    def _shortcut(self, frames: bytes) -> bool:
-        """Writes a chunk as the ASGI server would, but with no task to wake."""
-        transport = self._transport
-        if not (transport and self._started) or transport.get_write_buffer_size() or transport.is_closing():
-            return False
-        transport.write(b"%x\r\n%b\r\n" % (len(frames), frames))
-        self._has_written = True
-        return True
-
-    async def _reply(self, status: int, pieces: Iterable[bytes]) -> None:
-        """A long reply is sent as it is encoded, and the other requests have a turn between its parts."""
-        headers = [_JSON, (b"retry-after", b"1")] if status in (429, 503) else [_JSON]
+    async def send_json(self, pieces: Iterable[bytes], status: int = 200) -> None:
+        """Send a whole response. A long one goes as it is encoded, and other requests have a turn between its parts."""
+        headers = [_JSON]
+        if status in (429, 503):
+            headers.append((b"retry-after", b"1"))
         body = bytearray()
         for piece in pieces:
             if len(body) > _PIECE_BYTES:
@@ -165,33 +108,64 @@ class Exchange:
         await self._start(status, [*headers, (b"content-length", b"%d" % len(body))])
         await self._write(bytes(body), more=False)
 
+    async def send_frames(self, frames: bytes, *, last: bool = False) -> None:
+        """Send a stream's next frames, and wait until the client has room."""
+        if last:
+            self.status = 200
+        await self._start(200, _EVENT_HEADERS)
+        await self._write(frames, more=not last)
+
+    def write_directly(self, frames: bytes) -> bool:
+        """Write frames as the ASGI server would, but with no task to wake. False means that they have to wait."""
+        transport = self._transport
+        if not (transport and self._started) or transport.get_write_buffer_size() or transport.is_closing():
+            return False
+        transport.write(b"%x\r\n%b\r\n" % (len(frames), frames))
+        return True
+
+    async def _read(self) -> bytes | None:
+        """The body, or None if the client left."""
+        limit = self._limits.body_bytes
+        declared = dict(self.headers).get(b"content-length", b"")
+        if declared.isdigit() and int(declared) > limit:
+            raise _too_large(limit)
+        parts: list[bytes] = []
+        size = 0
+        while True:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                return None
+            parts.append(message.get("body", b""))
+            size += len(parts[-1])
+            if size > limit:
+                raise _too_large(limit)
+            if not message.get("more_body"):
+                return b"".join(parts)
+
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         if not self._started:
             self._started = True
             await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def _write(self, body: bytes, more: bool = True) -> None:
-        """Waits until the client has room."""
-        self._is_sending = self._has_written = True
-        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        timer = None
+        # A connection with nothing waiting takes a write at once.
+        if self._transport is None or self._transport.get_write_buffer_size():
+            timer = asyncio.get_running_loop().call_later(self._limits.send_seconds, self._drop_client)
+        self._is_sending = True
+        try:
+            await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        finally:
+            if timer:
+                timer.cancel()
         self._is_sending = False
         if self._transport and not more:
             _drop_if_unread(self._transport, self._limits.send_seconds)
 
-    def _wind(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(self._keep_alive, self._tick)
-
-    def _tick(self) -> None:
-        self._stalled = self._stalled + self._keep_alive if self._is_sending and not self._has_written else 0.0
-        if self._stalled >= self._limits.send_seconds:
-            if self._transport:
-                self._transport.abort()  # to close it would wait for the client
-            self._cancel()
-            return
-        if self._stream and self._stream.choices.left and not (self._has_written or self._is_sending):
-            self._stream.add(self._stream.choices.keep_alive())
-        self._has_written = False
-        self._wind()
+    def _drop_client(self) -> None:
+        if self._transport:
+            self._transport.abort()  # to close it would wait for the client
+        self._cancel()
 
     def _cancel(self, _: object = None) -> None:
         if work := self._work:
@@ -199,13 +173,13 @@ class Exchange:
             work.reschedule(0)
 
 
+def _too_large(limit: int) -> HttpError:
+    return HttpError(f"The body is over this server's limit of {limit} bytes.", status=413)
+
+
 def _drop_if_unread(transport: asyncio.Transport, seconds: float, before: int = 0) -> None:
-    """A reply's end may wait in the connection after the exchange is over."""
+    """Close a connection in which the end of a response has waited this long, with no byte of it read."""
     if before and transport.get_write_buffer_size() == before:
         transport.abort()
     elif size := transport.get_write_buffer_size():
         asyncio.get_running_loop().call_later(seconds, _drop_if_unread, transport, seconds, size)
-
-
-def _discard(frames: bytes) -> bool:
-    return True

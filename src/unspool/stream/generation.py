@@ -14,19 +14,26 @@ from unspool.stream.prompt import call_heads, last_turn
 from unspool.stream.roles import END, MARKER, ORDINARY, TokenRoles
 from unspool.stream.spans import find_spans, token_offsets, tokens_at
 from unspool.stream.strays import Strays
+from unspool.stream.thinking import ThinkingLimit, ThinkingWatch
 
 _MOST_TOKENS_IN_A_TEXT: Final = 1 << 24
 
 
 @final
 class Generation:
-    """Get one from `open_generation`. `tokens` counts those that were read."""
+    """Get one from `open_generation`. `tokens` counts those that were read.
+
+    Under `limit_thinking`, a feed may stop short and leave it `interrupted`. It then takes only `close_reasoning`.
+    """
 
     def __init__(self, roles: TokenRoles, sink: Sink, options: Options) -> None:
         rules, prompt = roles.rules(options.tools.callable), options.prompt
         self.tokens: i64 = 0
         self.done = False
         self.finished = False  # the caller has said so
+        self.interrupted = False
+        self._thinking: ThinkingWatch | None = None
+        self._enforces: Final = options.demands.enforced
         self._roles: Final = roles
         if isinstance(prompt, str) or not len(prompt):
             text: str = prompt if len(prompt) else ""
@@ -66,6 +73,8 @@ class Generation:
             token = ids[index]
             role = self._roles.role(token)
             if role == END:
+                if self.rescue():
+                    break
                 self.tokens += 1
                 self._end_token = self._roles.spellings.get(token, "")
                 self._end(truncated=False)
@@ -75,7 +84,32 @@ class Generation:
             machine.push(self._decode(token, role, machine.scanner.length))
             if machine.stopped():
                 self._end(truncated=False)
+            elif self._thinking is not None and self._thinking.is_spent(self.tokens, 1, self._decoder.pending):
+                self.interrupted = True
+                break
         machine.flush()
+
+    def limit_thinking(self, limit: ThinkingLimit) -> None:
+        """Keep to rule 29. A prompt that has opened the reasoning may be past a budget of 0 already."""
+        self._thinking = watch = ThinkingWatch(limit, self._machine)
+        self._text_may_end = self._text_may_end or watch.has_budget
+        self.interrupted = watch.is_spent(0, 0, False)
+
+    def rescue(self) -> bool:
+        """The model is ending its turn. Interrupt it instead, if it has only reasoned, and say whether that was so."""
+        self.interrupted = self._thinking is not None and self._thinking.rescues(self.tokens)
+        return self.interrupted
+
+    def close_reasoning(self) -> list[int]:
+        """End an interruption. The ids that close the reasoning are read as output, and returned."""
+        watch = self._thinking
+        assert watch is not None
+        closer = watch.close()
+        self.interrupted = False
+        self._thinking = None  # the closer's own tokens must not interrupt it
+        self.feed(closer)
+        self._thinking = watch
+        return closer
 
     def _stops_at(self, token: int) -> bool:
         """Rule 20. A special token is never in the content, so it is matched here, by its spelling."""
@@ -133,6 +167,8 @@ class Generation:
         self.tokens += tokens
         if machine.stopped():
             self._end(truncated=False)
+        elif self._thinking is not None:
+            self.interrupted = self._thinking.is_spent(self.tokens, tokens, False)
         machine.flush()
 
     def finish(self, truncated: bool | None) -> None:
@@ -162,7 +198,9 @@ class Generation:
         return [call.written_id for call in self._machine.builder.calls]
 
     def breach(self) -> str:
-        """How the output breaks what the request demands (rule 28), or ""."""
+        """How an output that has ended normally breaks a demand that is enforced (rule 28), or ""."""
+        if not self._enforces or self._machine.finish_reason == "length":
+            return ""
         return self._machine.builder.breach
 
     def wire_finish_reason(self) -> str:

@@ -55,6 +55,7 @@ def _read_generation_config(config: dict[str, Any], settings: Settings) -> None:
 def _read_model_config(config: dict[str, Any], settings: Settings) -> None:
     settings.model_type = optional(config, "model_type", "")
     settings.vocab_size = _vocab_size(config)
+    settings.is_matryoshka = bool(config.get("is_matryoshka") or config.get("matryoshka_dimensions"))
     end_ids = _end_ids(config) or _end_ids(optional(config, "text_config", {}))
     # Generation does not look here once it has a config of its own, so these may be left over from another tokenizer.
     (settings.doubtful_end_ids if settings.end_ids else settings.end_ids).update(end_ids)

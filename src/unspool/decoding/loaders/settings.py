@@ -36,6 +36,7 @@ class Settings:
     model_type: str = ""
     sampling: dict[str, float] = field(default_factory=dict)
     vocab_size: int | None = None
+    is_matryoshka: bool = False
     # Roles that only the tokenizer file gives. Unlike the config files', they make no token special.
     suggested_tokens: dict[str, str] = field(default_factory=dict)
     snapshot: bytes = b""
@@ -60,5 +61,6 @@ class Settings:
             tokenizer_file=tokenizer_file,
             sampling=FrozenMap(self.sampling),
             vocab_size=self.vocab_size,
+            is_matryoshka=self.is_matryoshka,
         )
         return Vocabulary(rules, added, frozenset(end_ids), checkpoint, self.snapshot)

@@ -1,63 +1,134 @@
-"""Chat Completions' two rarer kinds of tool, custom tools and the older `functions`, as function tools and back."""
+"""Reading a Chat Completions request."""
 
-from typing import Any
+from typing import Any, Final, Literal
 
-from unspool.errors import RequestError
-from unspool.protocols.custom_tools import custom_function, custom_input
-from unspool.protocols.fields import named, objects, text
-from unspool.protocols.request import field
+from msgspec import Struct, field
+
+from unspool.chat.fields import Count, PositiveCount, one_of
+from unspool.chat.history import read_messages
+from unspool.chat.request import ChatMessage, ChatRequest, Thinking
+from unspool.chat.tools import read_response_format
+from unspool.protocols.chat_completions.tools import ToolAdapter, read_chat_tools
+from unspool.protocols.fields import (
+    LEAVE_IT_OUT,
+    Budget,
+    StreamOptions,
+    TurnFields,
+    first_given,
+    read_fields,
+    read_sampling_for,
+    read_stop,
+)
 from unspool.signatures import Json
 
 
-class RarerTools:
-    """`request` is the same request with function tools alone."""
+class ChatCompletionRequest(ChatRequest, frozen=True, kw_only=True):
+    """With `hides_reasoning`, the model reasons as ever and the reply leaves that out."""
 
-    def __init__(self, request: Json) -> None:
-        self._custom: set[str] = set()
-        self._is_older = bool(request.get("functions"))
-        if self._is_older and request.get("tools"):
-            raise RequestError("Give either tools or functions, not both.", "functions")
-        if self._is_older:
-            tools = [{"type": "function", "function": each} for each, _ in objects(request["functions"], "functions")]
-            choice = request.get("function_call") or "auto"
-            choice = named(text(choice, "name", "function_call")) if isinstance(choice, dict) else choice
-            self.request = {**request, "tools": tools, "tool_choice": choice, "parallel_tool_calls": False}
-        else:
-            tools = [self._function(tool, param) for tool, param in objects(request.get("tools"), "tools")]
-            self.request = {**request, "tools": tools, "tool_choice": _choice(request.get("tool_choice") or "auto")}
-
-    def delta(self, index: int, id: str, name: str, arguments: str) -> dict[str, Any]:
-        """For a whole call."""
-        call = self._call({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
-        return {"function_call": call["function"]} if self._is_older else {"tool_calls": [{"index": index, **call}]}
-
-    def message(self, message: dict[str, Any]) -> dict[str, Any]:
-        if calls := [self._call(call) for call in message.pop("tool_calls", ())]:
-            message |= {"function_call": calls[0]["function"]} if self._is_older else {"tool_calls": calls}
-        return message
-
-    def finish_reason(self, reason: str) -> str:
-        return "function_call" if self._is_older and reason == "tool_calls" else reason
-
-    def _function(self, tool: Json, param: str) -> Any:
-        if tool.get("type") != "custom":
-            return tool
-        custom, param = field(tool, "custom", dict, {}, f"{param}."), f"{param}.custom"
-        self._custom.add(name := text(custom, "name", param))
-        syntax = field(custom, "format", dict, {}, f"{param}.").get("grammar")
-        return custom_function(name, text(custom, "description", param, ""), syntax)
-
-    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
-        if name not in self._custom:
-            return call
-        return {"id": call["id"], "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
+    adapter: ToolAdapter | None = None
+    hides_reasoning: bool = False
 
 
-def _choice(choice: Any) -> Any:
-    match choice:
-        case {"type": "custom", "custom": {"name": str(name)}}:
-            return named(name)
-        case {"type": "allowed_tools", "allowed_tools": {"tools": list(tools)} as allowed}:
-            return {**choice, "allowed_tools": {**allowed, "tools": [_choice(tool) for tool in tools]}}
-    return choice
+class _Thinking(Struct):
+    """As DeepSeek, Kimi and GLM take it, after Anthropic."""
+
+    type: str = "enabled"
+    budget_tokens: Budget | None = None
+    clear_thinking: bool | None = None
+
+
+class _Reasoning(Struct):
+    """As OpenRouter takes it."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    max_tokens: Budget | None = None
+    exclude: bool | None = None
+
+
+class _Fields(TurnFields, kw_only=True):
+    n: PositiveCount = 1
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: PositiveCount | None = None
+    max_completion_tokens: PositiveCount | None = None
+    logprobs: bool = False
+    top_logprobs: Count = 0
+    parallel_tool_calls: bool = True
+    response_format: Any = None
+    reasoning_effort: str | None = None
+    reasoning: _Reasoning = field(default_factory=_Reasoning)
+    thinking: _Thinking | None = None
+    include_reasoning: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    modalities: tuple[Literal["text"], ...] = ()
+
+
+FIELDS: Final = frozenset(
+    {*_Fields.__struct_fields__, "messages", "tools", "tool_choice", "functions", "function_call"}
+)
+REFUSED: Final = {
+    "add_special_tokens": "The chat template writes them.",
+    **dict.fromkeys(("audio", "web_search_options", "moderation", "echo"), LEAVE_IT_OUT),
+}
+# The fields that bear on how an output is read and written.
+_OUTPUT_FIELDS: Final = (
+    *("model", "n", "stop", "stop_token_ids", "stream_options", "logprobs", "top_logprobs", "return_token_ids"),
+    *("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call", "response_format"),
+    *("include_reasoning", "continue_final_message"),
+)
+
+
+def read_request(body: Json) -> ChatCompletionRequest:
+    """Check a whole request."""
+    return _read(body, read_messages(body.get("messages")), output_only=False)
+
+
+def read_for_output(body: Json, *, with_history: bool) -> ChatCompletionRequest:
+    """Check only what bears on the reply, for a caller who makes the prompt and samples by itself."""
+    messages: list[ChatMessage] = []
+    if with_history and body.get("messages"):
+        messages = read_messages(body["messages"])
+    return _read({name: body[name] for name in _OUTPUT_FIELDS if name in body}, messages, output_only=True)
+
+
+def _read(body: Json, messages: list[ChatMessage], *, output_only: bool) -> ChatCompletionRequest:
+    fields = read_fields(body, _Fields)
+    tools, tool_choice, adapter = read_chat_tools(body, parallel=fields.parallel_tool_calls, output_only=output_only)
+    return ChatCompletionRequest(
+        model=fields.model,
+        stream=fields.stream,
+        include_usage=bool(fields.stream_options.include_usage),
+        n=fields.n,
+        max_tokens=fields.max_completion_tokens or fields.max_tokens,
+        stop=read_stop(fields.stop, "stop"),
+        logprobs=fields.top_logprobs if fields.logprobs else None,
+        return_token_ids=fields.return_token_ids,
+        sampling=read_sampling_for(body, output_only=output_only),
+        answer=read_response_format(fields.response_format),
+        messages=messages,
+        tools=tools,
+        tool_choice=tool_choice,
+        thinking=_thinking(fields),
+        variables=fields.chat_template_kwargs,
+        add_generation_prompt=fields.add_generation_prompt,
+        continue_final_message=fields.continue_final_message,
+        streams_calls=adapter is None,
+        adapter=adapter,
+        hides_reasoning=not fields.include_reasoning or bool(fields.reasoning.exclude),
+    )
+
+
+def _thinking(fields: _Fields) -> Thinking:
+    enabled, budget, keeps_earlier = fields.reasoning.enabled, fields.reasoning.max_tokens, None
+    if thinking := fields.thinking:
+        enabled = one_of(thinking.type, ("enabled", "adaptive", "disabled"), "thinking.type") != "disabled"
+        budget = first_given(thinking.budget_tokens, budget)
+        if thinking.clear_thinking is not None:
+            keeps_earlier = not thinking.clear_thinking
+    return Thinking(
+        enabled=enabled,
+        effort=fields.reasoning_effort or fields.reasoning.effort,
+        budget=fields.budget(budget),
+        keeps_earlier=keeps_earlier,
+    )

@@ -1,4 +1,4 @@
-"""Chat Completions.
+"""Writing the reply to a Chat Completions request.
 
 Making objects and serialising them is over half of what other servers spend on a token. Here all of a frame but
 its text is made once, so a token's frame is three byte strings joined.
@@ -11,20 +11,17 @@ from typing import Any, Final, final
 from mypy_extensions import i64
 
 from unspool.decoding import Vocabulary
-from unspool.decoding.ids import as_ids
 from unspool.errors import InputError
 from unspool.logprobs import TokenLogprobs
 from unspool.model import Model
 from unspool.parsing.characters import quote
-from unspool.parsing.options import as_count
+from unspool.parsing.options import Options
 from unspool.protocols.chat_completions.logprobs import LogprobEntries
-from unspool.protocols.chat_completions.reader import RarerTools
-from unspool.protocols.choices import Writer, as_model
+from unspool.protocols.chat_completions.reader import ChatCompletionRequest
+from unspool.protocols.choices import Writer
 from unspool.protocols.envelope import Envelope
-from unspool.protocols.report import reasoning_tokens, report
-from unspool.protocols.request import chat_options, choice_count, field
+from unspool.protocols.report import prompt_ids, prompt_length, reasoning_tokens, report
 from unspool.protocols.sse import compact, encode, escaped, in_slices, members
-from unspool.signatures import Checked, Json, Prompt
 from unspool.stream.generation import Generation
 
 _CONTENT: Final = 0
@@ -39,49 +36,37 @@ _REASONING_FIELDS: Final[dict[str, tuple[str, ...]]] = {
 }
 
 
-@final
-class ChatStream(Envelope):
-    """The response to one Chat Completions `request`, as server-sent events and as a whole.
+def reasoning_fields(name: object) -> tuple[str, ...]:
+    """Check a `reasoning_field`, and give the fields that it stands for. Clients differ in which they read."""
+    if not isinstance(name, str) or name not in _REASONING_FIELDS:
+        raise InputError(f"reasoning_field must be one of {', '.join(_REASONING_FIELDS)}; got {name!r}")
+    return _REASONING_FIELDS[name]
 
-    `reasoning_field` is "reasoning_content", "reasoning" or "both": clients differ in which they read. Without
-    `keep_logprobs` they are forgotten once sent, and `response()` lacks them.
-    """
+
+@final
+class ChatChoices(Envelope):
+    """The choices of one request. Reasoning goes in the `fields`. Without `keep_logprobs`, those are gone once sent."""
 
     def __init__(
         self,
-        model: Checked[Model],
-        request: Checked[Json],
-        prompt: Prompt = (),
+        model: Model,
+        request: ChatCompletionRequest,
+        options: Options,
         *,
-        reasoning_field: Checked[str] = "reasoning_content",
-        hold: Checked[int | None] = 512,
-        system_fingerprint: Checked[str | None] = None,
-        max_choices: Checked[int] = 128,
-        keep_logprobs: Checked[bool] = True,
+        fields: tuple[str, ...],
+        fingerprint: str | None,
+        keep_logprobs: bool,
     ) -> None:
-        format = as_model(model).format
-        if not isinstance(reasoning_field, str) or reasoning_field not in _REASONING_FIELDS:
-            raise InputError(f"reasoning_field must be one of {', '.join(_REASONING_FIELDS)}; got {reasoning_field!r}")
-        self.prepare(request, "chatcmpl-", "chat.completion.chunk", system_fingerprint)
-        top = field(request, "top_logprobs", int, 0)
-        top = top if field(request, "logprobs", bool, False) else None
-        rarer = rarer_tools(request)
-        # Their calls are put in another shape, for which each must be whole.
-        options = chat_options(format, rarer.request if rarer else request, prompt, None if rarer else hold)
-        self.prompt_tokens = 0 if isinstance(options.prompt, str) else len(options.prompt)
+        self.prepare(request, id_prefix="chatcmpl-", kind="chat.completion.chunk", fingerprint=fingerprint)
+        self.prompt_tokens = prompt_length(options.prompt)
         if self.returns_ids:
-            self.extras["prompt_token_ids"] = [] if isinstance(options.prompt, str) else as_ids(options.prompt)
-        fields, count = (
-            _REASONING_FIELDS[reasoning_field],
-            choice_count(request, as_count(max_choices, "max_choices", "choices")),
-        )
-        super().__init__(
-            model,
-            [
-                (ChatWriter(self, i, fields, model.vocabulary, top, bool(keep_logprobs), rarer), options)
-                for i in range(count)
-            ],
-        )
+            self.extras["prompt_token_ids"] = prompt_ids(options.prompt)
+        if request.hides_reasoning:
+            fields = ()
+        choices: list[tuple[Writer, Options]] = []
+        for index in range(request.n):
+            choices.append((ChatWriter(self, index, request, model.vocabulary, fields, keep_logprobs), options))
+        super().__init__(model, choices)
 
     def usage(self) -> dict[str, Any]:
         reasoning = sum([reasoning_tokens(choice.generation.message()) for choice in self.choices])
@@ -90,21 +75,21 @@ class ChatStream(Envelope):
 
 @final
 class ChatWriter(Writer):
-    """`top` is how many alternatives go with each token's logprob, or None for no logprobs."""
+    """Writes one choice as chunks, and as a whole."""
 
     def __init__(
         self,
         envelope: Envelope,
         index: int,
-        fields: tuple[str, ...],
+        request: ChatCompletionRequest,
         vocabulary: Vocabulary,
-        top: int | None,
+        fields: tuple[str, ...],
         keeps_logprobs: bool,
-        rarer: RarerTools | None,
     ) -> None:
+        top = request.logprobs
         super().__init__(top is not None or envelope.returns_ids)
-        self._rarer = rarer
-        self._call = ("", "")  # with `rarer`, the id and the name of the call that has started
+        self._adapter = request.adapter
+        self._call = ("", "")  # with an adapter, the id and the name of the call that has started
         self._extras = envelope.extras
         self._ids: Final[list[int] | None] = [] if envelope.returns_ids else None
         self._ids_sent = 0
@@ -132,28 +117,32 @@ class ChatWriter(Writer):
 
     def reasoning(self, text: str) -> None:
         if self._kind != _REASONING:
+            if not self._reasoning_fields:
+                return
             self._switch(_REASONING, f'"{self._reasoning_fields[0]}":"', '"')
         self._add(text)
 
     def call_start(self, index: int, id: str, name: str) -> None:
-        if self._rarer is not None:
+        if self._adapter is not None:
             self._call = id, name
             return
         function = f'"function":{{"name":{quote(name)},"arguments":""}}'
         self._write(encode(f'"tool_calls":[{{"index":{index},"id":{quote(id)},"type":"function",{function}}}]'))
 
     def call_arguments(self, index: int, text: str) -> None:
-        if self._rarer is None:
+        if self._adapter is None:
             self._add_arguments(index, self.without_last_brace(text))
         else:
-            self._write(compact(self._rarer.delta(index, self._call[0], self._call[1], text))[1:-1])
+            self._write(compact(self._adapter.delta(index, self._call[0], self._call[1], text))[1:-1])
 
     def call_end(self, index: int, complete: bool) -> None:
-        if self._rarer is None:
+        if self._adapter is None:
             self._add_arguments(index, self.last_brace(complete))
 
     def start(self) -> bytes:
-        foot = self._foot if self._index or not self._extras else b"]" + members(self._extras) + self._foot[1:]
+        foot = self._foot
+        if self._extras and self._index == 0:
+            foot = b"]" + members(self._extras) + foot[1:]
         return self._beginning() + b'"role":"assistant","content":""' + _PLAIN_ENDING + foot
 
     def tokens(self, ids: list[int], text: str | None, logprobs: list[TokenLogprobs]) -> None:
@@ -186,12 +175,16 @@ class ChatWriter(Writer):
 
     def _without_logprobs(self, generation: Generation) -> dict[str, Any]:
         message = generation.message()
-        body = message.to_dict() if self._rarer is None else self._rarer.message(message.to_dict())
+        body = message.to_dict()
+        if self._adapter is not None:
+            self._adapter.adapt_message(body)
         if body.pop("reasoning_content", None):
             body.update(dict.fromkeys(self._reasoning_fields, message.reasoning))
         reason = self._spelled(message.finish_reason or "stop")
-        choice = {"index": self._index, "message": body, "finish_reason": reason}
-        return {**choice, **report(message), **({} if self._ids is None else {"token_ids": list(self._ids)})}
+        choice: dict[str, Any] = {"index": self._index, "message": body, "finish_reason": reason, **report(message)}
+        if self._ids is not None:
+            choice["token_ids"] = list(self._ids)
+        return choice
 
     def frames(self) -> bytes:
         if not self._ready:
@@ -202,7 +195,9 @@ class ChatWriter(Writer):
         return frames
 
     def _spelled(self, finish_reason: str) -> str:
-        return finish_reason if self._rarer is None else self._rarer.finish_reason(finish_reason)
+        if self._adapter is None:
+            return finish_reason
+        return self._adapter.finish_reason(finish_reason)
 
     def _write(self, delta: bytes) -> None:
         """Adds a frame whose delta has these members."""
@@ -249,20 +244,14 @@ class ChatWriter(Writer):
 
     def _ending(self, finish_reason: str | None, extras: dict[str, Any]) -> bytes:
         if self._ids is not None:
-            extras["token_ids"], self._ids_sent = self._ids[self._ids_sent :], len(self._ids)
+            extras["token_ids"] = self._ids[self._ids_sent :]
+            self._ids_sent = len(self._ids)
         logprobs = _content(self._logprobs[-self._unsent :]) if self._unsent else b"null"
         if not self._keeps_logprobs:
             self._logprobs.clear()
         self._unsent = 0
         reason = b"null" if finish_reason is None else quote(finish_reason).encode()
         return b"".join([b'},"logprobs":', logprobs, b',"finish_reason":', reason, members(extras), b"}", self._foot])
-
-
-def rarer_tools(request: Any) -> RarerTools | None:
-    """None for nearly every request."""
-    tools = request.get("tools")
-    is_custom = isinstance(tools, list) and any([isinstance(each, dict) and "custom" in each for each in tools])
-    return RarerTools(request) if is_custom or request.get("functions") else None
 
 
 def _content(entries: list[bytes]) -> bytes:

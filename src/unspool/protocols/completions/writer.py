@@ -1,19 +1,16 @@
-"""Plain Completions."""
+"""Writing the reply to a Completions request."""
 
 from collections.abc import Iterator
 from typing import Any, Final, final
 
+from unspool.chat.request import CompletionRequest
 from unspool.decoding import Vocabulary
-from unspool.decoding.ids import as_ids
-from unspool.errors import InputError
 from unspool.logprobs import TokenLogprobs, spell
 from unspool.model import Model
 from unspool.parsing.options import Options
-from unspool.parsing.tools import Tools
 from unspool.protocols.choices import Writer
 from unspool.protocols.envelope import Envelope
 from unspool.protocols.report import report
-from unspool.protocols.request import choice_count, field, stop_ids, stop_strings
 from unspool.protocols.sse import compact, escaped, in_slices, members
 from unspool.stream.generation import Generation
 
@@ -21,20 +18,20 @@ _COLUMNS: Final = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 @final
-class CompletionStream(Envelope):
-    """`model` has the plain format, and choice `p * n + k` is sample k of prompt p."""
+class CompletionChoices(Envelope):
+    """`model` has the plain format, and `options` one item for each prompt. Choice `p * n + k` is sample k of p."""
 
-    def __init__(self, model: Model, request: Any, prompts: Any, system_fingerprint: str, max_choices: int) -> None:
-        self.prepare(request, "cmpl-", "text_completion", system_fingerprint)
-        n, stops, top = choice_count(request, max_choices), stop_strings(request), field(request, "logprobs", int, None)
-        echoes = field(request, "echo", bool, False)
+    def __init__(self, model: Model, request: CompletionRequest, options: list[Options], fingerprint: str) -> None:
+        self.prepare(request, id_prefix="cmpl-", kind="text_completion", fingerprint=fingerprint)
         choices: list[tuple[Writer, Options]] = []
-        for position, prompt in enumerate(as_batch(prompts, "prompts")):
-            self.prompt_tokens += len(prompt)
-            echo = (_prompt_text(request, position) or model.vocabulary.decode(prompt, False)) if echoes else ""
-            for _ in range(n):
-                writer = CompletionWriter(self, len(choices), model.vocabulary, prompt, echo, top)
-                choices.append((writer, Options(Tools({}), prompt=prompt, stop=stops, stop_ids=stop_ids(request))))
+        for position, each in enumerate(options):
+            self.prompt_tokens += len(each.prompt)
+            echo = ""
+            if request.echo:
+                echo = _prompt_text(request, position) or model.vocabulary.decode(each.prompt, False)
+            for _ in range(request.n):
+                writer = CompletionWriter(self, len(choices), model.vocabulary, each.prompt, echo, request.logprobs)
+                choices.append((writer, each))
         super().__init__(model, choices)
 
 
@@ -72,14 +69,17 @@ class CompletionWriter(Writer):
 
     def tokens(self, ids: list[int], text: str | None, logprobs: list[TokenLogprobs]) -> None:
         self._ids.extend(ids)
-        for index, item in enumerate([] if self._top is None else logprobs):
+        if self._top is None:
+            return
+        for index, item in enumerate(logprobs):
             token = spell(self._vocabulary.token_bytes(ids[index])) if text is None else text
             top: dict[str, float] = {}
             for other, logprob in item.top[: self._top]:
                 top.setdefault(spell(self._vocabulary.token_bytes(other)), logprob)
             top.setdefault(token, item.logprob)  # as at OpenAI, the sampled token is always among them
             self._rows.append([token, item.logprob, top, self._offset])
-            self._offset += len(self._decoder.step(ids[index])) if text is None else 0
+            if text is None:
+                self._offset += len(self._decoder.step(ids[index]))
         self._offset += len(text or "")
 
     def finish(self, generation: Generation) -> None:
@@ -91,7 +91,9 @@ class CompletionWriter(Writer):
         if not text and self._reason == b"null":
             return b""
         logprobs = b"null" if self._top is None else compact(self._columns(self._sent))
-        ending = self._reason if self._prompt is None else self._reason + members(self._token_ids(self._ids_sent))
+        ending = self._reason
+        if self._prompt is not None:
+            ending += members(self._token_ids(self._ids_sent))
         self._sent, self._ids_sent = len(self._rows), len(self._ids)
         return self._head + text + b'","logprobs":' + logprobs + b',"finish_reason":' + ending + b"}" + self._foot
 
@@ -121,25 +123,16 @@ class CompletionWriter(Writer):
 
     def _token_ids(self, sent: int) -> dict[str, Any]:
         """Before any frame, `sent` is -1."""
-        return (
-            {"prompt_token_ids": self._prompt, "token_ids": self._ids[:]}
-            if sent < 0
-            else {"token_ids": self._ids[sent:]}
-        )
+        if sent < 0:
+            return {"prompt_token_ids": self._prompt, "token_ids": self._ids[:]}
+        return {"token_ids": self._ids[sent:]}
 
     def _columns(self, start: int) -> dict[str, list[Any]]:
         return {name: [row[column] for row in self._rows[start:]] for column, name in enumerate(_COLUMNS)}
 
 
-def as_batch(batch: Any, name: str) -> list[list[int]]:
-    if not hasattr(batch, "__len__") or not len(batch) or any([isinstance(ids, int | str) for ids in batch]):
-        raise InputError(f"{name} must be a list with one sequence of token ids for each of the request's {name}.")
-    return [as_ids(ids) for ids in batch]
-
-
-def _prompt_text(request: Any, position: int) -> str:
+def _prompt_text(request: CompletionRequest, position: int) -> str:
     """A prompt as the client wrote it, which its ids may not decode to. Empty if it came as ids."""
-    given = request.get("prompt")
-    texts = given if isinstance(given, list) else [given]
-    text = texts[position] if position < len(texts) else None
-    return text if isinstance(text, str) else ""
+    if position < len(request.prompts) and isinstance(text := request.prompts[position], str):
+        return text
+    return ""

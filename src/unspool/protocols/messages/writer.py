@@ -1,4 +1,4 @@
-"""The events and the whole form of a message."""
+"""Writing the reply to a Messages request."""
 
 import os
 from typing import Any, Final, final
@@ -6,13 +6,13 @@ from typing import Any, Final, final
 from mypy_extensions import i64
 
 from unspool.model import Model
-from unspool.protocols.choices import Choices, as_model
-from unspool.protocols.messages import reader
+from unspool.parsing.options import Options
+from unspool.protocols.choices import Choices
+from unspool.protocols.messages.reader import MessagesRequest
 from unspool.protocols.parts import CALL, CONTENT, REASONING, PartWriter, decode_arguments
 from unspool.protocols.report import report
-from unspool.protocols.request import chat_options, field
+from unspool.protocols.sealing import seal
 from unspool.protocols.sse import event
-from unspool.signatures import Checked, Json, Prompt
 from unspool.stream.generation import Generation
 
 _STOP_REASONS: Final = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -29,28 +29,14 @@ _DELTA_END: Final = b'"}}\n\n'
 
 
 @final
-class MessageStream(Choices):
-    """The reply to one Messages `request`, as server-sent events and as a whole."""
+class MessageChoices(Choices):
+    """The one choice of a request."""
 
-    def __init__(
-        self, model: Checked[Model], request: Checked[Json], prompt: Prompt = (), *, hold: Checked[int | None] = 512
-    ) -> None:
-        format, chat = as_model(model).format, reader.settings(request)
-        if "{index}" in format.call_id:
-            chat["messages"] = [{"tool_calls": [{"id": id} for id in reader.call_ids(request)]}]
-        options = chat_options(format, chat, prompt, hold)
-        returns_ids = field(request, "return_token_ids", bool, False)
-        super().__init__(
-            model, [(MessageWriter(field(request, "model", str, ""), options.prompt, returns_ids), options)]
-        )
-
-    @staticmethod
-    def to_chat(request: Checked[Json]) -> dict[str, Any]:
-        """The same request for Chat Completions, whose `messages` and `tools` make the prompt."""
-        return reader.to_chat(request)
+    def __init__(self, model: Model, request: MessagesRequest, options: Options) -> None:
+        super().__init__(model, [(MessageWriter(request, options.prompt), options)])
 
     def keep_alive(self) -> bytes:
-        return self.opening() + event("ping", {}) if self.left else super().keep_alive()
+        return self.opening() + event("ping", {})
 
     def error(self, status: int, body: dict[str, Any]) -> bytes:
         return event("error", error_body(status, body))
@@ -69,13 +55,15 @@ def error_body(status: int, body: dict[str, Any]) -> dict[str, Any]:
 class MessageWriter(PartWriter):
     """A call that broke off is closed in the stream, as clients need, and is left out of the whole message."""
 
-    def __init__(self, model: str, prompt: Any, returns_ids: bool) -> None:
-        super().__init__(prompt, returns_ids)
+    def __init__(self, request: MessagesRequest, prompt: Any) -> None:
+        super().__init__(prompt, request.return_token_ids, request.omitted_tools)
+        self._hides_reasoning: Final = request.hides_reasoning
+        self._is_hidden = False  # the open block
         self._head: Final = {
             "id": "msg_" + os.urandom(12).hex(),
             "type": "message",
             "role": "assistant",
-            "model": model,
+            "model": request.model or "",
         }
         self._blocks: Final[list[tuple[dict[str, Any], str]]] = []  # each as it was opened, and its text
         self._block: dict[str, Any] = {}
@@ -91,19 +79,23 @@ class MessageWriter(PartWriter):
             self._block = {"type": "tool_use", "id": id, "name": name, "input": {}}
             delta = {"type": "input_json_delta", "partial_json": ""}
         elif kind == CONTENT:
-            self._block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": ""}
+            self._block = {"type": "text", "text": ""}
+            delta = {"type": "text_delta", "text": ""}
         else:
             self._block = {"type": "thinking", "thinking": "", "signature": ""}
             delta = {"type": "thinking_delta", "thinking": ""}
+        self._is_hidden = self._hides_reasoning and kind == REASONING
         self.ready.append(event("content_block_start", {"index": self._index, "content_block": self._block}))
         self._before = event("content_block_delta", {"index": self._index, "delta": delta}).removesuffix(_DELTA_END)
 
     def delta(self, data: bytes) -> bytes:
+        if self._is_hidden:
+            return b""
         return self._before + (data + _DELTA_END)
 
     def close(self, kind: i64, text: str, complete: bool) -> None:
         if kind == REASONING:
-            signed = {"type": "signature_delta", "signature": _SIGNATURE}
+            signed = {"type": "signature_delta", "signature": self._signature(text)}
             self.ready.append(event("content_block_delta", {"index": self._index, "delta": signed}))
         self.ready.append(event("content_block_stop", {"index": self._index}))
         self._index += 1
@@ -115,11 +107,23 @@ class MessageWriter(PartWriter):
         self.ready.append(event("message_stop", self._extras(generation)))
 
     def whole(self, generation: Generation) -> dict[str, Any]:
-        content, usage = [_filled(block, text) for block, text in self._blocks], self._usage(generation.tokens)
+        content = [self._filled(block, text) for block, text in self._blocks]
+        usage = self._usage(generation.tokens)
         return {**self._head, "content": content, **_stop(generation), "usage": usage, **self._extras(generation)}
 
     def _extras(self, generation: Generation) -> dict[str, Any]:
-        return {**report(generation.message(), "stop_sequence"), **self.ids}
+        return {**report(generation.message(), "stop_sequence"), **self.extras}
+
+    def _filled(self, block: dict[str, Any], text: str) -> dict[str, Any]:
+        if block["type"] == "tool_use":
+            return {**block, "input": decode_arguments(text)}
+        if block["type"] == "text":
+            return {**block, "text": text}
+        return {**block, "thinking": "" if self._hides_reasoning else text, "signature": self._signature(text)}
+
+    def _signature(self, reasoning: str) -> str:
+        """Reasoning that is hidden comes back in the signature."""
+        return seal(reasoning) if self._hides_reasoning else _SIGNATURE
 
     def _usage(self, output_tokens: int) -> dict[str, int]:
         cached = min(self.cached_tokens or 0, self.prompt_tokens)
@@ -135,9 +139,3 @@ def _stop(generation: Generation) -> dict[str, Any]:
     matched, reason = generation.message().stop_string, generation.wire_finish_reason()
     is_matched = matched is not None and reason == "stop"
     return {"stop_reason": "stop_sequence" if is_matched else _STOP_REASONS[reason], "stop_sequence": matched}
-
-
-def _filled(block: dict[str, Any], text: str) -> dict[str, Any]:
-    if block["type"] == "tool_use":
-        return {**block, "input": decode_arguments(text)}
-    return {**block, "text": text} if block["type"] == "text" else {**block, "thinking": text, "signature": _SIGNATURE}

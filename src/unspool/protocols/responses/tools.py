@@ -1,87 +1,222 @@
 """The tools of a Responses request, each as a function with one flat name, which is all that a model knows."""
 
-from typing import Any, NamedTuple
+from collections import defaultdict
+from typing import Any, Final, NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from unspool.chat.fields import Name, as_object, one_of, read, refuse
+from unspool.chat.request import Tool, ToolChoice
+from unspool.chat.tools import MODES, function_tool, named_choice, read_tool_choice
 from unspool.errors import RequestError
-from unspool.protocols.custom_tools import custom_function
-from unspool.protocols.fields import function_tool, named, objects, schema, text
+from unspool.interrupts import pause
+from unspool.protocols.custom_tools import custom_tool
+from unspool.protocols.fields import objects, paragraphs
+from unspool.protocols.responses.client_tools import CLIENT_TOOLS
 from unspool.signatures import Json
 
-SEARCH = "tool_search"
+SEARCH: Final = "tool_search"
+# The types of tool that OpenAI's own servers run start with one of these. Some go on with a version.
+_HOSTED: Final = (
+    *("web_search", "file_search", "code_interpreter", "image_generation", "mcp"),
+    *("clock", "programmatic_tool_calling"),
+)
+# These run at the client or at OpenAI, as their `execution` says.
+_EITHER_SIDE: Final = (SEARCH, "video_read")
 
 
-class Tool(NamedTuple):
-    """`kind` is "function", "custom" or `SEARCH`."""
+class Origin(NamedTuple):
+    """What a function stands for. `kind` is the tool's type in the request."""
 
     kind: str
     name: str
     namespace: str = ""
 
 
+class _Environment(Struct):
+    type: str = "local"
+
+
+class _Format(Struct):
+    definition: str | None = None
+
+
+class _Tool(Struct):
+    type: str = "function"
+    name: Name | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: _Format | None = None
+    defer_loading: bool | None = None
+    execution: str | None = None
+    environment: _Environment | None = None
+    tools: Any = None
+
+
+class _Reference(Struct):
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+
+
+class _AllowedTools(Struct):
+    tools: list[Any]
+    mode: str = "auto"
+
+
 class Toolbox:
-    """Tools that only OpenAI's own servers run, such as `web_search`, are not shown to the model."""
+    """Gathers the tools from a request's `tools` and from its items. `omitted` are the types of the hosted ones.
 
-    def __init__(self, request: Json) -> None:
-        self.by_name: dict[str, Tool] = {}
-        self._functions: dict[str, dict[str, Any]] = {}
+    With `skips_unknown`, a type that we cannot show to a model is passed over, and not refused.
+    """
+
+    def __init__(self, *, skips_unknown: bool) -> None:
+        self.origins: dict[str, Origin] = {}
+        self.omitted: list[str] = []
+        self._skips_unknown = skips_unknown
+        self._functions: dict[str, Tool] = {}
         self._deferred: set[str] = set()
-        for tool, param in objects(request.get("tools"), "tools"):
-            self._add(tool, param)
-        items = request.get("input")
-        for index, item in enumerate(items if isinstance(items, list | tuple) else ()):
-            if isinstance(item, dict) and item.get("type") in ("additional_tools", "tool_search_output"):
-                for tool, param in objects(item.get("tools"), f"input[{index}].tools"):
-                    self._add(tool, param, is_found=item["type"] == "tool_search_output")
-        self._choice = self._read_choice(request.get("tool_choice"))
+        # The flat names that a reference may mean, by its type and name.
+        self._by_reference: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
 
-    def fields(self) -> dict[str, Any]:
-        """A deferred tool waits until a search finds it, if the client can search."""
-        hidden = self._deferred if self.by_name.get(SEARCH) == Tool(SEARCH, SEARCH) else ()
-        return {"tools": [each for name, each in self._functions.items() if name not in hidden], **self._choice}
+    def add(self, tools: object, param: str) -> list[str]:
+        """Take in a list of tools, and give their flat names."""
+        return [name for tool, path in objects(tools, param) for name in self._add(tool, path)]
 
-    def _add(self, tool: Json, param: str, namespace: str = "", about: str = "", is_found: bool = False) -> None:
-        kind = text(tool, "type", param, "function")
-        if kind == "namespace" and not namespace:
-            about = text(tool, "description", param, "")
-            for member, path in objects(tool.get("tools"), f"{param}.tools"):
-                self._add(member, path, text(tool, "name", param), about, is_found)
-                about = ""  # once is enough
-        if kind not in ("function", "custom") and (kind, tool.get("execution")) != (SEARCH, "client"):
-            return
-        own = Tool(kind, SEARCH if kind == SEARCH else text(tool, "name", param), namespace)
-        if self.by_name.setdefault(name := flat_name(own.name, namespace), own) != own:
-            raise RequestError(f"Two tools would both be called {name!r:.200}. Rename one.", param)
-        description = "\n\n".join(filter(None, (about, text(tool, "description", param, ""))))
-        if kind == "custom":
-            self._functions[name] = custom_function(name, description, tool.get("format"))
-        else:
-            parameters = schema(tool, "parameters", param)
-            self._functions[name] = function_tool(name, description or None, parameters, tool.get("strict"))
-        (self._deferred.add if tool.get("defer_loading") and not is_found else self._deferred.discard)(name)
-
-    def _read_choice(self, choice: Any) -> dict[str, Any]:
-        if not isinstance(choice, dict):
-            return {"tool_choice": choice}
-        if choice.get("type") != "allowed_tools":
-            return {"tool_choice": named(self._chosen(choice, "tool_choice")[0])}
-        names = [name for each in objects(choice.get("tools"), "tool_choice.tools") for name in self._chosen(*each)]
-        allowed = {"mode": choice.get("mode", "auto"), "tools": list(map(named, names))}
-        return {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
-
-    def _chosen(self, choice: Json, param: str) -> list[str]:
-        """The flat names of the tools that this refers to."""
-        kind, name, namespace = choice.get("type"), choice.get("name", SEARCH), choice.get("namespace")
-        if kind == "namespace":
-            names = [flat for flat, tool in self.by_name.items() if tool.namespace == name]
-        else:
-            same = [(flat, tool) for flat, tool in self.by_name.items() if (tool.kind, tool.name) == (kind, name)]
-            names = [flat for flat, tool in same if tool.namespace == (namespace or "")] or [flat for flat, _ in same]
-        if not names and param == "tool_choice":
-            raise RequestError("tool_choice must name a function or a custom tool of the request.", param)
+    def reveal(self, names: list[str]) -> None:
+        """Offer these tools, even if they were deferred."""
         self._deferred.difference_update(names)
+
+    def update(self, change: object, param: str) -> None:
+        """Apply the `tools` of a `configuration_update` item."""
+        given = as_object(change, param)
+        if given.get("replace") is not None:
+            self._functions.clear()
+            self.add(given["replace"], f"{param}.replace")
+        for reference, path in objects(given.get("remove"), f"{param}.remove"):
+            for name in self._referred_to(reference, path):
+                self._functions.pop(name, None)
+        self.add(given.get("add"), f"{param}.add")
+
+    def choose(self, choice: object, parallel: bool) -> ToolChoice:
+        """Check a `tool_choice`. The tools that it names are offered, even if they were deferred."""
+        if choice is None or isinstance(choice, str):
+            return read_tool_choice(choice, parallel)
+        given = as_object(choice, "tool_choice")
+        if given.get("type") != "allowed_tools":
+            names = self._referred_to(given, "tool_choice")
+            if not names:
+                raise RequestError("tool_choice must name a tool of the request that the client runs.", "tool_choice")
+            self.reveal(names)
+            if len(names) == 1:
+                return named_choice(names[0])
+            return ToolChoice("required", tuple(names), parallel)
+
+        allowed = read(given, _AllowedTools, "tool_choice")
+        references = objects(allowed.tools, "tool_choice.tools")
+        chosen: dict[str, None] = {}
+        for reference, path in references:
+            pause()
+            chosen |= dict.fromkeys(self._referred_to(reference, path))
+        self.reveal(list(chosen))
+        return ToolChoice(one_of(allowed.mode, MODES[1:], "tool_choice.mode"), tuple(chosen), parallel)
+
+    def offered(self) -> list[Tool]:
+        """The functions that the model is shown. A deferred one waits for a search, if the client can search."""
+        if self.origins.get(SEARCH) != Origin(SEARCH, SEARCH):
+            return list(self._functions.values())
+        return [tool for name, tool in self._functions.items() if name not in self._deferred]
+
+    def _add(self, given: Json, param: str, namespace: str = "", about: str | None = None) -> list[str]:
+        """`about` describes the namespace, and goes before the tool's own description."""
+        pause()
+        tool = read(given, _Tool, param)
+        if tool.type == "namespace" and not namespace:
+            return self._add_namespace(tool, param)
+        if is_hosted(given):
+            if tool.type not in self.omitted:
+                self.omitted.append(tool.type[:64])
+            return []
+        if tool.type in CLIENT_TOOLS or tool.type == SEARCH:
+            origin = Origin(tool.type, tool.type, namespace)
+        elif tool.type in ("function", "custom"):
+            origin = Origin(tool.type, _name_of(tool, param), namespace)
+        elif self._skips_unknown:
+            return []
+        else:
+            kinds = ", ".join(["function", "custom", "namespace", SEARCH, *CLIENT_TOOLS])
+            refuse(f"{param}.type", f"a model here can be given {kinds}, but not {tool.type!r:.80}")
+
+        name = flat_name(origin.name, namespace)
+        if self.origins.setdefault(name, origin) != origin:
+            raise RequestError(f"Two tools would both be called {name!r:.200}. Rename one.", param)
+        self._functions[name] = _function(name, tool, paragraphs(about, tool.description) or None)
+        self._by_reference[origin.kind, origin.name][name] = None
+        self._by_reference["namespace", namespace][name] = None
+        if tool.defer_loading:
+            self._deferred.add(name)
+        else:
+            self._deferred.discard(name)
+        return [name]
+
+    def _add_namespace(self, namespace: _Tool, param: str) -> list[str]:
+        names: list[str] = []
+        for member, path in objects(namespace.tools, f"{param}.tools"):
+            about = None if names else namespace.description  # once is enough
+            names += self._add(member, path, _name_of(namespace, param), about)
         return names
+
+    def _referred_to(self, given: Json, param: str) -> list[str]:
+        """The flat names of the tools that a reference means. A namespace may be left out where no other tool fits."""
+        reference = read(given, _Reference, param)
+        own_name = reference.name or reference.type
+        names = self._by_reference.get((reference.type, own_name), {})
+        exact = flat_name(own_name, reference.namespace or "")
+        if reference.type != "namespace" and exact in names:
+            return [exact]
+        return list(names)
+
+
+def is_hosted(tool: Json) -> bool:
+    """Whether only OpenAI's own servers could run this tool, which has been checked."""
+    kind: str = tool.get("type", "function")
+    if kind == "shell":
+        environment: Json = tool.get("environment") or {}
+        return environment.get("type") not in (None, "local")
+    if kind in _EITHER_SIDE:
+        return tool.get("execution") != "client"
+    return kind.startswith(_HOSTED)
 
 
 def flat_name(name: str, namespace: str) -> str:
-    """`functions` is the default namespace, and prompts call those by their bare names."""
-    return name if namespace in ("", "functions") else f"{namespace.rstrip('_')}__{name}"
+    """The name by which the model knows a tool. `functions` is the default namespace, and adds nothing."""
+    if namespace in ("", "functions"):
+        return name
+    return f"{namespace.rstrip('_')}__{name}"
+
+
+def _name_of(tool: _Tool, param: str) -> str:
+    if tool.name is None:
+        raise RequestError(f"The field {param}.name is required.", f"{param}.name")
+    return tool.name
+
+
+def _function(name: str, tool: _Tool, description: str | None) -> Tool:
+    if tool.type == "custom":
+        return custom_tool(name, description, tool.format.definition if tool.format else None)
+    if built_in := CLIENT_TOOLS.get(tool.type):
+        return replace(function_tool(name, built_in.description, built_in.parameters), wants_grammar=True)
+    function = function_tool(name, description, tool.parameters, bool(tool.strict))
+    if tool.strict is None and _could_be_strict(tool.parameters):
+        return replace(function, wants_grammar=True)
+    return function
+
+
+def _could_be_strict(schema: Json | None) -> bool:
+    """Whether a schema is closed and requires all its keys. OpenAI then constrains calls unless it is told not to."""
+    if schema is None or schema.get("additionalProperties") is not False:
+        return False
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    return isinstance(properties, dict) and isinstance(required, list) and len(required) >= len(properties)

@@ -1,69 +1,40 @@
-"""The events and the whole form of a response."""
+"""Writing the reply to a Responses request."""
 
 import os
 import time
-from copy import copy
 from typing import Any, Final, final
 
 from mypy_extensions import i64
 
 from unspool.model import Model
-from unspool.protocols.choices import Choices, as_model
+from unspool.parsing.options import Options
+from unspool.protocols.choices import Choices
 from unspool.protocols.custom_tools import custom_input
 from unspool.protocols.parts import CALL, CONTENT, PartWriter, decode_arguments
 from unspool.protocols.report import reasoning_tokens, report
-from unspool.protocols.request import chat_options, field
-from unspool.protocols.responses import reader
-from unspool.protocols.responses.tools import SEARCH, Tool, Toolbox
+from unspool.protocols.responses.client_tools import CLIENT_TOOLS, action_of
+from unspool.protocols.responses.reader import ResponsesRequest
+from unspool.protocols.responses.tools import SEARCH, Origin
+from unspool.protocols.sealing import seal
 from unspool.protocols.sse import escaped, event
-from unspool.signatures import Checked, Json, Prompt
 from unspool.stream.generation import Generation
 
-# A response repeats these fields of its request, or else has these defaults.
-_ECHOED: Final[dict[str, Any]] = {
-    "model": "",
-    "instructions": None,
-    "max_output_tokens": None,
-    "metadata": None,
-    "parallel_tool_calls": True,
-    "previous_response_id": None,
-    "reasoning": None,
-    "store": True,
-    "temperature": 1.0,
-    "text": None,
-    "tool_choice": "auto",
-    "tools": [],
-    "top_p": 1.0,
-}
 # To spell each frame's number would cost a third as much again as the frame.
 _FIRST_ENDINGS: Final = [b'","sequence_number":%d}\n\n' % number for number in range(1000)]
 _THOUSAND_ENDINGS: Final = [b"%03d}\n\n" % number for number in range(1000)]
 
 
 @final
-class ResponseStream(Choices):
-    """The reply to one Responses `request`, as server-sent events and as a whole."""
+class ResponseChoices(Choices):
+    """The one choice of a request."""
 
-    def __init__(
-        self, model: Checked[Model], request: Checked[Json], prompt: Prompt = (), *, hold: Checked[int | None] = 512
-    ) -> None:
-        format, returns_ids = as_model(model).format, field(request, "return_token_ids", bool, False)
-        toolbox = Toolbox(request)
-        chat = reader.settings(request, toolbox)
-        if "{index}" in format.call_id:
-            chat["messages"] = [{"tool_calls": [{"id": id} for id in reader.call_ids(request)]}]
-        options = chat_options(format, chat, prompt, hold)
-        self._writer: Final = ResponseWriter(request, toolbox.by_name, options.prompt, returns_ids)
+    def __init__(self, model: Model, request: ResponsesRequest, options: Options) -> None:
+        self._writer: Final = ResponseWriter(request, options.prompt)
         super().__init__(model, [(self._writer, options)])
-
-    @staticmethod
-    def to_chat(request: Checked[Json]) -> dict[str, Any]:
-        """The same request for Chat Completions, whose `messages` and `tools` make the prompt."""
-        return reader.to_chat(request)
 
     def keep_alive(self) -> bytes:
         """Codex does not count a comment as a sign of life."""
-        return self.opening() + self._writer.state("response.in_progress", {}) if self.left else super().keep_alive()
+        return self.opening() + self._writer.state("response.in_progress", {})
 
     def error(self, status: int, body: dict[str, Any]) -> bytes:
         fault = body["error"]
@@ -76,11 +47,11 @@ class ResponseStream(Choices):
 class ResponseWriter(PartWriter):
     """An item's id holds its response's, and its place there, so that a store can find it."""
 
-    def __init__(self, request: Any, tools: dict[str, Tool], prompt: Any, returns_ids: bool) -> None:
-        super().__init__(prompt, returns_ids)
+    def __init__(self, request: ResponsesRequest, prompt: Any) -> None:
+        super().__init__(prompt, request.return_token_ids, request.omitted_tools)
         self._key: Final = os.urandom(16).hex()
-        self._tools: Final = tools
-        self._seals: Final = "reasoning.encrypted_content" in reader.included(request) or request.get("store") is False
+        self._origins: Final = request.origins
+        self._seals: Final = request.seals_reasoning
         self._output: Final[list[dict[str, Any]]] = []
         self._response: Final[dict[str, Any]] = {
             "id": "resp_" + self._key,
@@ -91,15 +62,15 @@ class ResponseWriter(PartWriter):
             "incomplete_details": None,
             "output": self._output,
             "usage": None,
+            "model": request.model or "",
+            **request.echoed,
         }
-        for name, default in _ECHOED.items():
-            value = request.get(name)
-            self._response[name] = copy(default) if value is None else value
         self._count: i64 = 2  # the first two events are written last, if the first feed opens an item
         self._thousand: i64 = 0
         self._thousands = b""
-        # The open item, and how an event refers to it. A call whose input is no JSON text is held, and has no place.
+        # The open item, and how an event refers to it. Only a function's call streams: any other has no place yet.
         self._item: dict[str, Any] = {}
+        self._origin = Origin("", "")
         self._call: dict[str, Any] = {}
         self._place: dict[str, Any] = {}
         self._before = b""
@@ -114,7 +85,7 @@ class ResponseWriter(PartWriter):
 
     def open(self, kind: i64, id: str, name: str) -> None:
         if kind == CALL:
-            self._open_call(id, self._tools.get(name) or Tool("function", name))
+            self._open_call(id, self._origins.get(name) or Origin("function", name))
         elif kind == CONTENT:
             self._add("msg", {"type": "message", "role": "assistant", "content": []})
             self._open_text("output_text", {"annotations": [], "logprobs": []})
@@ -142,10 +113,9 @@ class ResponseWriter(PartWriter):
             self._item["arguments"] = text
             if complete:
                 self._send("response.function_call_arguments.done", {"name": self._item["name"], "arguments": text})
-        elif complete:
-            self._write_held(text)
-        else:
-            # Any text is a custom tool's valid input. As broken JSON it cannot be run, and the model gets told.
+        elif not (complete and self._write_buffered(text)):
+            # Any text is a custom tool's valid input. As a function's call it cannot be run, and the model gets told.
+            complete = False
             self._open_function()
             self.ready.append(self.delta(escaped(text)))
             self._item["arguments"] = text
@@ -172,31 +142,44 @@ class ResponseWriter(PartWriter):
                 "total_tokens": self.prompt_tokens + generation.tokens,
             },
             **report(message),
-            **self.ids,
+            **self.extras,
         }
 
-    def _open_call(self, id: str, tool: Tool) -> None:
-        self._call = {"call_id": id, "name": tool.name, **({"namespace": tool.namespace} if tool.namespace else {})}
-        if tool.kind == "function":
+    def _open_call(self, id: str, origin: Origin) -> None:
+        self._origin = origin
+        self._call = {"call_id": id, "name": origin.name}
+        if origin.namespace:
+            self._call["namespace"] = origin.namespace
+        if origin.kind == "function":
             self._open_function()
         else:
-            search = {"type": "tool_search_call", "call_id": id, "execution": "client"}
-            self._item = search if tool.kind == SEARCH else {"type": "custom_tool_call", **self._call}
             self._before = b""
 
     def _open_function(self) -> None:
         self._add("fc", {"type": "function_call", **self._call, "arguments": ""})
         self._fill_with("response.function_call_arguments.delta", {})
 
-    def _write_held(self, text: str) -> None:
-        if self._item["type"] == "tool_search_call":
-            self._add("tsc", {**self._item, "arguments": decode_arguments(text)})
-            return
-        given = custom_input(text)
-        self._add("ctc", {**self._item, "input": ""})
-        self._send("response.custom_tool_call_input.delta", {"delta": given})
-        self._send("response.custom_tool_call_input.done", {"input": given})
-        self._item["input"] = given
+    def _write_buffered(self, arguments: str) -> bool:
+        """Write a complete call as an item of its tool's own kind, and say whether its arguments fit that."""
+        kind, call_id = self._origin.kind, self._call["call_id"]
+        if kind == "custom":
+            self._write_custom(custom_input(arguments))
+        elif kind == SEARCH:
+            search = {"type": "tool_search_call", "call_id": call_id, "execution": "client"}
+            self._add("tsc", {**search, "arguments": decode_arguments(arguments)})
+        else:
+            tool = CLIENT_TOOLS[kind]
+            action = action_of(tool, arguments)
+            if action is None:
+                return False
+            self._add(tool.id_prefix, {"type": tool.call_type, "call_id": call_id, tool.key: action})
+        return True
+
+    def _write_custom(self, text: str) -> None:
+        self._add("ctc", {"type": "custom_tool_call", **self._call, "input": ""})
+        self._send("response.custom_tool_call_input.delta", {"delta": text})
+        self._send("response.custom_tool_call_input.done", {"input": text})
+        self._item["input"] = text
 
     def _open_text(self, kind: str, members: dict[str, Any]) -> None:
         part = {"type": kind, "text": "", **members}
@@ -208,12 +191,13 @@ class ResponseWriter(PartWriter):
     def _close_text(self, kind: i64, text: str) -> None:
         part = self._item["content"][0]
         part["text"] = text
-        self._send(
-            f"response.{part['type']}.done", {"text": text, "logprobs": []} if kind == CONTENT else {"text": text}
-        )
+        if kind == CONTENT:
+            self._send("response.output_text.done", {"text": text, "logprobs": []})
+        else:
+            self._send("response.reasoning_text.done", {"text": text})
         self._send("response.content_part.done", {"part": part})
         if kind != CONTENT and self._seals:
-            self._item["encrypted_content"] = reader.seal(text)
+            self._item["encrypted_content"] = seal(text)
 
     def _add(self, prefix: str, item: dict[str, Any]) -> None:
         index = len(self._output)

@@ -1,0 +1,32 @@
+"""A choice's output so far, kept so that an engine can be asked to go on from it."""
+
+from array import array
+from collections.abc import Callable
+from typing import Final, final
+
+
+@final
+class OutputIds:
+    """The ids are packed. Text that an engine gave in place of some is kept with its place among them."""
+
+    def __init__(self) -> None:
+        self._ids: Final = array("q")
+        self._texts: Final[dict[int, str]] = {}
+
+    def add(self, ids: list[int]) -> None:
+        self._ids.fromlist(ids)
+
+    def add_text(self, text: str) -> None:
+        place = len(self._ids)
+        self._texts[place] = self._texts.get(place, "") + text
+
+    def to_list(self, encode: Callable[[str], list[int]]) -> list[int]:
+        """All the ids. `encode` gives those for a text."""
+        ids: list[int] = []
+        start = 0
+        for place, text in self._texts.items():
+            ids += self._ids[start:place]
+            ids += encode(text)
+            start = place
+        ids += self._ids[start:]
+        return ids

@@ -1,0 +1,129 @@
+"""From a request's bytes to its fields: the limits on JSON, and the fields that no reader takes.
+
+No stream moves while JSON is decoded, and how long that takes goes by its values and keys, not by its bytes. So those
+are counted first, with byte operations that are quick on any input.
+"""
+
+import codecs
+from collections.abc import Collection, Mapping
+from itertools import islice
+from typing import Any, Final
+
+import msgspec
+import regex
+
+from unspool.errors import RequestError
+from unspool.server.errors import logger
+from unspool.server.limits import Limits
+
+# A body up to this size is decoded in a few milliseconds, whatever it holds.
+SMALL_BYTES: Final = 2**18
+# All later code can follow this many levels.
+_MOST_LEVELS: Final = 200
+# This many token ids cost about what one value of another kind does.
+_IDS_PER_VALUE: Final = 6
+# Reading and writing an integer take time by the square of its length. No float has more digits than this.
+_MOST_DIGITS: Final = 309
+_MOST_UNKNOWN_FIELDS: Final = 256
+# These do not bear on the output, or are hints that a server is free not to take.
+_HINTS: Final = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+)
+
+_DIGITS_AS_ZEROS: Final = bytes.maketrans(b"123456789", b"0" * 9)
+_BRACES_AS_BRACKETS: Final = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b'"[]{},:'))
+# The escape of half a surrogate pair. An escaped backslash and a whole pair are passed over.
+_LONE_SURROGATE: Final = regex.compile(
+    rb"(?:\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..)(*SKIP)(*FAIL)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
+)
+
+
+class BodyReader:
+    """Decodes bodies. It remembers the unknown fields that it has logged, up to a bound."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._most_values = max(limits.body_bytes // 32, SMALL_BYTES)
+        self._logged: set[str] = set()
+
+    def decode(self, body: bytes, *, takes_ids: bool = False) -> dict[str, Any]:
+        """The JSON object in a body. With `takes_ids`, it may have more numbers."""
+        self.check_size(body, takes_ids=takes_ids)
+        try:
+            fields = _decode(body.removeprefix(codecs.BOM_UTF8))
+        except ValueError as error:
+            raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
+        except RecursionError:
+            raise _too_deep() from None
+        if not isinstance(fields, dict):
+            raise RequestError("The body must be a JSON object.")
+        return fields
+
+    def check_size(self, body: bytes, *, takes_ids: bool = False) -> None:
+        """Refuse JSON that has too many values, levels or digits."""
+        if len(body) <= _MOST_LEVELS:
+            return
+        unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+        structure = unescaped.translate(_BRACES_AS_BRACKETS, _NOT_STRUCTURE)
+        if structure.count(b'"') > 2 * self._most_values:
+            raise self._too_many()
+        # Two quotes in a row are an empty string or the gap between two, and neither changes what is inside one.
+        structure = _outside_strings(structure.replace(b'""', b""))
+        commas = structure.count(b",") // (_IDS_PER_VALUE if takes_ids else 1)
+        if commas + structure.count(b"[") + structure.count(b":") > self._most_values:
+            raise self._too_many()
+        if _is_too_deep(structure.translate(None, b",:")):
+            raise _too_deep()
+        if len(body) > SMALL_BYTES and _has_long_number(body) and _has_long_number(_outside_strings(unescaped)):
+            raise RequestError(f"In a body of over 256 KiB, a number can have at most {_MOST_DIGITS} digits.")
+
+    def check_fields(self, fields: Mapping[str, object], known: Collection[str], refused: Mapping[str, str]) -> None:
+        """Refuse a field that cannot be honoured, with its remedy. Log those that nobody here knows."""
+        for name, remedy in refused.items():
+            if fields.get(name):
+                raise RequestError(f"This server does not support {name}. {remedy}", name)
+        for name in islice(fields, _MOST_UNKNOWN_FIELDS):
+            if name not in known and name not in _HINTS and name not in refused:
+                self._log(name[:64])
+
+    def _log(self, name: str) -> None:
+        if name not in self._logged and len(self._logged) < _MOST_UNKNOWN_FIELDS:
+            self._logged.add(name)
+            logger.warning("The unknown field %a is ignored, now and in later requests.", name)
+
+    def _too_many(self) -> RequestError:
+        return RequestError(f"The request is over this server's limit of {self._most_values} JSON values and keys.")
+
+
+def _decode(body: bytes) -> object:
+    try:
+        return msgspec.json.decode(body)
+    except msgspec.DecodeError:
+        # Clients cut text inside an emoji, and then send it with every later turn (rule 26).
+        mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", body, concurrent=True)
+        if not count:
+            raise
+    return msgspec.json.decode(mended)
+
+
+def _outside_strings(unescaped: bytes) -> bytes:
+    return b"".join(unescaped.split(b'"')[::2])
+
+
+def _is_too_deep(brackets: bytes) -> bool:
+    """Each round takes away the innermost level. Brackets that do not pair up are left to the decoder."""
+    for _ in range(_MOST_LEVELS):
+        outer = brackets.replace(b"[]", b"")
+        if len(outer) == len(brackets):
+            return False
+        brackets = outer
+    return bool(brackets)
+
+
+def _has_long_number(text: bytes) -> bool:
+    return b"0" * (_MOST_DIGITS + 1) in text.translate(_DIGITS_AS_ZEROS)
+
+
+def _too_deep() -> RequestError:
+    return RequestError(f"The body's JSON can have at most {_MOST_LEVELS} levels of nesting.")
