@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -9,7 +10,7 @@ import unspool
 from tests.support.marked_models import marked_model, ordinary
 from tests.support.turns import FORMATS, check_rules, reply, tool
 from unspool import get_format
-from unspool.formats import HeaderJson, JsonObject, NestedXml, Tagged
+from unspool.formats import Brace, HeaderJson, JsonObject, NestedXml, Pythonic, Tagged
 from unspool.formats.patterns import fill
 from unspool.formats.writing import spelling, write_turn
 
@@ -215,3 +216,113 @@ def test_the_opener_of_an_argument_that_is_given_is_text(format):
 
 def test_a_word_between_the_markers_is_no_call_unless_it_names_a_tool():
     assert read("<tool_call>oops</tool_call>", get_format("hermes"), None).tool_calls == []
+
+
+def closer_of(format, key):
+    return fill(spelling(format).arguments.close, key=key, name="x").strip()
+
+
+def unprefixed(closer):
+    return "</" + re.search(r"([\w-]+)>$", closer)[1] + ">"
+
+
+PREFIXED = {
+    name: FORMATS[name]
+    for name in (
+        *("deepseek_v32", "deepseek_v4", "deepseek_v41", "gigachat35"),
+        *("atem", "step3", "beam", "k2_horizon", "minimax_m3"),
+    )
+}
+
+
+@pytest.mark.parametrize("format", PREFIXED.values(), ids=PREFIXED)
+@pytest.mark.parametrize("keys", [["port"], ["days"], ["port", "days"]], ids="+".join)
+def test_a_closer_without_the_formats_prefix_is_no_part_of_the_value(format, keys):
+    text = write_turn(format, "Hm.", "", [OBAN])
+    for key in keys:
+        closer, value = closer_of(format, key), str(OBAN[1][key])
+        text = re.sub(rf"({value}\n?){re.escape(closer)}", rf"\g<1>{unprefixed(closer)}", text)
+    assert_repaired(text, format, [OBAN])
+
+
+@pytest.mark.parametrize("format", PREFIXED.values(), ids=PREFIXED)
+def test_a_closer_without_the_prefix_is_text_in_a_value_that_has_its_own(format):
+    plain = unprefixed(closer_of(format, "port"))
+    for port in (f"Oban{plain}", f'{plain}\n<parameter name="days">3{plain}\n</invoke>'):
+        message = read(write_turn(format, "Hm.", "", [("tide", {"port": port})]), format)
+        assert (reply(message)[2], message.problems) == ([("tide", {"port": port})], [])
+
+
+def test_closers_without_their_prefix_or_suffix_in_other_places():
+    dsml = FORMATS["deepseek_v32"]
+    text = write_turn(dsml, "Hm.", "", [OBAN])
+    assert_repaired(text.replace("</｜DSML｜", "</"), dsml, [OBAN])
+    hunyuan = FORMATS["hy_v3"]
+    text = re.sub(r"<(/?(?:tool|arg)_\w+)>", r"<\1:61c7>", write_turn(hunyuan, "Hm.", "", [OBAN]))
+    assert_repaired(text.replace("</arg_value:61c7>", "</arg_value>"), hunyuan, [OBAN])
+    nested = ("tide", {"at": {"zip": "PA34"}, "days": 3})
+    text = write_turn(M3, "Hm.", "", [nested])
+    assert_repaired(text.replace(f"{NS}</zip>{NS}</at>", "</zip></at>"), M3, [nested])
+
+
+@formats_with(Tagged, NestedXml)
+@pytest.mark.parametrize("key", ["port", "days"])
+@pytest.mark.parametrize("words", [" and ", ",", "\nNow the days:\n"])
+def test_words_after_an_argument_are_stray_and_no_part_of_its_value(format, key, words):
+    closer, value = closer_of(format, key), str(OBAN[1][key])
+    text = re.sub(rf"{value}\n?{re.escape(closer)}", rf"\g<0>{words}", write_turn(format, "Hm.", "", [OBAN]))
+    message = read(text + "".join(format.end[:1]), format)
+    assert reply(message) == ("Hm.", "", [OBAN])
+    assert [(problem.kind, problem.raw.strip()) for problem in message.problems] == [("stray", words.strip())]
+
+
+@formats_with(Tagged, NestedXml, Brace, Pythonic)
+def test_many_words_between_arguments_never_end_up_in_the_call(format):
+    text = write_turn(format, "Hm.", "", [OBAN])
+    if isinstance(spelling(format).arguments, Brace | Pythonic):
+        text = re.sub(r", ?days", " and days", text)
+    else:
+        closer = closer_of(format, "port")
+        text = text.replace(closer, closer + " and so on" * 30, 1)
+    message = read(text, format)
+    assert message.tool_calls == [] and message.problems[0].kind == "malformed"
+
+
+M3, NS = FORMATS["minimax_m3"], "]<]minimax[>["
+STOPS = {"type": "array", "items": TEXT}
+TRIP_TOOLS = [tool("trip", {"stops": STOPS, "port": TEXT, "at": {"properties": {"zip": TEXT, "stops": STOPS}}})]
+TRIP = {"stops": ["Oban", "Wick"], "port": "Ayr", "at": {"zip": "PA34", "stops": ["Uig"]}}
+
+
+@pytest.mark.parametrize("tools", [TRIP_TOOLS, None], ids=["schema", "no-schema"])
+@pytest.mark.parametrize(
+    ("opener", "left"), [*[(key, NS) for key in ("stops", "item", "port", "at", "zip")], ("port", "")]
+)
+def test_a_closer_names_the_argument_whose_opener_is_missing(tools, opener, left):
+    text = write_turn(M3, "Hm.", "", [("trip", TRIP)]).replace(f"{NS}<{opener}>", left, 1)
+    message = read(text, M3, tools)
+    assert reply(message)[2] == [("trip", TRIP)]
+    assert [problem.detail for problem in message.problems] == ["an argument's opener is missing"]
+
+
+def test_a_missing_opener_is_not_inferred_from_the_closer_of_an_unknown_argument():
+    text = write_turn(M3, "Hm.", "", [("tide", {"moon": "full"})]).replace("<moon>", "")
+    message = read(text, M3)
+    assert message.tool_calls == [] and message.problems[0].kind == "malformed"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "closer"),
+    [
+        ({"stops": []}, "stops"),
+        ({"stops": [], "port": "Ayr"}, "stops"),
+        ({"at": {"stops": []}}, "stops"),
+        ({"at": {}}, "at"),
+        ({"at": {"zip": "PA34"}, "port": "Ayr"}, "zip"),
+    ],
+)
+def test_a_nested_element_without_its_closer(arguments, closer):
+    text = write_turn(M3, "Hm.", "", [("trip", arguments)]).replace(f"{NS}</{closer}>", "")
+    message = read(text, M3, TRIP_TOOLS)
+    assert reply(message)[2] == [("trip", arguments)]
+    assert {problem.kind for problem in message.problems} == {"repaired"}

@@ -6,6 +6,7 @@ from mypy_extensions import i64
 
 from unspool.formats.call_ids import CallIds
 from unspool.message import FinishReason, Message, Problem, ProblemKind, Span, SpanField, ToolCall
+from unspool.parsing.characters import quote
 from unspool.parsing.demands import Fault, call_fault
 from unspool.parsing.options import Options
 from unspool.parsing.scanner import MAX_CALL_LENGTH, MAX_NAME_LENGTH, MalformedCall, ProblemSpan
@@ -44,6 +45,12 @@ class PartialCall:
         if self.must_be_offered and not self.tools.allows(name):
             raise MalformedCall("no such tool was offered")
         self.name = name
+
+    def start_argument(self, key: str) -> None:
+        """Write the JSON that comes before an argument's value."""
+        self.keys.add(key)
+        separator = ", " if self.arguments else "{"
+        self.arguments.append(f"{separator}{quote(key)}: ")
 
     def recognised(self) -> bool:
         """Whether this is by now more likely a call than text."""

@@ -14,8 +14,8 @@ from unspool.parsing.scanner import (
     MAX_STRAY_LENGTH,
     RAW_CONTROL,
     SIBLING,
+    Bookmark,
     MalformedCall,
-    Mark,
     Reading,
     Scanner,
 )
@@ -103,10 +103,10 @@ class SectionReader:
 
     def _read_section(self) -> Reading[None]:
         scanner, section, close = self._scanner, self.section, self.section.close
-        first = scanner.mark()
+        first = scanner.bookmark()
         self._opened = opened = yield from scanner.match(section.open)
         while True:
-            before = scanner.mark()
+            before = scanner.bookmark()
             scanner.hit_end = False
             separated = not self._count or (yield from scanner.match(section.separator))
             while scanner.skip_space():
@@ -144,13 +144,13 @@ class SectionReader:
             return True
         return not (yield from scanner.at_marker(section.open)) and (yield from match_near(scanner, section.close))
 
-    def _read_sibling(self, first: Mark) -> Reading[bool]:
+    def _read_sibling(self, first: Bookmark) -> Reading[bool]:
         scanner = self._scanner
-        mark = scanner.mark()
+        bookmark = scanner.bookmark()
         scanner.restore(first)
         sibling = yield from find_sibling(scanner, self.section, self._tools)
         if sibling is None:
-            scanner.restore(mark)
+            scanner.restore(bookmark)
             return False
         self.section, self._is_sibling = sibling, True
         yield from self._read_section()
@@ -181,7 +181,7 @@ class SectionReader:
             if head is not None and (yield from scanner.at_word(head)) and not (yield from scanner.at_marker(opener)):
                 scanner.skip(len(head.text))
                 raise MalformedCall("a call's head cannot be read")
-        mark, hit_end = scanner.mark(), scanner.hit_end
+        bookmark, hit_end = scanner.bookmark(), scanner.hit_end
         for _ in range(MAX_STRAY_LENGTH):
             while scanner.waiting():
                 yield
@@ -191,9 +191,9 @@ class SectionReader:
                 break
             scanner.skip()
             if (yield from scanner.at_any([*heads, section.close.lead] if self._count else heads)):
-                scanner.stray(mark.offset, "text stands between call markers")
+                scanner.stray(bookmark.offset, "text stands between call markers")
                 return True
-        scanner.restore(mark)
+        scanner.restore(bookmark)
         scanner.hit_end = hit_end
         return False
 
@@ -261,11 +261,11 @@ class SectionReader:
 
     def _skip_doubled_head(self, rule: CallRule, name: str) -> Reading[None]:
         scanner = self._scanner
-        mark = scanner.mark()
+        bookmark = scanner.bookmark()
         if (yield from scanner.match(rule.head)) and scanner.name == name:
-            scanner.repaired(mark.offset, "a tag is doubled")
+            scanner.repaired(bookmark.offset, "a tag is doubled")
         else:
-            scanner.restore(mark)
+            scanner.restore(bookmark)
 
     def _is_finished(self, rule: CallRule, call: PartialCall) -> Reading[bool]:
         """Rule 17: whether what follows shows that the model has finished the call."""
@@ -279,11 +279,11 @@ class SectionReader:
         if (yield from scanner.at_marker(section.separator)) and not rule.reader.quotes_strings:
             return True
         # Words on a new line go on with the answer. Anything else may be the rest of a broken call.
-        mark = scanner.mark()
+        bookmark = scanner.bookmark()
         while scanner.skip_space():
             yield
-        goes_on = is_letter(scanner.peek()) and "\n" in scanner.slice(mark.offset, scanner.offset())
-        scanner.restore(mark)
+        goes_on = is_letter(scanner.peek()) and "\n" in scanner.slice(bookmark.offset, scanner.offset())
+        scanner.restore(bookmark)
         return goes_on
 
     def _is_mention(self, rule: CallRule, call: PartialCall) -> bool:

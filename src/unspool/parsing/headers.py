@@ -25,7 +25,7 @@ class Header:
 class HeaderReader:
     def __init__(self, channels: Channels, tokens: tuple[str, ...]) -> None:
         self.start = Marker(channels.start, tokens)
-        words = [step.word.text for step in self.start.steps if step.word is not None]
+        words = [part.word.text for part in self.start.parts if part.word is not None]
         self.start_halves = [Marker(word, tokens) for word in words] if len(words) == 2 else []
         self.body = Marker(channels.body, tokens)
         self.recipient = _named(channels.recipient, tokens)
@@ -40,16 +40,16 @@ class HeaderReader:
 
     def read(self, scanner: Scanner) -> Reading[Header | None]:
         """Take the header at the cursor, which is past `start`. Give None if the text is no attempt at one."""
-        mark = scanner.mark()
+        bookmark = scanner.bookmark()
         channel = recipient = ""
         typed = False
         yield from scanner.match_any(self.start_halves)
         for _ in range(_MAX_PARTS):
             if (yield from scanner.match(self.body)):
-                return self._header(scanner, mark.offset, channel, recipient)
+                return self._header(scanner, bookmark.offset, channel, recipient)
             if not self.channel.empty and (yield from scanner.match(self.channel)):
                 if channel and channel != scanner.name:
-                    scanner.stray(mark.offset, "the header names two channels")
+                    scanner.stray(bookmark.offset, "the header names two channels")
                 channel = scanner.name
                 if self._answer and channel not in self._channels:
                     _note_word(scanner)
@@ -70,12 +70,12 @@ class HeaderReader:
                 break
         if channel or (recipient and scanner.hit_end):
             raise MalformedCall("a message's header does not end")
-        scanner.restore(mark)
+        scanner.restore(bookmark)
         return None
 
     def read_next(self, scanner: Scanner) -> Reading[Header | None]:
         """Take a whole header, with any end and start before it; or else leave the cursor where it was."""
-        mark = scanner.mark()
+        bookmark = scanner.bookmark()
         header: Header | None = None
         yield from scanner.match_any(self.ends)
         yield from scanner.match(self.start)
@@ -85,7 +85,7 @@ class HeaderReader:
             except MalformedCall:
                 header = None
         if header is None:
-            scanner.restore(mark)
+            scanner.restore(bookmark)
         return header
 
     def skip_body(self, scanner: Scanner) -> Reading[None]:

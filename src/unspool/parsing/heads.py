@@ -45,9 +45,9 @@ def find_section(
 def find_sibling(scanner: Scanner, section: SectionRule, tools: Tools) -> Reading[SectionRule | None]:
     """Another format's section that starts at the cursor, in this one's markers. Takes nothing."""
     for each in section.siblings():
-        mark = scanner.mark()
+        bookmark = scanner.bookmark()
         found = (yield from scanner.match(each.open)) and (yield from _head_follows(scanner, each, tools))
-        scanner.restore(mark)
+        scanner.restore(bookmark)
         if found and (not scanner.name or tools.allows(scanner.name)):
             return each
     return None
@@ -55,7 +55,7 @@ def find_sibling(scanner: Scanner, section: SectionRule, tools: Tools) -> Readin
 
 def match_head(scanner: Scanner, section: SectionRule, tools: Tools) -> Reading[CallRule | None]:
     """Take the head of one of the section's calls, and stop where its arguments start."""
-    mark = scanner.mark()
+    bookmark = scanner.bookmark()
     for rule in section.calls:
         if (yield from scanner.match(rule.head)):
             name, id = scanner.name, scanner.id
@@ -63,12 +63,12 @@ def match_head(scanner: Scanner, section: SectionRule, tools: Tools) -> Reading[
                 scanner.name, scanner.id = name, id
                 if not rule.must_follow or (yield from _arguments_follow(scanner, rule)):
                     return rule
-            scanner.restore(mark)
+            scanner.restore(bookmark)
     for rule in section.calls:
         if rule.named and (yield from match_near(scanner, rule.head)):
             if tools.allows(scanner.name) and (not rule.must_follow or (yield from _arguments_follow(scanner, rule))):
                 return rule
-            scanner.restore(mark)
+            scanner.restore(bookmark)
     return None
 
 
@@ -86,9 +86,9 @@ def _arguments_follow(scanner: Scanner, rule: CallRule) -> Reading[bool]:
 
 
 def _head_follows(scanner: Scanner, section: SectionRule, tools: Tools) -> Reading[bool]:
-    mark = scanner.mark()
+    bookmark = scanner.bookmark()
     found = (yield from match_head(scanner, section, tools)) is not None
-    scanner.restore(mark)
+    scanner.restore(bookmark)
     return found
 
 

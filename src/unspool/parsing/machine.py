@@ -7,7 +7,7 @@ appends to the scanner and resumes it. There is no other way in, so a whole pars
 
     TurnReader        passes text on, up to the next word that could start a marker, and tries what may stand there
       SectionReader   reads a section of calls: the markers around and between them
-        Reader        turns one call's arguments into JSON text
+        ArgumentReader        turns one call's arguments into JSON text
 
 All three read from one `Scanner` by the same `ParseRules`, and write to one `MessageBuilder`, which decides when each
 result goes to the sink.

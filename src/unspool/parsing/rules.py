@@ -9,7 +9,7 @@ from unspool.formats.arguments import Brace, HeaderJson, JsonObject, NestedXml, 
 from unspool.parsing.arguments.json_calls import HeaderJsonReader, JsonObjectReader
 from unspool.parsing.arguments.keywords import BraceReader, PythonicReader
 from unspool.parsing.arguments.nested_xml import NestedXmlReader
-from unspool.parsing.arguments.reader import CallMarkers, Reader
+from unspool.parsing.arguments.reader import ArgumentReader, CallMarkers
 from unspool.parsing.arguments.tagged import TaggedReader
 from unspool.parsing.headers import HeaderReader
 from unspool.parsing.leftovers import Leftovers
@@ -28,7 +28,7 @@ class CallRule:
         self.reader = _reader(syntax, markers, tokens)
         # What must follow the head for it to count, unless it has a name and an ending that leave no doubt.
         last = self.head.last
-        certain = last is not None and (not self.reader.quotes_strings or (last.is_tag and len(self.head.steps) > 2))
+        certain = last is not None and (not self.reader.quotes_strings or (last.is_tag and len(self.head.parts) > 2))
         self.must_follow = (
             [] if certain and not isinstance(syntax.arguments, (JsonObject, Pythonic, Brace)) else self.reader.openers
         )
@@ -167,7 +167,7 @@ def _sections(calls: tuple[CallSyntax, ...], tokens: tuple[str, ...]) -> list[Se
     return [SectionRule(syntaxes, tokens) for syntaxes in groups.values()]
 
 
-def _reader(syntax: CallSyntax, markers: CallMarkers, tokens: tuple[str, ...]) -> Reader:
+def _reader(syntax: CallSyntax, markers: CallMarkers, tokens: tuple[str, ...]) -> ArgumentReader:
     arguments = syntax.arguments
     if isinstance(arguments, JsonObject):
         return JsonObjectReader(arguments)
@@ -181,7 +181,7 @@ def _reader(syntax: CallSyntax, markers: CallMarkers, tokens: tuple[str, ...]) -
         return PythonicReader()
     if isinstance(arguments, Brace):
         return BraceReader(arguments, tokens)
-    return Reader([])
+    return ArgumentReader([])
 
 
 def _markers(found: list[str], tokens: tuple[str, ...]) -> list[Marker]:

@@ -8,7 +8,7 @@ from mypy_extensions import i64
 from unspool.message import ProblemKind
 from unspool.parsing.characters import END, NEWLINE, is_name_character
 from unspool.parsing.cursor import MAYBE, YES, Cursor
-from unspool.parsing.markers import Marker, Step, Word
+from unspool.parsing.markers import Marker, MarkerPart, Word
 
 MAX_DEPTH: Final = 128
 MAX_NAME_LENGTH: Final = 256
@@ -17,10 +17,12 @@ MAX_CALL_LENGTH: Final = 16 * 1024 * 1024
 # How far into a section of calls we look for the next marker before taking the text as prose.
 MAX_STRAY_LENGTH: Final = 64
 
-
+# The details of problems that several modules raise or look for.
+DOUBLED: Final = "a tag is doubled"
 MISSPELT: Final = "a marker is misspelt"
 SIBLING: Final = "the call is written as another format writes it"
 RAW_CONTROL: Final = "a JSON string holds a raw control character"
+TOO_DEEP: Final = f"values nest more than {MAX_DEPTH} deep"
 
 T = TypeVar("T")
 
@@ -51,7 +53,7 @@ class ProblemSpan:
 
 
 @final
-class Mark:
+class Bookmark:
     """A place to come back to after looking ahead."""
 
     def __init__(self, offset: i64, last_tag: Word | None, last_tag_end: i64, repairs: i64) -> None:
@@ -79,14 +81,14 @@ class Scanner(Cursor):
         # Up to here a string with a raw line break has been read before, in a call that failed.
         self.strict_until: i64 = -len(prefix)
 
-    def mark(self) -> Mark:
-        return Mark(self.offset(), self.last_tag, self._last_tag_end, len(self.repairs))
+    def bookmark(self) -> Bookmark:
+        return Bookmark(self.offset(), self.last_tag, self._last_tag_end, len(self.repairs))
 
-    def restore(self, mark: Mark) -> None:
-        self.seek(mark.offset)
-        self.last_tag = mark.last_tag
-        self._last_tag_end = mark.last_tag_end
-        while len(self.repairs) > mark.repairs:
+    def restore(self, bookmark: Bookmark) -> None:
+        self.seek(bookmark.offset)
+        self.last_tag = bookmark.last_tag
+        self._last_tag_end = bookmark.last_tag_end
+        while len(self.repairs) > bookmark.repairs:
             self.repairs.pop()
 
     def repaired(self, start: i64, detail: str) -> None:
@@ -133,22 +135,22 @@ class Scanner(Cursor):
             return False
         self.skip(len(last_tag.text))
         self.last_tag = None
-        self.repaired(start, "a tag is doubled")
+        self.repaired(start, DOUBLED)
         return True
 
     def match(self, marker: Marker) -> Reading[bool]:
         """Take the marker, and any whitespace before it; or else leave the cursor where it was."""
-        mark = self.mark()
-        self.name = self.id = self.key = self.type = ""
-        for step in marker.steps:
+        bookmark = self.bookmark()
+        self.clear_holes()
+        for part in marker.parts:
             while True:
                 while self.skip_space():
                     yield
-                word = step.word
+                word = part.word
                 if word is None:
                     if (yield from self.skip_doubled()):
                         continue
-                    if (yield from self._read_hole(step)):
+                    if (yield from self._read_hole(part)):
                         break
                 else:
                     while self.compare(word) == MAYBE:
@@ -159,13 +161,13 @@ class Scanner(Cursor):
                         self._last_tag_end = self.offset()
                         break
                 if not (yield from self.skip_doubled()):
-                    self.restore(mark)
+                    self.restore(bookmark)
                     return False
         if marker.ends_word:
             while self.waiting():
                 yield
             if is_name_character(self.peek()):
-                self.restore(mark)
+                self.restore(bookmark)
                 return False
         return True
 
@@ -177,9 +179,9 @@ class Scanner(Cursor):
 
     def at_marker(self, marker: Marker) -> Reading[bool]:
         """Whether the marker is next, without taking it. An empty marker never is."""
-        mark = self.mark()
+        bookmark = self.bookmark()
         found = not marker.empty and (yield from self.match(marker))
-        self.restore(mark)
+        self.restore(bookmark)
         return found
 
     def turn_ends(self, within: Marker) -> Reading[bool]:
@@ -187,9 +189,9 @@ class Scanner(Cursor):
 
         If so, what there is of the marker is taken.
         """
-        mark, hit_end = self.mark(), self.hit_end
+        bookmark, hit_end = self.bookmark(), self.hit_end
         if (yield from self.match_any(self._ends)):
-            self.restore(mark)
+            self.restore(bookmark)
             return True
         self.hit_end = False
         while self.skip_space():
@@ -198,22 +200,25 @@ class Scanner(Cursor):
         if ran_out and not self.truncated and not self.limited():
             self.skip_to_end()
             return True
-        self.restore(mark)
+        self.restore(bookmark)
         self.hit_end = self.hit_end or hit_end
         return False
 
-    def _read_hole(self, step: Step) -> Reading[bool]:
-        start, until = self.offset(), step.until
+    def _read_hole(self, part: MarkerPart) -> Reading[bool]:
+        start, until = self.offset(), part.until
         while True:
             while self.waiting() or (until is not None and self.compare(until) == MAYBE):
                 yield
             char = self.peek()
-            if not _fits(step, char) or (until is not None and self.compare(until) == YES):
+            if not _fits(part, char) or (until is not None and self.compare(until) == YES):
                 break
             self.skip()
             if self.offset() - start > MAX_NAME_LENGTH:
                 return False
-        return self.fill(step.hole, start)
+        return self.fill(part.hole, start)
+
+    def clear_holes(self) -> None:
+        self.name = self.id = self.key = self.type = ""
 
     def fill(self, hole: str, start: i64) -> bool:
         """Keep the text from `start` as what a marker has in this hole, and say whether there is any."""
@@ -229,8 +234,8 @@ class Scanner(Cursor):
         return bool(value)
 
 
-def _fits(step: Step, char: i64) -> bool:
-    until = step.until
-    if until is None or not step.takes_any_text:
+def _fits(part: MarkerPart, char: i64) -> bool:
+    until = part.until
+    if until is None or not part.takes_any_text:
         return is_name_character(char)
     return char != END and char != NEWLINE and not (char == until.first and chr(char) in "\"'")

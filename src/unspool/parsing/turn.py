@@ -101,7 +101,7 @@ class TurnReader:
     def _closer_comes_first(self) -> Reading[bool]:
         """With no prompt to tell, only its closer shows that the output began in reasoning. Takes nothing."""
         scanner, rules = self._scanner, self._rules
-        first = scanner.mark()
+        first = scanner.bookmark()
         while True:
             scanner.take_until(rules.before_reasoning)
             if scanner.waiting() or scanner.undecided(rules.before_reasoning):
@@ -180,7 +180,7 @@ class TurnReader:
     def _read_unended(self, headers: HeaderReader, start: int) -> Reading[bool]:
         """A header inside reasoning ends it, unless it is a call's: that may be a rehearsal."""
         scanner, router = self._scanner, self._router
-        mark = scanner.mark()
+        bookmark = scanner.bookmark()
         header = yield from headers.read_next(scanner)
         if header is None:
             return False
@@ -188,7 +188,7 @@ class TurnReader:
             router.hold(start)
             return True
         self._repaired(start, "the message before this header lacks its end")
-        scanner.restore(mark)
+        scanner.restore(bookmark)
         router.release(start)
         router.enter(router.content)
         return True
@@ -226,7 +226,7 @@ class TurnReader:
 
     def _read_end(self, start: int) -> Reading[bool]:
         scanner = self._scanner
-        mark = scanner.mark()
+        bookmark = scanner.bookmark()
         if not (yield from scanner.match_any(self._rules.ends)):
             return False
         if self._router.in_reasoning:
@@ -234,7 +234,7 @@ class TurnReader:
             while scanner.skip_space():
                 yield
             if scanner.peek() != END:
-                scanner.restore(mark)
+                scanner.restore(bookmark)
                 return False
         self.ended = True
         self._router.interrupt(start)
@@ -306,7 +306,7 @@ class TurnReader:
     def _read_code_span(self, section: SectionRule | None, start: int) -> Reading[bool]:
         """Take as text the rest of the open code span, if it closes on this line."""
         scanner, router = self._scanner, self._router
-        opener, mark = router.open_span(), scanner.mark()
+        opener, bookmark = router.open_span(), scanner.bookmark()
         if section is not None and start >= self._tried_to:
             # The backticks in a call's own arguments close nothing.
             reader = SectionReader(scanner, self._tools, section, start, None)
@@ -320,7 +320,7 @@ class TurnReader:
                 if scanner.waiting():
                     yield
             if scanner.peek() == END or scanner.peek() == NEWLINE:
-                scanner.restore(mark)
+                scanner.restore(bookmark)
                 router.leave_span()
                 return False
             while (yield from scanner.at_word(_BACKTICK)):

@@ -4,9 +4,9 @@ import json
 from typing import Final, final
 
 from unspool.formats.arguments import JsonObject
-from unspool.parsing.arguments.reader import CallMarkers, Reader
+from unspool.parsing.arguments.reader import ArgumentReader, CallMarkers
 from unspool.parsing.arguments.strings import read_json_string
-from unspool.parsing.arguments.values import CLOSE_BRACE, COLON, JSON_CALL, OPEN_BRACE, as_json, next_member, read_value
+from unspool.parsing.arguments.values import CLOSE_BRACE, COLON, JSON_CALL, OPEN_BRACE, next_member, read_value, to_json
 from unspool.parsing.builder import PartialCall
 from unspool.parsing.characters import QUOTE
 from unspool.parsing.markers import Marker, Word
@@ -14,7 +14,7 @@ from unspool.parsing.scanner import MalformedCall, Reading, Scanner
 
 
 @final
-class HeaderJsonReader(Reader):
+class HeaderJsonReader(ArgumentReader):
     def __init__(self, markers: CallMarkers) -> None:
         super().__init__([Word("{")])
         self._markers = markers
@@ -34,7 +34,7 @@ _NULL: Final = Marker("null")
 
 
 @final
-class JsonObjectReader(Reader):
+class JsonObjectReader(ArgumentReader):
     def __init__(self, syntax: JsonObject) -> None:
         super().__init__([Word("{")])
         self._name_key = syntax.name_key
@@ -111,7 +111,7 @@ def _read_odd_arguments(scanner: Scanner, call: PartialCall) -> Reading[None]:
     """In a marked call, the object may be encoded as a string, and null or "" means that there are no arguments."""
     start, arguments = scanner.offset(), ""
     if call.marked and scanner.peek() == QUOTE:
-        arguments = as_json((yield from _read_text(scanner)) or "{}", JSON_CALL)
+        arguments = to_json((yield from _read_text(scanner)) or "{}", JSON_CALL)
     elif call.marked and (yield from scanner.match(_NULL)):
         arguments = "{}"
     if not arguments.startswith("{"):

@@ -3,7 +3,7 @@
 from typing import Final, final
 
 from unspool.formats.arguments import Brace
-from unspool.parsing.arguments.reader import Reader
+from unspool.parsing.arguments.reader import ArgumentReader
 from unspool.parsing.arguments.untyped import typed_by
 from unspool.parsing.arguments.values import (
     APOSTROPHE,
@@ -13,7 +13,7 @@ from unspool.parsing.arguments.values import (
     OPEN_BRACE,
     OPEN_PAREN,
     PYTHON_CALL,
-    Dialect,
+    Notation,
     key_text,
     next_member,
     read_delimited,
@@ -29,7 +29,7 @@ _KEYWORD: Final = Marker("{key}=")
 
 
 @final
-class PythonicReader(Reader):
+class PythonicReader(ArgumentReader):
     def __init__(self) -> None:
         super().__init__([Word("(")])
 
@@ -59,24 +59,26 @@ class PythonicReader(Reader):
 
 
 @final
-class BraceReader(Reader):
+class BraceReader(ArgumentReader):
     def __init__(self, syntax: Brace, tokens: tuple[str, ...]) -> None:
         super().__init__([Word("{")])
-        self._dialect = Dialect(lenient=True, repairs=True, delimiter=Marker(syntax.quote, tokens).lead)
+        self._notation = Notation(lenient=True, repairs=True, delimiter=Marker(syntax.quote, tokens).lead)
         self._quotes_all = syntax.quotes_all
 
     def read(self, scanner: Scanner, call: PartialCall) -> Reading[None]:
-        out, dialect = call.arguments, self._dialect
+        out, notation = call.arguments, self._notation
         scanner.expect(OPEN_BRACE)
         out.append("{")
-        while (yield from next_member(scanner, out, dialect, CLOSE_BRACE, len(out) == 1)):
-            key = yield from read_key(scanner, dialect)
+        while (yield from next_member(scanner, out, notation, CLOSE_BRACE, len(out) == 1)):
+            key = yield from read_key(scanner, notation)
             out.append(key)
             while scanner.skip_space():
                 yield
-            quoted = yield from scanner.at_word(dialect.delimiter)
+            quoted = yield from scanner.at_word(notation.delimiter)
             if quoted and self._quotes_all:
-                yield from read_delimited(scanner, typed_by(call.schema().member(key_text(key)), out), dialect)
+                yield from read_delimited(scanner, typed_by(call.schema().member(key_text(key)), out), notation)
             else:
-                yield from read_value(scanner, out, dialect, 1, None if quoted else call.schema().member(key_text(key)))
+                yield from read_value(
+                    scanner, out, notation, 1, None if quoted else call.schema().member(key_text(key))
+                )
         out.append("}")

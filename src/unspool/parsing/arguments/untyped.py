@@ -4,7 +4,7 @@ from typing import Final, final
 
 from unspool.parsing.arguments.scalars import type_of
 from unspool.parsing.arguments.strings import RawText
-from unspool.parsing.arguments.values import JSON, PYTHON, as_json, read_only_value
+from unspool.parsing.arguments.values import JSON, PYTHON, read_only_value, to_json
 from unspool.parsing.characters import END, escape
 from unspool.parsing.scanner import MalformedCall, Reading, Scanner, resume
 from unspool.parsing.schema import ANY, ARRAY, BOOLEAN, FRACTION, INTEGER, NULL, OBJECT, STRING, Schema
@@ -57,7 +57,7 @@ class UntypedValue(RawText):
             return
         # Where JSON and Python both read the text but differ, as on `\/`, JSON is meant.
         raw = "".join(scanner.pieces)
-        self.out.append(("\\" in raw and as_json(raw, JSON)) or "".join(self._literal))
+        self.out.append(("\\" in raw and to_json(raw, JSON)) or "".join(self._literal))
 
     def _advance(self) -> None:
         scanner, reading = self._scanner, self._reading

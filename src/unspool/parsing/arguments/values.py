@@ -1,7 +1,7 @@
-"""One nested value, in any of three dialects, as JSON text.
+"""One nested value, in any of three notations, as JSON text.
 
 JSON is checked and copied as written. Python adds its own quotes, keywords and numbers, tuples and trailing
-commas. The brace dialect adds to that bare keys and words, and strings between a marker that escape nothing.
+commas. The brace notation adds to that bare keys and words, and strings between a marker that escape nothing.
 
 Slips are repaired only in a call's own syntax. In raw text they show that the value is a string.
 """
@@ -25,11 +25,13 @@ COMMA: Final = 44
 COLON: Final = 58
 APOSTROPHE: Final = 39
 
+_BARE_KEY_ENDS: Final = ":,{}[]<\n"
+_BARE_VALUE_ENDS: Final = ",{}[])<\n"
 _RAW_PREFIXES: Final = [Word('r"'), Word("r'")]
 
 
 @final
-class Dialect:
+class Notation:
     def __init__(self, lenient: bool, repairs: bool = False, delimiter: Word | None = None) -> None:
         self.repairs = repairs
         self.lenient = lenient
@@ -37,10 +39,10 @@ class Dialect:
         self.string_end = MarkerStarts([delimiter])
 
 
-JSON: Final = Dialect(lenient=False)
-PYTHON: Final = Dialect(lenient=True)
-JSON_CALL: Final = Dialect(lenient=False, repairs=True)
-PYTHON_CALL: Final = Dialect(lenient=True, repairs=True)
+JSON: Final = Notation(lenient=False)
+PYTHON: Final = Notation(lenient=True)
+JSON_CALL: Final = Notation(lenient=False, repairs=True)
+PYTHON_CALL: Final = Notation(lenient=True, repairs=True)
 
 
 @final
@@ -53,35 +55,35 @@ class _Container:
 
 
 def read_value(
-    scanner: Scanner, out: list[str], dialect: Dialect, depth: int = 0, schema: Schema | None = None
+    scanner: Scanner, out: list[str], notation: Notation, depth: int = 0, schema: Schema | None = None
 ) -> Reading[None]:
     """Read the value at the cursor, which stands inside `depth` others. The `schema` types its bare words."""
     # A stack and not recursion, so that resuming in a long string costs the same at any depth.
     containers: list[_Container] = []
     while True:
-        while _space(scanner, out, dialect):
+        while _space(scanner, out, notation):
             yield
         char = scanner.peek()
-        if char == OPEN_BRACE or char == OPEN_BRACKET or (char == OPEN_PAREN and dialect.lenient):
+        if char == OPEN_BRACE or char == OPEN_BRACKET or (char == OPEN_PAREN and notation.lenient):
             if depth + len(containers) == MAX_DEPTH:
                 raise MalformedCall(f"values nest more than {MAX_DEPTH} deep")
             scanner.skip()
-            keyed = char == OPEN_BRACE and not (dialect is PYTHON_CALL and (yield from _is_set(scanner)))
+            keyed = char == OPEN_BRACE and not (notation is PYTHON_CALL and (yield from _is_set(scanner)))
             containers.append(_Container(CLOSE_PAREN if char == OPEN_PAREN else char + 2, keyed, schema))
             out.append("{" if keyed else "[")
-        elif char == QUOTE and not dialect.lenient:
-            yield from read_json_string(scanner, out, dialect.repairs)
-        elif not (dialect.lenient and (yield from _read_string(scanner, out, dialect))):
-            out.append((yield from _read_word(scanner, dialect, schema)))
+        elif char == QUOTE and not notation.lenient:
+            yield from read_json_string(scanner, out, notation.repairs)
+        elif not (notation.lenient and (yield from _read_string(scanner, out, notation))):
+            out.append((yield from _read_word(scanner, notation, schema)))
         while containers:
             inner = containers[-1]
-            if (yield from next_member(scanner, out, dialect, inner.closer, not inner.count)):
+            if (yield from next_member(scanner, out, notation, inner.closer, not inner.count)):
                 break
             out.append("}" if containers.pop().keyed else "]")
         else:
             return
         if inner.keyed:
-            out.append((yield from read_key(scanner, dialect)))
+            out.append((yield from read_key(scanner, notation)))
         if inner.schema is not None:
             schema = inner.schema.member(key_text(out[-1])) if inner.keyed else inner.schema.item(inner.count)
         inner.count += 1
@@ -89,23 +91,23 @@ def read_value(
 
 def _is_set(scanner: Scanner) -> Reading[bool]:
     """After a brace: whether the first member has no colon."""
-    mark, ignored = scanner.mark(), [""]
+    bookmark, ignored = scanner.bookmark(), [""]
     while scanner.skip_space():
         yield
     if scanner.peek() != CLOSE_BRACE and not (yield from _read_string(scanner, ignored, PYTHON)):
         yield from read_scalar(scanner)
     while scanner.skip_space():
         yield
-    found = scanner.peek() != COLON and bool(scanner.slice(mark.offset, scanner.offset()).strip())
-    scanner.restore(mark)
+    found = scanner.peek() != COLON and bool(scanner.slice(bookmark.offset, scanner.offset()).strip())
+    scanner.restore(bookmark)
     if found:
-        scanner.repaired(mark.offset - 1, "a set stands for a list")
+        scanner.repaired(bookmark.offset - 1, "a set stands for a list")
     return found
 
 
-def next_member(scanner: Scanner, out: list[str], dialect: Dialect, closer: int, first: bool) -> Reading[bool]:
+def next_member(scanner: Scanner, out: list[str], notation: Notation, closer: int, first: bool) -> Reading[bool]:
     """Move on to a container's next member, or else past its closer."""
-    while _space(scanner, out, dialect):
+    while _space(scanner, out, notation):
         yield
     comma, start = not first and scanner.peek() == COMMA, scanner.offset()
     if comma:
@@ -114,61 +116,65 @@ def next_member(scanner: Scanner, out: list[str], dialect: Dialect, closer: int,
             yield
     after = scanner.offset()
     # In a list, two commas may stand around a member that was left out.
-    while comma and dialect.repairs and closer == CLOSE_BRACE and scanner.peek() == COMMA:
+    while comma and notation.repairs and closer == CLOSE_BRACE and scanner.peek() == COMMA:
         scanner.skip()
         while scanner.skip_space():
             yield
-    closes = scanner.peek() == closer and (dialect.lenient or dialect.repairs or not comma)
-    if scanner.offset() > after or (closes and comma and not dialect.lenient):
+    closes = scanner.peek() == closer and (notation.lenient or notation.repairs or not comma)
+    if scanner.offset() > after or (closes and comma and not notation.lenient):
         scanner.repaired(start, "a comma is surplus")
     if closes:
         scanner.skip()
         return False
     if not first and not comma:
-        if dialect.delimiter is None or closer != CLOSE_BRACE or not is_letter(scanner.peek()):
+        if notation.delimiter is None or closer != CLOSE_BRACE or not is_letter(scanner.peek()):
             raise MalformedCall(f"a comma or {chr(closer)!r} was expected")
+        bookmark = scanner.bookmark()
+        if " " in (yield from _read_bare(scanner, _BARE_KEY_ENDS)).partition("=")[0].rstrip():
+            raise MalformedCall("words stand between members")
+        scanner.restore(bookmark)
         scanner.repaired(start, "a comma is missing")
     if not first:
-        out.append(", " if dialect.lenient else "," if after == start + 1 else scanner.slice(start, after))
+        out.append(", " if notation.lenient else "," if after == start + 1 else scanner.slice(start, after))
     return True
 
 
-def read_key(scanner: Scanner, dialect: Dialect) -> Reading[str]:
+def read_key(scanner: Scanner, notation: Notation) -> Reading[str]:
     """Read a key and its colon."""
     key: list[str] = []
     start = scanner.offset()
-    if not dialect.lenient:
+    if not notation.lenient:
         if scanner.peek() != QUOTE:
             raise MalformedCall("a quoted key was expected")
-        yield from read_json_string(scanner, key, dialect.repairs)
-    elif not (yield from _read_string(scanner, key, dialect)):
-        if dialect.delimiter is None:
+        yield from read_json_string(scanner, key, notation.repairs)
+    elif not (yield from _read_string(scanner, key, notation)):
+        if notation.delimiter is None:
             key.append(quote((yield from _read_word(scanner, PYTHON, None))))
         else:
-            word = yield from _read_bare(scanner, ":,{}[]<\n")
+            word = yield from _read_bare(scanner, _BARE_KEY_ENDS)
             name, equals, rest = word.partition("=")
             if name and equals and (scanner.peek() != COLON or rest.lstrip().startswith(("'", '"'))):
                 scanner.seek(start + len(name) + 1)
                 scanner.repaired(start, "an equals sign stands for a colon")
                 return quote(name.rstrip()) + ": "
             key.append(quote(word))
-    while _space(scanner, key, dialect):
+    while _space(scanner, key, notation):
         yield
     scanner.expect(COLON)
-    key.append(": " if dialect.lenient else ":")
+    key.append(": " if notation.lenient else ":")
     return "".join(key)
 
 
 def key_text(key: str) -> str:
-    """The key itself, of what `read_key` gives in a lenient dialect."""
+    """The key itself, of what `read_key` gives in a lenient notation."""
     return str(json.loads(key[:-2])) if "\\" in key else key[1:-3]
 
 
-def _read_string(scanner: Scanner, out: list[str], dialect: Dialect) -> Reading[bool]:
-    """Read a string of a lenient dialect, if one is next."""
-    if (yield from scanner.at_word(dialect.delimiter)):
+def _read_string(scanner: Scanner, out: list[str], notation: Notation) -> Reading[bool]:
+    """Read a string of a lenient notation, if one is next."""
+    if (yield from scanner.at_word(notation.delimiter)):
         out.append('"')
-        yield from read_delimited(scanner, RawText(out), dialect)
+        yield from read_delimited(scanner, RawText(out), notation)
         return True
     raw = False
     if is_letter(scanner.peek()):
@@ -181,12 +187,12 @@ def _read_string(scanner: Scanner, out: list[str], dialect: Dialect) -> Reading[
     return True
 
 
-def read_delimited(scanner: Scanner, value: RawText, dialect: Dialect) -> Reading[None]:
-    """Read from the dialect's delimiter, which is at the cursor, to the next one."""
-    delimiter = dialect.string_end.words[0]
+def read_delimited(scanner: Scanner, value: RawText, notation: Notation) -> Reading[None]:
+    """Read from the notation's delimiter, which is at the cursor, to the next one."""
+    delimiter = notation.string_end.words[0]
     scanner.skip(len(delimiter.text))
     while True:
-        if value.take(scanner, dialect.string_end):
+        if value.take(scanner, notation.string_end):
             yield
         elif (yield from scanner.at_word(delimiter)):
             break
@@ -196,10 +202,10 @@ def read_delimited(scanner: Scanner, value: RawText, dialect: Dialect) -> Readin
     value.close()
 
 
-def _read_word(scanner: Scanner, dialect: Dialect, schema: Schema | None) -> Reading[str]:
-    start, bare = scanner.offset(), dialect.delimiter is not None
+def _read_word(scanner: Scanner, notation: Notation, schema: Schema | None) -> Reading[str]:
+    start, bare = scanner.offset(), notation.delimiter is not None
     word = (yield from _read_bare(scanner, ",{}[])<\n")) if bare else (yield from read_scalar(scanner))
-    literal = scalar_as_json(word, dialect.lenient)
+    literal = scalar_as_json(word, notation.lenient)
     if literal and not bare:
         return literal
     types = ANY if schema is None else schema.types()
@@ -227,33 +233,33 @@ def _read_bare(scanner: Scanner, enders: str) -> Reading[str]:
     return word
 
 
-def _space(scanner: Scanner, out: list[str], dialect: Dialect) -> bool:
-    """Pass the whitespace in view, copying it if the dialect is JSON, and say whether to wait and call again."""
+def _space(scanner: Scanner, out: list[str], notation: Notation) -> bool:
+    """Pass the whitespace in view, copying it if the notation is JSON, and say whether to wait and call again."""
     count = scanner.space_ahead()
-    if count and not dialect.lenient:
+    if count and not notation.lenient:
         out.append(scanner.take(count))
     else:
         scanner.skip(count)
     return scanner.waiting()
 
 
-def as_json(text: str, dialect: Dialect) -> str:
-    """The whole text as one JSON value, or "" if it is not one value of the dialect."""
+def to_json(text: str, notation: Notation) -> str:
+    """The whole text as one JSON value, or "" if it is not one value of the notation."""
     scanner = Scanner(text)
     scanner.finish(truncated=False)
     out: list[str] = []
     try:
-        resume(read_only_value(scanner, out, dialect))
+        resume(read_only_value(scanner, out, notation))
     except MalformedCall:
         return ""
     return "".join(out)
 
 
-def read_only_value(scanner: Scanner, out: list[str], dialect: Dialect) -> Reading[None]:
+def read_only_value(scanner: Scanner, out: list[str], notation: Notation) -> Reading[None]:
     """Read a value that has nothing but whitespace around it."""
     while scanner.skip_space():
         yield
-    yield from read_value(scanner, out, dialect, 1)
+    yield from read_value(scanner, out, notation, 1)
     while scanner.skip_space():
         yield
     if scanner.peek() != END:
