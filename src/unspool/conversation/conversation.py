@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from unspool.chat.fields import refuse
 from unspool.chat.history import read_messages
-from unspool.chat.request import PREFILL_FLAGS, Call, ChatMessage, ChatRequest, Text, Tool, call_ids
+from unspool.chat.request import PREFILL_FLAGS, Call, ChatMessage, ChatRequest, Text, Thinking, Tool, call_ids
 from unspool.chat.tools import read_tools
 from unspool.conversation.bridge import Bridge
 from unspool.conversation.output import Output, OutputReader, ParseSettings, TurnStart, packed
@@ -245,6 +245,9 @@ class Conversation:
 
 def transcribe(parts: ModelParts, request: ChatRequest, knows_tools: bool) -> Conversation:
     """`Model.transcript`, for a request that has been read."""
+    if any(message.reasoning for message in request.messages):
+        # By default some templates close the reasoning in the prompt. A variable of the caller's still overrides this.
+        request = replace(request, thinking=Thinking(enabled=True))
     return Conversation._transcribed(parts, request, knows_tools)  # noqa: SLF001
 
 

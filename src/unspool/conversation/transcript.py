@@ -65,14 +65,16 @@ class TurnWriter:
 
         The template's own spelling is used, unless the format's loses less: some templates never write reasoning.
         """
-        candidates = [self._through_stop(self._renderer.ids(text)) for text in self._spellings()]
-        ids = max(candidates, key=self._parts_read_back)
+        candidates = [self._through_stop(self._renderer.ids(text.rstrip())) for text in self._spellings()]
+        ids = max(candidates, key=self._faithfulness)
         if ids and ids[-1] in self._parts.stop_ids:
             return ids
 
         bridge = Bridge(self._parts, self._request.messages, self._start, packed(ids))
         seam = bridge.seam(replace(self._request, messages=following or self._likely_next()))
-        return ids + bridge.ids(seam._replace(rest=seam.end))
+        # Where the template ends the turn with nothing, the model must still learn to stop.
+        end = self._renderer.ids(seam.end or "".join(self._renderer.format.end[:1]))
+        return ids if ids[-len(end) :] == end else ids + end
 
     def _spellings(self) -> Iterator[str]:
         renderer, turn, format = self._renderer, self._turn, self._renderer.format
@@ -115,8 +117,8 @@ class TurnWriter:
                 return ids[: index + 1]
         return ids
 
-    def _parts_read_back(self, ids: list[int]) -> tuple[bool, bool, bool]:
-        """Whether the parser finds the turn's calls, its content and its reasoning in these ids."""
+    def _faithfulness(self, ids: list[int]) -> tuple[bool, bool, bool, bool]:
+        """Whether the parser finds the turn's calls, its content and its reasoning in these ids, and no problem."""
         generation = open_turn(self._parts, self._start, ParseSettings())
         generation.feed(ids)
         generation.finish(False)
@@ -125,6 +127,7 @@ class TurnWriter:
             [call.name for call in message.tool_calls] == [call.name for call in turn.calls],
             squeeze(message.content) == squeeze(turn.text),
             squeeze(message.reasoning) == squeeze(turn.reasoning),
+            not message.problems,
         )
 
     def _likely_next(self) -> list[ChatMessage]:
