@@ -1,5 +1,7 @@
-"""Messages to token ids.
+"""Messages to token ids. docs/prompts.md describes what a prompt holds.
 
-renderer    guards a history and `recasts` it, has a `template` render it, and gives that to the `encoder`
+renderer    takes a request, has an `adapter` render it, and gives that to the `encoder`
+adapter     `guards` the request, fits its `tools`, `recasts` its history, and maps its `thinking` to the template's
+diagnosis   chooses a template's `remedies`, by probing
 template    puts messages in the `conventions` that `discovery` found, and renders them in the `sandbox`
 """

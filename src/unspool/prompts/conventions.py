@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from unspool.errors import RequestError
 from unspool.interrupts import pause
-from unspool.prompts.notations import from_json, to_json
+from unspool.prompts.notations import Verbatim, from_json, to_json
 from unspool.prompts.source import Template
 from unspool.signatures import Json
 
@@ -21,7 +21,7 @@ _BROKEN = "invalid_json"
 
 
 class Decoded(str):
-    """A call's arguments as text, with what `arguments_of` made of them, so that they are decoded only once."""
+    """A call's arguments as text, with what `decoded` made of them, so that they are decoded only once."""
 
     value: Json
 
@@ -38,6 +38,7 @@ class Conventions:
     content_beside_calls: Literal[""] | None = ""
     ids: Literal["any", "short", "named"] = "any"
     developer_role: str = "developer"
+    results: Literal["text", "verbatim"] = "text"
 
     def render(
         self, template: Template, messages: Sequence[Json], tools: Sequence[Json] | None, prompt: bool, variables: Json
@@ -47,7 +48,8 @@ class Conventions:
         functions = [tool.get("function", tool) for tool in tools or ()]
         if self.tools == "functions":
             listed = to_json(functions, indent=4) if tools else ""
-            variables = {"functions": listed, "datetime": datetime.now().strftime("%b %d %Y %H:%M:%S"), **variables}
+            # With the time of day, no two requests would share a prefix.
+            variables = {"functions": listed, "datetime": datetime.now().strftime("%b %d %Y"), **variables}
         elif self.tools == "bare tools" and tools:
             tools = functions
         elif self.tools == "system message" and tools:
@@ -72,6 +74,8 @@ class Conventions:
             if answered in names:
                 message.setdefault("name", names[answered])
             message["tool_call_id"] = self._id(answered)
+            if self.results == "verbatim" and isinstance(message["content"], str):
+                message["content"] = Verbatim(message["content"])
         if self.reasoning and (reasoning := reasoning_of(given)):
             self._place_reasoning(message, reasoning)
         return message
@@ -94,7 +98,7 @@ class Conventions:
         return adapted
 
     def _arguments(self, function: Json) -> Any:
-        given, arguments = function.get("arguments"), arguments_of(function)
+        given, arguments = function.get("arguments"), decoded(function.get("arguments"))
         if self.arguments == "object":
             return arguments
         is_whole = given and isinstance(given, str) and _BROKEN not in arguments
@@ -119,15 +123,14 @@ class Conventions:
             message["content"] = [{"type": kind, kind: reasoning}, *parts]
 
 
-def arguments_of(function: Json) -> Json:
+def decoded(arguments: object) -> Json:
     """A call's arguments. Rule 22: text that is no JSON object, as when a call broke off, is shown as what it is."""
-    arguments = function.get("arguments") or {}
+    if not arguments:
+        return {}
     if isinstance(arguments, Decoded):
         return arguments.value
     try:
         parsed = from_json(arguments) if isinstance(arguments, str) else arguments
-        if isinstance(arguments, str) and ("\\ud" in arguments or "\\uD" in arguments):
-            to_json(parsed).encode()  # half of a surrogate pair can only be shown escaped
     except (ValueError, RecursionError):
         parsed = None
     return parsed if isinstance(parsed, (dict, Mapping)) else {_BROKEN: arguments}

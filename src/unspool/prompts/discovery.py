@@ -19,7 +19,6 @@ ASK_AGAIN = {"role": "user", "content": FOLLOW_UP}
 _SWITCH = re.compile(r"think|reason", re.IGNORECASE)
 _SWITCH_VALUES = (True, False, "enabled", "disabled", "high", "none", "thinking", "no_think", 0)
 _MAX_SWITCHES = 12
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def attempt(
@@ -64,19 +63,6 @@ def settings(template: Template, conventions: Conventions) -> list[Json]:
         if prompt := attempt(template, conventions, [ASK], prompt=True, setting=setting):
             found.setdefault(prompt, setting)
     return list(found.values()) or [{}]
-
-
-@lru_cache(maxsize=128)
-def nearest_effort(template: Template, effort: str) -> str:
-    """The level of reasoning that is nearest to this one, of those that the template takes."""
-    if effort not in _EFFORTS:
-        return effort
-    levels = sorted(_EFFORTS, key=lambda level: (abs(_EFFORTS.index(level) - _EFFORTS.index(effort)), level == "none"))
-    known, setting = conventions_of(template), {"enable_thinking": effort != "none"}
-    tried = (
-        level for level in levels if attempt(template, known, [ASK], None, True, {**setting, "reasoning_effort": level})
-    )
-    return next(tried, effort)
 
 
 @lru_cache(maxsize=32)

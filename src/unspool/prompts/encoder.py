@@ -61,8 +61,7 @@ class Encoder:
         pause()
         if len(text) > _LONG_TEXT:
             before_long_call()
-        text.encode()  # half a surrogate pair gets this error, and not one that differs by encoder
-        return self._encoder.encode(text, framed)
+        return self._encoder.encode(_whole_characters(text), framed)
 
     def encode_prompt(self, text: str, limit: int | None = None) -> list[int] | None:
         """The same ids, unframed. It may give None in their place if there are more than `limit`."""
@@ -103,6 +102,15 @@ class Encoder:
             with self._lock:
                 self._pieces[piece] = ids, size
         return ids
+
+
+def _whole_characters(text: str) -> str:
+    """The text with U+FFFD for each half of a surrogate pair, as where a JavaScript client cut it inside an emoji."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
 
 
 def _is_whole(marker: str, vocabulary: Vocabulary) -> bool:

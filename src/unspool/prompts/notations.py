@@ -16,6 +16,10 @@ _FEW_PARTS = 2**12
 _compact = msgspec.json.Encoder().encode
 
 
+class Verbatim(str):
+    """Text that a template's `tojson` leaves as it is."""
+
+
 def from_json(text: str) -> Any:
     if len(text) <= _SHORT_SIZE:
         return json.loads(text)

@@ -1,271 +1,373 @@
-"""Rule 23: where a template refuses or drops a message, the history is recast so that its text arrives.
+"""Rules 23 and 25: recasting a history so that a template shows all of it, and each result answers its own call.
 
-`_FAULTS` has the histories on which templates fail, and for each its remedies, best first. A template gets a remedy
-only if it fails without it and passes with it. No remedy moves a message, since that would spoil the engine's cache.
+After its first instructions, a history is a row of steps. A step is the assistant's turns, and then what others reply:
+results, and notes such as a user's question or a client's reminder. `recast` takes one step at a time. It moves nothing
+out of its step, since that would spoil the engine's cache.
 """
 
-import json
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from itertools import groupby
-from typing import Any
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
+from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from unspool.chat.request import Call, ChatMessage, Part, Text
 from unspool.formats import Format
-from unspool.formats.writing import write_turn
-from unspool.prompts.conventions import arguments_of, reasoning_of
-from unspool.prompts.discovery import attempt, conventions_of
+from unspool.formats.writing import text_header, write_turn
+from unspool.interrupts import pause
+from unspool.prompts.conventions import decoded
+from unspool.prompts.encoders.spellings import GUARD
 from unspool.prompts.notations import to_json
-from unspool.prompts.probes import CALL, SECOND_CALL, Turn
-from unspool.prompts.source import Template
+from unspool.prompts.remedies import Remedies
 
-History = list[dict[str, Any]]
-Recast = Callable[[History, Format], History]
-
-_INSTRUCTIONS = ("system", "developer")
-
-
-def recast(history: History, template: Template, format: Format, has_tools: bool) -> History:
-    return _applied(_recasts_of(template, format, has_tools), history, format)
+INSTRUCTIONS = ("system", "developer")
+_NO_RESULT = "[No result.]"
+_NOTE_LABELS = {"user": "[The user adds:]", "system": "[A system message:]", "developer": "[A system message:]"}
+_LONGEST_QUOTE = 200  # characters of a call's arguments, in the label of a result that came late
+# They enclose notes that ride through the template inside a result. No user can guess them.
+_NOTES_START, _NOTES_END = (f"Qz{os.urandom(8).hex()}" for _ in range(2))
 
 
-def _write_calls_as_text(history: History, format: Format) -> History:
-    def written(message: dict[str, Any]) -> dict[str, Any]:
-        functions = [call["function"] for call in message["tool_calls"]]
-        calls = [(function["name"], arguments_of(function)) for function in functions]
-        lines = (to_json({"name": name, "arguments": values}) for name, values in calls)
-        text = write_turn(format, calls=calls) if format.reads_calls else "\n".join(lines)
-        return {**_without(message, "tool_calls"), "content": _joined(message["content"], text)}
+class UserTurnMarkup(NamedTuple):
+    """How a template writes a user's message that follows a result.
 
-    return [written(message) if "tool_calls" in message else message for message in history]
+    Many templates take any user's message for a new question, and drop the reasoning before it. So such a message is
+    hidden inside the result while the template runs, and is then given the markup that it would have had.
+    """
 
+    result_end: str
+    before: str
+    after: str
 
-def _say_before_calling(history: History, format: Format) -> History:
-    def parts(message: dict[str, Any]) -> History:
-        return [{"role": "assistant", "content": message["content"]}, {**message, "content": ""}]
-
-    return [part for each in history for part in (parts(each) if "tool_calls" in each and each["content"] else [each])]
-
-
-def _say_before_answered_calls(history: History, format: Format) -> History:
-    """Some templates take such words for reasoning: they drop them after an answer, and refuse both in one turn."""
-    ends = (
-        index + 1
-        for index, each in enumerate(history)
-        if each["role"] == "assistant" and ("tool_calls" not in each or (each["content"] and reasoning_of(each)))
-    )
-    count = max(ends, default=0)
-    return _say_before_calling(history[:count], format) + history[count:]
+    def restore(self, prompt: str) -> str | None:
+        """The prompt with each hidden message as a user's turn; None if the template wrote a result in another way."""
+        if _NOTES_START not in prompt:
+            return prompt
+        prompt = prompt.replace(_NOTES_START, self.before).replace(_NOTES_END + self.result_end, self.after)
+        return None if _NOTES_END in prompt else prompt
 
 
-def _say_with_result(history: History, format: Format) -> History:
-    recast: History = []
-    for turn, results in _turns(history):
-        if "tool_calls" in turn and turn["content"] and results:
-            said = _joined(f"[Before this call, you said: {turn['content']}]", results[0]["content"])
-            turn, results = {**turn, "content": ""}, [{**results[0], "content": said}, *results[1:]]
-        elif "tool_calls" in turn and turn["content"]:
-            (turn,) = _write_calls_as_text([turn], format)
-        recast += [turn, *results]
-    return recast
+def recast(
+    messages: Sequence[ChatMessage], remedies: Remedies, format: Format, hides_notes: bool = False
+) -> list[ChatMessage]:
+    """The history with the remedies applied. With `hides_notes`, its rendering needs `UserTurnMarkup.restore`."""
+    return _Recaster(remedies, format, hides_notes).recast(messages)
 
 
-def _call_one_at_a_time(history: History, format: Format) -> History:
-    recast: History = []
-    for turn, results in _turns(history):
-        *calls, last = turn.get("tool_calls") or [None]
-        places = {result["tool_call_id"]: result for result in reversed(results)}
-        answers = [places.pop(call["id"], None) for call in calls]
-        for call, answer in zip(calls, answers, strict=True):
-            recast += filter(None, [{**turn, "tool_calls": [call]}, answer])
-            turn = {"role": "assistant", "content": ""}
-        taken = set(map(id, answers))
-        recast += [{**turn, "tool_calls": [last]} if calls else turn, *(r for r in results if id(r) not in taken)]
-    return recast
+def count_instructions(messages: Sequence[ChatMessage]) -> int:
+    """How many system and developer messages the history starts with."""
+    return next((index for index, each in enumerate(messages) if each.role not in INSTRUCTIONS), len(messages))
 
 
-def _answer_every_call(history: History, format: Format) -> History:
-    recast: History = []
-    for turn, results in _turns(history):
-        answered = {result["tool_call_id"] for result in results}
-        left = [call["id"] for call in turn.get("tool_calls", ()) if call["id"] not in answered]
-        if not results and turn is history[-1]:
-            left = []
-        recast += [turn, *results, *({"role": "tool", "tool_call_id": id, "content": "[No result.]"} for id in left)]
-    return recast
+def with_paragraph(message: ChatMessage, text: str) -> ChatMessage:
+    """The message with more text at its end."""
+    return replace(message, content=_paragraphs([message.content, (Text(text),)]))
 
 
-def _tell_stray_results(history: History, format: Format) -> History:
-    recast: History = []
-    for turn, results in _turns(history):
-        ids = {call["id"] for call in turn.get("tool_calls", ())}
-        recast += [_as_user(turn) if turn["role"] == "tool" else turn]
-        recast += [result for result in results if result["tool_call_id"] in ids]
-        recast += [_as_user(result) for result in results if result["tool_call_id"] not in ids]
-    return recast
+class _Recaster:
+    def __init__(self, remedies: Remedies, format: Format, hides_notes: bool) -> None:
+        self._remedies = remedies
+        self._format = format
+        self._hides_notes = hides_notes
+        self._history: list[ChatMessage] = []
+        self._calls: dict[str, Call] = {}  # all so far, by id
+        self._loop_has_reasoning = False  # whether a turn since the user's last message has any
 
+    def recast(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+        start = count_instructions(messages)
+        steps = list(_steps(messages[start:]))
+        answers = [index for index, (turns, _) in enumerate(steps) if not all(turn.calls for turn in turns)]
+        last_answer = max(answers, default=-1)
+        for index, (turns, replies) in enumerate(steps):
+            pause()
+            self._add_step(turns, replies, is_answered=index <= last_answer)
+        return self._finished(self._opening(list(messages[:start])) + self._history)
 
-def _tell_results(history: History, format: Format) -> History:
-    return [_as_user(message) if message["role"] == "tool" else message for message in history]
+    def _add_step(self, turns: list[ChatMessage], replies: list[ChatMessage], is_answered: bool) -> None:
+        remedies = self._remedies
+        if remedies.join_assistants and len(turns) > 1:
+            turns = _joined_turns(turns)
+        calls = [call for turn in turns for call in turn.calls]
+        self._calls.update((call.id, call) for call in calls)
+        places = self._places_of_results(calls, replies)
 
+        if not self._must_arrange(places, replies):
+            for turn in turns:
+                self._add_turn(turn, is_answered)
+            self._add_replies(replies, set(places))
+            return
 
-def _join_first_instructions(history: History, format: Format) -> History:
-    count = _first_instructions(history)
-    return [_merged(history[:count]), *history[count:]] if count > 1 else history
+        filled = self._count_calls_to_answer(turns, places, replies)
+        pending = iter(enumerate(places))
+        for turn in self._split(turns):
+            results: list[tuple[int, ChatMessage]] = []
+            for call, (index, place) in zip(turn.calls, pending, strict=False):
+                if place is not None:
+                    results.append((place, replace(replies[place], call_id=call.id)))
+                elif index < filled:
+                    results.append((len(replies), ChatMessage("tool", (Text(_NO_RESULT),), call_id=call.id)))
+            if not remedies.order_results:
+                results.sort(key=lambda result: result[0])
+            self._add_turn_and_results(turn, [result for _, result in results], is_answered)
+        taken = set(places)
+        self._add_notes([reply for place, reply in enumerate(replies) if place not in taken])
 
+    def _places_of_results(self, calls: list[Call], replies: list[ChatMessage]) -> list[int | None]:
+        """For each call, where its result is among the replies."""
+        places = [place for place, reply in enumerate(replies) if reply.role == "tool"]
+        ids = [replies[place].call_id or "" for place in places]
+        # A client that makes up new ids for its results has only their order to go by.
+        if ids == [call.id for call in calls] or (len(ids) == len(calls) and self._calls.keys().isdisjoint(ids)):
+            return list(places)
+        by_id: dict[str, deque[int]] = {}
+        for id, place in zip(ids, places, strict=True):
+            by_id.setdefault(id, deque()).append(place)
+        return [by_id[call.id].popleft() if by_id.get(call.id) else None for call in calls]
 
-def _tell_late_instructions(history: History, format: Format) -> History:
-    count = _first_instructions(history)
-    return history[:count] + _tell_instructions(history[count:], format)
-
-
-def _tell_instructions(history: History, format: Format) -> History:
-    return [_as_user(message) if message["role"] in _INSTRUCTIONS else message for message in history]
-
-
-def _tell_instructions_unless_asked(history: History, format: Format) -> History:
-    """Some templates write the system prompt beside the last message, and only if that is a user's."""
-    return history if history[-1]["role"] == "user" else _tell_instructions(history, format)
-
-
-def _add_missing_user(history: History, format: Format) -> History:
-    return history if any(message["role"] == "user" for message in history) else _start_with_user(history, format)
-
-
-def _start_with_user(history: History, format: Format) -> History:
-    count = _first_instructions(history)
-    if count < len(history) and history[count]["role"] == "user":
-        return history
-    return [*history[:count], {"role": "user", "content": ""}, *history[count:]]
-
-
-def _joining(*roles: str) -> Recast:
-    """Joins a message of the last role to the one before it, if that has the first role and no calls."""
-
-    def join(history: History, format: Format) -> History:
-        runs: list[History] = []
-        for message in history:
-            if runs and (runs[-1][0]["role"], message["role"]) == roles and "tool_calls" not in runs[-1][-1]:
-                runs[-1].append(message)
-            else:
-                runs.append([message])
-        return [_merged(run) for run in runs]
-
-    return join
-
-
-def _fill_blanks(history: History, format: Format) -> History:
-    return [each if each["content"] or "tool_calls" in each else {**each, "content": " "} for each in history]
-
-
-def _fill_reasoning(history: History, format: Format) -> History:
-    return [{"reasoning_content": " ", **each} if each["role"] == "assistant" else each for each in history]
-
-
-# A letter for each message: system, developer, user, assistant, and tool. C is a turn with a call, W one with words
-# too, and P one with two calls. A small letter is a message with no text.
-_FAULTS: tuple[tuple[str, tuple[Recast, ...]], ...] = (
-    ("UCT", (_write_calls_as_text,)),
-    ("UAAU UACTAU", (_joining("assistant", "assistant"),)),
-    ("UPTT UPTTAU", (_call_one_at_a_time,)),
-    ("UCU UPT UCCT", (_answer_every_call,)),
-    ("UWT UWTU UWTAU UCTWT", (_say_before_answered_calls, _say_before_calling, _say_with_result)),
-    ("UAT UT UCTT", (_tell_stray_results,)),
-    ("UCT", (_tell_results,)),
-    ("SSU SDU DSU DDU", (_join_first_instructions,)),
-    ("US UD SUSAU UASU UADU UCTS", (_tell_late_instructions,)),
-    ("SU SUAU SUCT", (_tell_instructions_unless_asked, _tell_instructions)),
-    ("S AU SAU CTU", (_add_missing_user, _start_with_user)),
-    ("UCTU UCTUAU", (_joining("tool", "user"),)),
-    ("UU UAUU SUUAU", (_joining("user", "user"),)),
-    ("UaU u sU UCt", (_fill_blanks,)),
-    ("UAU", (_fill_reasoning,)),
-)
-_ROLES = {"S": "system", "D": "developer", "U": "user", "T": "tool"}
-
-
-@lru_cache(maxsize=64)
-def _recasts_of(template: Template, format: Format, has_tools: bool) -> tuple[Recast, ...]:
-    conventions, tools = conventions_of(template), Turn(calls=(CALL, SECOND_CALL)).tools() if has_tools else None
-
-    def passes(probes: str, recasts: tuple[Recast, ...]) -> int:
-        histories = [list(_probe(letters)) for letters in probes.split()]
-        texts = [attempt(template, conventions, _applied(recasts, each, format), tools, True) for each in histories]
-        return sum(map(_arrived, histories, texts))
-
-    chosen: tuple[Recast, ...] = ()
-    # What a remedy makes goes through those after it, so they are chosen first.
-    for probes, remedies in reversed(_FAULTS):
-        if (best := passes(probes, chosen)) < len(probes.split()):
-            tried = [(passes(probes, (remedy, *chosen)), remedy) for remedy in remedies]
-            count, remedy = max(tried, key=lambda pair: pair[0])
-            chosen = (remedy, *chosen) if count > best else chosen
-    return chosen
-
-
-def _probe(letters: str) -> Iterator[dict[str, Any]]:
-    ids: list[str] = []
-    for index, letter in enumerate(letters):
-        text = f"Qztext{index}" if letter.isupper() and letter not in "CP" else ""
-        message: dict[str, Any] = {"role": _ROLES.get(letter.upper(), "assistant"), "content": text}
-        if letter in "CWP":
-            ids = [f"Qzid{index}n{number:03}" for number in range(2 if letter == "P" else 1)]
-            message["tool_calls"] = [
-                {"id": id, "function": {"name": CALL.name, "arguments": json.dumps({"qzkeya": f"{id}value"})}}
-                for id in ids
-            ]
-        elif letter in "Tt":
-            message["tool_call_id"] = ids.pop(0) if ids else "Qzidstray"
-        yield message
-
-
-def _arrived(history: History, text: str) -> bool:
-    """Whether all is in the text, with every instruction after the user's messages that came before it."""
-    asked = 0
-    for message in history:
-        words = [message["content"], *(call["id"] + "value" for call in message.get("tool_calls", ()))]
-        start = asked if message["role"] in _INSTRUCTIONS else 0
-        if not text or any(text.find(word, start) < 0 for word in words):
+    def _must_arrange(self, places: list[int | None], replies: list[ChatMessage]) -> bool:
+        """Whether each turn is to be followed by its own results, with the notes after all of them."""
+        remedies = self._remedies
+        if not places:
             return False
-        asked = text.find(message["content"]) if message["role"] == "user" else asked
-    return True
+        if remedies.results_follow_calls or remedies.one_call_at_a_time or remedies.answer_every_call:
+            return True
+        if remedies.words_in_result:
+            return True
+        results = [place for place, reply in enumerate(replies) if reply.role == "tool"]
+        return remedies.order_results and any(found != place for found, place in zip(results, places, strict=False))
 
+    def _count_calls_to_answer(
+        self, turns: list[ChatMessage], places: list[int | None], replies: list[ChatMessage]
+    ) -> int:
+        """How many of the step's calls, from the first, must have a result."""
+        if self._remedies.answer_every_call:
+            return len(places) if replies else len(places) - len(turns[-1].calls)
+        if not self._remedies.order_results:
+            return 0
+        # Where results bear no ids, a missing one would leave its place to the next.
+        answered = [index for index, place in enumerate(places) if place is not None]
+        has_stray = sum(reply.role == "tool" for reply in replies) > len(answered)
+        return len(places) if has_stray else max(answered, default=0)
 
-def _applied(recasts: tuple[Recast, ...], history: History, format: Format) -> History:
-    for each in recasts:
-        history = each(history, format)
-    return history
+    def _split(self, turns: list[ChatMessage]) -> Iterator[ChatMessage]:
+        for turn in turns:
+            if self._remedies.one_call_at_a_time and len(turn.calls) > 1:
+                yield replace(turn, calls=turn.calls[:1])
+                yield from (ChatMessage("assistant", calls=(call,)) for call in turn.calls[1:])
+            else:
+                yield turn
 
+    def _add_turn_and_results(self, turn: ChatMessage, results: list[ChatMessage], is_answered: bool) -> None:
+        if self._remedies.words_in_result and results and turn.text:
+            words = (Text(f"[Before this call, you said: {turn.text}]"),)
+            results[0] = replace(results[0], content=_paragraphs([words, results[0].content]))
+            turn = replace(turn, content=())
+        self._add_turn(turn, is_answered)
+        for result in results:
+            self._add_result(result)
 
-def _turns(history: History) -> list[tuple[dict[str, Any], History]]:
-    """Each message with the results that follow it."""
-    turns: list[tuple[dict[str, Any], History]] = []
-    for message in history:
-        if turns and message["role"] == "tool":
-            turns[-1][1].append(message)
+    def _add_turn(self, turn: ChatMessage, is_answered: bool) -> None:
+        remedies = self._remedies
+        if turn.reasoning:
+            self._loop_has_reasoning = True
+        if turn.calls and not remedies.calls_as_text and (words := turn.text):
+            if remedies.words_apart or (remedies.words_apart_once_answered and is_answered):
+                self._history.append(ChatMessage("assistant", turn.content))
+                turn = replace(turn, content=())
+            elif remedies.words_after_reasoning and turn.reasoning:
+                turn = replace(turn, content=(), reasoning=turn.reasoning + _preamble_opener(self._format) + words)
+            elif remedies.words_in_result:  # there is no result to put them in
+                turn = _with_calls_as_text(turn, self._format)
+        if remedies.reasoning_as_text and turn.reasoning:
+            turn = replace(turn, content=(Text(write_turn(self._format, turn.reasoning, turn.text)),), reasoning="")
+        if remedies.calls_as_text and turn.calls:
+            turn = _with_calls_as_text(turn, self._format)
+        self._history.append(turn)
+
+    def _add_replies(self, replies: list[ChatMessage], places_of_results: set[int | None]) -> None:
+        """Add the replies in the order in which they came."""
+        notes: list[ChatMessage] = []
+        for place, reply in enumerate(replies):
+            if place in places_of_results:
+                self._add_notes(notes)
+                notes = []
+                self._add_result(reply)
+            else:
+                notes.append(reply)
+        self._add_notes(notes)
+
+    def _add_result(self, result: ChatMessage) -> None:
+        if self._remedies.results_as_user:
+            result = _as_user(result)
+        self._history.append(result)
+
+    def _add_notes(self, notes: list[ChatMessage]) -> None:
+        """Add replies that are no results of this step's calls."""
+        if not notes:
+            return
+        for is_result, run in groupby(map(self._labelled, notes), lambda note: note.role == "tool"):
+            if is_result:
+                self._history += run
+            elif self._history and self._history[-1].role == "tool":
+                self._add_after_result(list(run))
+            else:
+                self._add_apart(list(run))
+
+    def _labelled(self, note: ChatMessage) -> ChatMessage:
+        """A result that stands apart from its call, or has none, says so where the template would not."""
+        remedies = self._remedies
+        if note.role != "tool":
+            return note
+        is_told = remedies.strays_as_user or remedies.results_as_user
+        call = self._calls.get(note.call_id or "")
+        if call is None or not (is_told or remedies.order_results):
+            return _as_user(note) if is_told else note
+        arguments = to_json(decoded(call.arguments))[:_LONGEST_QUOTE].removesuffix(GUARD[0])
+        content = (Text(f"[The result of your earlier call of {call.name} with {arguments}:]"), *note.content)
+        return ChatMessage("user", content) if is_told else replace(note, content=content)
+
+    def _add_after_result(self, notes: list[ChatMessage]) -> None:
+        remedies = self._remedies
+        has_user = any(note.role == "user" for note in notes)
+        has_recast_reminder = remedies.reminders_as_user and notes[0].role in INSTRUCTIONS
+        if remedies.user_in_result:
+            goes_in_result = has_user or has_recast_reminder
+        elif has_user:
+            # With no reasoning to lose, a user's message is left to the template.
+            goes_in_result = remedies.keep_loop and self._loop_has_reasoning
         else:
-            turns.append((message, []))
-    return turns
+            goes_in_result = remedies.keep_loop and has_recast_reminder
+        if not goes_in_result:
+            self._add_apart(notes)
+            return
+
+        result = self._history[-1]
+        if self._hides_notes:
+            hidden = "\n\n".join([note.text for note in notes])
+            content: tuple[Part, ...] = (Text(result.text + _NOTES_START + hidden + _NOTES_END),)
+        else:
+            content = _paragraphs([result.content, *((Text(_NOTE_LABELS[n.role]), *n.content) for n in notes)])
+        self._history[-1] = replace(result, content=content)
+
+    def _add_apart(self, notes: list[ChatMessage]) -> None:
+        """Add notes as messages of their own."""
+        for note in notes:
+            is_reminder = bool(self._history) and self._history[-1].role == "tool"
+            as_user = self._remedies.reminders_as_user if is_reminder else self._remedies.late_instructions_as_user
+            if as_user and note.role in INSTRUCTIONS:
+                note = _as_user(note)
+            if note.role == "user":
+                self._loop_has_reasoning = False
+            self._history.append(note)
+
+    def _opening(self, instructions: list[ChatMessage]) -> list[ChatMessage]:
+        """What goes before the steps: the first instructions, and a user's message if the template needs one."""
+        remedies, history = self._remedies, self._history
+        if remedies.join_instructions and len(instructions) > 1:
+            instructions = [_merged(instructions)]
+        is_asked = bool(history) and history[-1].role == "user"
+        if instructions and (remedies.system_as_user or (remedies.system_as_user_unless_asked and not is_asked)):
+            return [_as_user(each) for each in instructions]
+        lacks_first_user = remedies.start_with_user and bool(history) and history[0].role != "user"
+        if lacks_first_user or (remedies.add_user and not any(each.role == "user" for each in history)):
+            return [*instructions, ChatMessage("user")]
+        return instructions
+
+    def _finished(self, history: list[ChatMessage]) -> list[ChatMessage]:
+        """Join what has come to stand side by side, and fill what is still empty."""
+        remedies = self._remedies
+        if remedies.join_users or remedies.join_assistants:
+            runs = [[message] for message in history[:1]]
+            for last, message in pairwise(history):
+                if self._joins(last, message):
+                    runs[-1].append(message)
+                else:
+                    runs.append([message])
+            history = [_merged(run) for run in runs]
+        if remedies.fill_blanks:
+            history = [each if each.calls or each.text else replace(each, content=(Text(" "),)) for each in history]
+        if remedies.fill_reasoning:
+            history = [_with_some_reasoning(each) for each in history]
+        return history
+
+    def _joins(self, last: ChatMessage, message: ChatMessage) -> bool:
+        if last.role != message.role or last.calls:
+            return False
+        if message.role == "assistant":
+            return self._remedies.join_assistants
+        return message.role == "user" and self._remedies.join_users
 
 
-def _first_instructions(history: History) -> int:
-    is_instruction, run = next(groupby(history, lambda message: message["role"] in _INSTRUCTIONS))
-    return len(list(run)) if is_instruction else 0
+def _steps(messages: Sequence[ChatMessage]) -> Iterator[tuple[list[ChatMessage], list[ChatMessage]]]:
+    turns: list[ChatMessage] = []
+    replies: list[ChatMessage] = []
+    for message in messages:
+        if message.role != "assistant":
+            replies.append(message)
+        elif replies:
+            yield turns, replies
+            turns, replies = [message], []
+        else:
+            turns.append(message)
+    yield turns, replies
 
 
-def _as_user(message: dict[str, Any]) -> dict[str, Any]:
-    label = "[A tool's result:]\n" if message["role"] == "tool" else ""
-    return {"role": "user", "content": label + message["content"]}
+def _joined_turns(turns: list[ChatMessage]) -> list[ChatMessage]:
+    """Each turn without calls joined to the next."""
+    runs: list[list[ChatMessage]] = [[]]
+    for turn in turns:
+        runs[-1].append(turn)
+        if turn.calls:
+            runs.append([])
+    return [_merged(run) for run in runs if run]
 
 
-def _merged(run: History) -> dict[str, Any]:
+def _with_calls_as_text(turn: ChatMessage, format: Format) -> ChatMessage:
+    calls = [(call.name, decoded(call.arguments)) for call in turn.calls]
+    if format.reads_calls:
+        written = write_turn(format, calls=calls)
+    else:
+        written = "\n".join([to_json({"name": name, "arguments": arguments}) for name, arguments in calls])
+    words = turn.text
+    gap = "\n\n" if words and not words.endswith("\n") else ""
+    return replace(turn, content=(Text(words + gap + written),), calls=())
+
+
+def _preamble_opener(format: Format) -> str:
+    """What the model writes between its reasoning and the words that it says before a call."""
+    channels = format.channels
+    if channels and channels.calls:
+        return channels.ends[0] + channels.start + text_header(channels, channels.calls)
+    return "\n\n"
+
+
+def _with_some_reasoning(message: ChatMessage) -> ChatMessage:
+    if message.role != "assistant" or message.reasoning:
+        return message
+    return replace(message, reasoning=" ")
+
+
+def _as_user(message: ChatMessage) -> ChatMessage:
+    if message.role == "tool":
+        return ChatMessage("user", (Text("[A tool's result:]"), *message.content))
+    return ChatMessage("user", message.content)
+
+
+def _merged(run: list[ChatMessage]) -> ChatMessage:
+    """Messages of one role as one. Only the last may have calls."""
     if len(run) == 1:
         return run[0]
-    return {**run[-1], **run[0], "content": _joined(*(message["content"] for message in run))}
+    reasoning = "\n\n".join([each.reasoning for each in run if each.reasoning])
+    content = _paragraphs([each.content for each in run])
+    return replace(run[0], content=content, reasoning=reasoning, calls=run[-1].calls)
 
 
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
-
-
-def _without(message: dict[str, Any], key: str) -> dict[str, Any]:
-    return {name: value for name, value in message.items() if name != key}
+def _paragraphs(contents: list[tuple[Part, ...]]) -> tuple[Part, ...]:
+    """The contents with an empty line between them. Parts stand a line apart, so that is an empty part."""
+    parts: list[Part] = []
+    for content in contents:
+        if any(part != Text("") for part in content):
+            parts += (Text(""), *content) if parts else content
+    return tuple(parts)

@@ -23,7 +23,7 @@ from jinja2.visitor import NodeTransformer
 
 from unspool.errors import TemplateError
 from unspool.prompts.budget import BASE_SIZE, GROWING, SLOW, TRIFLE, Budget, RefusalError, RenderError
-from unspool.prompts.notations import from_json, to_json, to_python
+from unspool.prompts.notations import Verbatim, from_json, to_json, to_python
 from unspool.prompts.values import CONTAINERS, copied, json_guard
 
 _budget: ContextVar[Budget] = ContextVar("budget")
@@ -48,11 +48,17 @@ _REMAINDERS = frozenset({"divisibleby", "even", "odd"})
 
 
 class Compiled(NamedTuple):
-    """`names` and `strings` are those in the source. They suggest what to try; only renderings decide."""
+    """A template, and what its source holds. That suggests what to try; only renderings decide.
+
+    `strings` are those in expressions, and `texts` what stands between the tags. `inputs` are the `names` that a caller
+    might set: the template never does, or first looks whether they are defined.
+    """
 
     template: jinja2.Template
     names: tuple[str, ...]
+    inputs: tuple[str, ...]
     strings: tuple[str, ...]
+    texts: tuple[str, ...]
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
@@ -74,14 +80,28 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
 def compiled(source: str) -> Compiled:
     environment = _environment()
     try:
-        tree = _Meter().visit(environment.parse(source)).set_environment(environment)
-        names = [node.name for node in tree.find_all(nodes.Name)]
-        strings = [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
-        return Compiled(environment.from_string(tree), tuple(dict.fromkeys(names)), tuple(dict.fromkeys(strings)))
+        tree = environment.parse(source)
+        found = list(tree.find_all((nodes.Name, nodes.Const, nodes.TemplateData, nodes.Test, nodes.Filter)))
+        names = [node.name for node in found if isinstance(node, nodes.Name)]
+        strings = [node.value for node in found if isinstance(node, nodes.Const) and isinstance(node.value, str)]
+        texts = [node.data for node in found if isinstance(node, nodes.TemplateData)]
+        inputs = _inputs(found)
+        template = environment.from_string(_Meter().visit(tree).set_environment(environment))
+        return Compiled(template, *(tuple(dict.fromkeys(each)) for each in (names, inputs, strings, texts)))
     except jinja2.TemplateSyntaxError as error:
         raise TemplateError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
     except (RecursionError, SyntaxError, ValueError, MemoryError) as error:
         raise TemplateError(f"the chat template cannot be compiled: {error}") from error
+
+
+def _inputs(found: list[nodes.Node]) -> list[str]:
+    names = [node for node in found if isinstance(node, nodes.Name)]
+    assigned = {node.name for node in names if node.ctx != "load"}
+    for node in found:
+        looks = isinstance(node, nodes.Test | nodes.Filter) and node.name in ("defined", "undefined", "default", "d")
+        if looks and isinstance(subject := getattr(node, "node", None), nodes.Name):
+            assigned.discard(subject.name)
+    return [node.name for node in names if node.name not in assigned]
 
 
 @cache
@@ -361,6 +381,8 @@ def _settled(value: Any) -> Any:
 def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
+    if isinstance(value, Verbatim):
+        return str(value)
     return to_json(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

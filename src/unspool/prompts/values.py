@@ -19,9 +19,16 @@ json_guard: Final[ContextVar[Callable[[Any], Any]]] = ContextVar("json_guard", d
 
 @final
 class Guard:
-    """Keeps some added tokens from being read out of a value's strings. See `encoder`."""
+    """Keeps some added tokens from being read out of a value's strings. See `encoder`.
 
-    def __init__(self, spellings: Collection[str]) -> None:
+    `stems` are parts of those tokens' spellings, which a template may complete, as by writing `'<' + key + '>'`.
+    They are hidden where they are a whole string, and `tails`, which reach to a spelling's end, where they start one.
+    """
+
+    def __init__(self, spellings: Collection[str], stems: Collection[str] = (), tails: Collection[str] = ()) -> None:
+        self._stems: Final = frozenset([*stems, *tails])
+        self._tails: Final = frozenset(tails)
+        self._tail_ends: Final = sorted({tail[-1] for tail in tails})
         by_initial = starts(spellings)
         self._pattern: Final = re.compile("|".join(by_initial.values()) or "(?!)")
         # A pattern that begins with one known character is several times as quick to search for.
@@ -40,7 +47,7 @@ class Guard:
                     _PACE.advance(len(value) // 16)
                     if len(value) > WINDOW or search(value):
                         return False
-            return True
+            return not self._stems or self._end_of_stem(value) == 0
         if isinstance(value, dict):
             depth = _deeper(depth)
             for key, item in value.items():
@@ -66,7 +73,27 @@ class Guard:
             return [self._guarded(item, depth) for item in value]
         return self._guarded(dict(value), depth) if isinstance(value, Mapping) else value
 
+    def _end_of_stem(self, text: str) -> int:
+        """Where the stem or the tail that the text starts with ends; 0 if there is none. A template may trim it."""
+        if text and text[0].isspace():
+            trimmed = text.lstrip()
+            end = self._end_of_stem(trimmed)
+            return end + len(text) - len(trimmed) if end else 0
+        for last in self._tail_ends:
+            end = text.find(last, 0, self._longest) + 1
+            while end:
+                if text[:end] in self._tails:
+                    return end
+                end = text.find(last, end, self._longest) + 1
+        trimmed = text.rstrip()
+        return len(trimmed) if len(trimmed) < self._longest and trimmed in self._stems else 0
+
     def _text(self, text: str) -> str:
+        if end := self._end_of_stem(text):
+            return self._without_spellings(text[: end - 1]) + GUARD + self._without_spellings(text[end - 1 :])
+        return self._without_spellings(text)
+
+    def _without_spellings(self, text: str) -> str:
         windows = []
         for start in range(0, len(text), WINDOW):
             pause()

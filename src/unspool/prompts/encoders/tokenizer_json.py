@@ -34,7 +34,8 @@ class JsonEncoder:
         self._shortcut = _shortcut(tokenizer)
         unguard = normalizers.Replace(GUARD, "")
         tokenizer.normalizer = normalizers.Sequence([unguard, *filter(None, [tokenizer.normalizer])])
-        self._guarded_ids = {vocabulary.added_tokens[spelling] for spelling in guarded}
+        self._guarded = {vocabulary.added_tokens[spelling]: spelling for spelling in guarded}
+        self._is_unigram = isinstance(tokenizer.model, models.Unigram)
         self._added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
 
     def stands_alone(self, spelling: str) -> bool:
@@ -46,22 +47,30 @@ class JsonEncoder:
         if self._shortcut and not (framed and self._frames) and (quick := self._shortcut.encode(text)) is not None:
             return quick
         # Unlike `encode`, the batch methods let other threads run.
-        if GUARD in text:
+        if self._is_unigram or GUARD in text:
             return self._spelled_out(self._tokenizer.encode_batch([text], add_special_tokens=framed)[0], text)
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids
         return ids
 
     def _spelled_out(self, encoding: Encoding, text: str) -> list[int]:
-        """A Unigram model has its special tokens among its pieces too, and would find them again."""
+        """The ids, with ordinary pieces for each guarded token that the text does not spell as it stands.
+
+        A Unigram model has its special tokens among its pieces too. It finds them again once the guard is out, and in
+        any text that normalizes to their spelling.
+        """
         ids = []
         for index, token_id in enumerate(encoding.ids):
-            span = encoding.token_to_chars(index) if token_id in self._guarded_ids else None
-            if span and GUARD in (spelling := text[span[0] : span[1]]):
-                characters = spelling.replace(GUARD, "")
-                ids += [piece.id for character in characters for piece in self._tokenizer.model.tokenize(character)]
+            spelling = self._guarded.get(token_id, "")
+            span = encoding.token_to_chars(index) if spelling else None
+            if span and self._is_disguised(text[span[0] : span[1]], spelling):
+                ids += [piece.id for character in spelling for piece in self._tokenizer.model.tokenize(character)]
             else:
                 ids.append(token_id)
         return ids
+
+    def _is_disguised(self, source: str, spelling: str) -> bool:
+        """Whether the text from which a token came is its spelling only after normalizing, unlike an unknown letter."""
+        return spelling not in source and spelling in self._tokenizer.normalizer.normalize_str(source)
 
 
 def _shortcut(tokenizer: Tokenizer) -> Shortcut | None:
