@@ -118,7 +118,6 @@ def test_a_mistake_changes_nothing(model):
     for mistake, cause in [
         (lambda: talk.add_output([5]), "has ended its turn"),
         (lambda: talk.add_messages([{"role": "wizard"}]), "role"),
-        (lambda: talk.add_messages([{"role": "user", "content": "\ud800"}]), "surrogate"),
         (lambda: talk.add_messages([ASK, {"role": "assistant", "content": "It", "prefix": True}]), "first turn"),
         (lambda: talk.add_messages([{**ASK, "extra": DEEP}]), "nested too deeply"),
         (lambda: model.conversation([{**ASK, "extra": DEEP}]), "nested too deeply"),

@@ -200,6 +200,8 @@ class Judge:
         """Where the template loses nothing. It is given arguments and empty content in whichever form it takes."""
         if "image_url" in json.dumps(messages) or not self._is_complete(messages):
             return
+        if next((each["role"] for each in messages if each["role"] not in ("system", "developer")), "") != "user":
+            return  # some templates would print an assistant's greeting as the user's
         references = []
         for decodes, empty, developer in product((True, False), ("", None), ("developer", "system")):
             shaped = [_shaped(message, decodes, empty, developer) for message in messages]

@@ -8,6 +8,7 @@ import pytest
 from tests.support.real_templates import model_of, package_templates
 from tests.support.turns import tool
 from unspool.formats.writing import write_turn
+from unspool.model import renderer_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::unspool.UnspoolWarning")]
 

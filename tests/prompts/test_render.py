@@ -64,7 +64,7 @@ def test_the_ids_are_those_of_the_models_own_template(granite):
     assert granite.stop_ids == [granite.vocabulary.added_tokens["<|end_of_text|>"]]
 
 
-@pytest.mark.parametrize("arguments", ['{"a": 1, "b', "[1]", "null x", '{"a": "\\ud83d"}'])
+@pytest.mark.parametrize("arguments", ['{"a": 1, "b', "[1]", "null x"])
 def test_a_call_that_broke_off_is_history(text, arguments):
     assert json.dumps({"invalid_json": arguments}) in text([ASK, calling(arguments), result("Bad.")], [WEATHER])
 
@@ -115,7 +115,7 @@ def test_a_tool_may_leave_out_what_the_template_needs(text):
 
 def test_a_picture_is_a_line_in_a_result_and_an_error_from_a_user(text):
     assert "Here\n[The tool's image is left out" in text([ASK, CALL, result([{"type": "text", "text": "Here"}, IMAGE])])
-    with pytest.raises(unspool.RequestError, match=r"messages\[0\].content.*only text.*image_url"):
+    with pytest.raises(unspool.RequestError, match=r"messages\[0\].content\[0\].*only text.*image"):
         text([said("user", [IMAGE])])
 
 

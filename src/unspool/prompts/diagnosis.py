@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from os.path import commonprefix
+from itertools import takewhile
 
 from unspool.chat.request import Call, ChatMessage, Role, Text
 from unspool.formats import Format
@@ -164,7 +164,7 @@ class Diagnosis:
         after_result = _between(self._prompt("UCTAU", plain), _text(2), _text(3))
         with_user = self._prompt("UCTUAU", plain)
         after_user = _between(with_user, _text(3), _text(4))
-        shared = len(commonprefix([after_result[::-1], after_user[::-1]]))
+        shared = _length_of_shared_end(after_result, after_user)
         markup = UserTurnMarkup(
             result_end=after_result[: len(after_result) - shared],
             before=_between(with_user, _text(2), _text(3)),
@@ -249,6 +249,11 @@ def _arguments(value: str) -> str:
 
 def _between(text: str, start: str, end: str) -> str:
     return text.partition(start)[2].partition(end)[0]
+
+
+def _length_of_shared_end(text: str, other: str) -> int:
+    pairs = zip(reversed(text), reversed(other), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def _arrived(history: tuple[ChatMessage, ...], prompt: str) -> bool:

@@ -94,7 +94,7 @@ def compiled(source: str) -> Compiled:
         raise TemplateError(f"the chat template cannot be compiled: {error}") from error
 
 
-def _inputs(found: list[nodes.Node]) -> list[str]:
+def _inputs(found: list[nodes.Expr]) -> list[str]:
     names = [node for node in found if isinstance(node, nodes.Name)]
     assigned = {node.name for node in names if node.ctx != "load"}
     for node in found:

@@ -1,8 +1,8 @@
 """Rule 25: the model sees every tool, and all of each schema.
 
 Some templates print a tool in a notation of their own, and leave out what that lacks. To see what, the tool is rendered
-once with a unique number, a tracer, in the place of each name and value. Those that do not come out are written into its
-description. A tool of which nothing is left out stays as it is.
+once with a unique number, a tracer, in the place of each name and value. Those that do not come out are written into
+its description. A tool of which nothing is left out stays as it is.
 """
 
 import re
