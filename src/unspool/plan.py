@@ -85,13 +85,17 @@ class TurnGrammar(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True, kw_only=True):
-    """One prompt, ready for the engine: `prompt` and `sampling` go in, and `options` say how to read what comes out."""
+    """One prompt, ready for the engine: `prompt` and `sampling` go in, and `options` say how to read what comes out.
+
+    With `fills_cache`, the engine is to read the prompt even though no token is wanted.
+    """
 
     prompt: list[int]
     sampling: Sampling
     options: Options
     thinking: ThinkingLimit | None = None
     grammar: TurnGrammar | None = None
+    fills_cache: bool = False
 
 
 def plan_turn(model: Model, request: ChatRequest, engine: EngineInfo, policy: Policy) -> Plan:
@@ -120,6 +124,7 @@ def plan_turn(model: Model, request: ChatRequest, engine: EngineInfo, policy: Po
         options=turn_options(model, request, prompt, hold=hold, enforces=policy.enforces),
         thinking=_thinking_limit(request, steering, policy, room, has_grammar=grammar is not None),
         grammar=grammar,
+        fills_cache=request.max_tokens == 0,
     )
 
 

@@ -139,7 +139,7 @@ def test_text_stands_for_tokens(special):
 def test_a_wrong_field_is_named(special, field, value):
     with pytest.raises(unspool.RequestError, match=field) as caught:
         ChatStream(special[0], {field: value})
-    assert caught.value.param == field
+    assert caught.value.param.startswith(field)
 
 
 def test_mistakes_lose_nothing(special):

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 import unspool
-from tests.support.chat_model import WEATHER, WEATHER_CALL, encode
+from tests.support.chat_model import WEATHER, WEATHER_CALL, decode, encode
 from tests.support.serving import fetch, metric, wait_for
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -91,9 +91,9 @@ CHAT_FAULTS = [
     ({"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
     (user(None), "messages[0]"),
     (user(7), "messages[0].content"),
-    (user([{"type": "text"}]), "messages[0].content"),
-    (user([{"type": "text", "text": "See"}, IMAGE]), "messages[0].content"),
-    (user([AUDIO]), "messages[0].content"),
+    (user([{"type": "text"}]), "messages[0].content[0].text"),
+    (user([{"type": "text", "text": "See"}, IMAGE]), "messages[0].content[1]"),
+    (user([AUDIO]), "messages[0].content[0]"),
     (user("word " * 9000), "messages"),
     ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "messages[0].tool_calls[0].function"),
     ({"modalities": ["text", "audio"]}, "modalities[1]"),
@@ -111,7 +111,9 @@ CHAT_FAULTS = [
     ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     ({"logit_bias": {"word": 1}}, "logit_bias"),
     ({"logit_bias": {"49152": 1}}, "logit_bias"),
-    ({"ignore_eos": True}, "ignore_eos"),
+    ({"use_beam_search": True}, "use_beam_search"),
+    ({"add_special_tokens": True}, "add_special_tokens"),
+    ({"thinking": {"type": "maybe"}}, "thinking.type"),
     ({"functions": [WEATHER["function"]], "tools": [WEATHER]}, "functions"),
     ({"stop_token_ids": [49152]}, "stop_token_ids"),
     ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"),
@@ -160,7 +162,23 @@ def test_an_image_is_refused_in_plain_words(server):
     assert "takes only text" in server.post(**user([IMAGE]))[1]["error"]["message"]
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b'{"messages": "\\ud800"}', b"[" * 5000, b'{"n": NaN}'])
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b"[" * 5000, b'{"n": NaN}'])
 def test_a_body_that_is_no_json_object(server, body):
     status, text = fetch(f"{server.url}/v1/chat/completions", body)
     assert status == 400 and "JSON" in json.loads(text)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("escaped", "text"),
+    [(r"a\ud83d b", "a\ufffd b"), (r"\udc00\ud83d\ude00", "\ufffd😀"), (r"\\ud83d \uD83D", "\\ud83d \ufffd")],
+)
+def test_half_a_surrogate_pair_becomes_a_replacement_character(server, escaped, text):
+    body = b'{"messages": [{"role": "user", "content": "%b"}]}' % escaped.encode()
+    assert fetch(f"{server.url}/v1/chat/completions", b"\xef\xbb\xbf" + body)[0] == 200
+    assert f"user\n{text}<|im_end|>" in decode(server.engine.prompts[0])
+
+
+def test_brackets_and_quotes_inside_strings_are_no_nesting(server):
+    assert server.post(metadata={"a": '\\"[' * 500 + "\\", "b": "[" * 500, "c": nested(150)})[0] == 200
+    status, body = server.post(metadata={"a": "]" * 500, "c": nested(250)})
+    assert status == 400 and "200 levels" in body["error"]["message"]

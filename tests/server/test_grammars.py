@@ -65,7 +65,7 @@ def test_which_requests_get_a_grammar(start, model, constrain, expected):
     ]
     with start(constrain) as post:
         for request, sign in zip(requests, expected, strict=True):
-            status, _, (body,) = post(**request)
+            status, _, (body,) = post('{"name": "Oban"}' if "response_format" in request else call("tag"), **request)
             grammar = model.grammar(**request, prompt=body["prompt"]).gbnf() if sign == "+" else None
             assert (status, body.get("grammar")) == (200, grammar)
 
@@ -91,7 +91,7 @@ def test_calls_of_strict_tools_are_validated(model):
     assert problems(model, call("tag", tags=["a", "b"]), tools=[STRICT]) == []
     assert problems(model, call("tag", tags=["a", "a"]), tools=[LOOSE]) == []
     unreadable = {"name": "tag", "strict": True, "parameters": {"type": "dict"}}
-    assert problems(model, call("tag"), tools=[unreadable]) == []
+    assert problems(model, call("tag"), tools=[unreadable]) == ["invalid"]  # it says that it could not be checked
 
 
 def test_validation_that_would_never_end_is_cut_short(model):

@@ -33,8 +33,8 @@ def test_a_template_stops_when_its_client_leaves(start, chat_model):
         wait_for(lambda: metric(server.url, "active_requests") == 4)
         for client in clients:
             client.close()
-        # Each would keep its thread for minutes.
-        assert server.post(messages=[{"role": "user", "content": "word " * 1000}])[0] == 200
+        # Each would keep its thread for minutes, and a body of this size needs one.
+        assert server.post(metadata={"padding": "a" * 300_000})[0] == 200
 
 
 @pytest.mark.parametrize("lends", [True, False])
@@ -51,7 +51,7 @@ def test_a_client_that_leaves_the_end_of_its_reply_unread_is_dropped(start):
     def server_ends():
         return [each for each in psutil.Process().net_connections() if each.raddr == client.getsockname()]
 
-    with start(limits=Limits(send_seconds=0.2)) as server:
+    with start(limits=Limits(send_seconds=1)) as server:
         # It is sent in one write, of more than the system's buffers hold.
         stored = server.post("responses", input="Hi", metadata={"a": "a" * 8_000_000})[1]
         with sent(server, {}, f"GET /v1/responses/{stored['id']}") as client:
@@ -77,7 +77,7 @@ def test_a_flood_of_broken_calls_is_counted_and_not_logged(start, caplog):
         ({"unknown": ["\\", '"'] * 200_000}, "262144 JSON values"),
         ({"messages": [{"role": "user", "content": ",\n" * 2_700_000}]}, "more tokens in messages"),
         ({"metadata": [10**400] * 1000}, "at most 309 digits"),
-        ({"logit_bias": dict.fromkeys(map(str, range(100_000)), "x")}, "at most 1024 entries"),
+        ({"logit_bias": dict.fromkeys(map(str, range(100_000)), "x")}, "length <= 1024"),
     ],
 )
 def test_what_is_far_too_much_is_refused_at_its_start(server, fields, cause):

@@ -151,6 +151,7 @@ def test_structured_output_starts_in_the_content(steered):
 
 def test_structured_output_beside_tools_needs_a_grammar(server, steered):
     fields = {"tools": [WEATHER], "response_format": {"type": "json_object"}}
+    server.say("{}")
     assert server.post(**fields)[0] == 200 and steered.post(**fields)[1]["error"]["param"] == "response_format"
 
 

@@ -114,8 +114,17 @@ def test_an_unknown_field_is_logged_once_and_only_so_many_are(start, route, capl
     ("route", "fields", "param"),
     [
         ("responses", {"input": None}, "input"),
-        ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content"),
-        ("responses", {"input": [{"type": "compaction"}]}, "input[0].type"),
+        ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),
+        ("responses", {"input": [{"type": "compaction_trigger"}]}, "input[0]"),
+        (
+            "responses",
+            {"instructions": "a", "input": [ASK, {"type": "function_call", "name": "x" * 300}]},
+            "input[1].name",
+        ),
+        ("responses", {"tools": [{"type": "web_search"}, {"type": "fuction", "name": "f"}]}, "tools[1].type"),
+        ("responses", {"tools": [{"type": "computer"}]}, "tools[0].type"),
+        ("messages", {"tools": [{"type": "computer_20250124", "name": "computer"}]}, "tools[0].type"),
+        ("messages", {"stop_sequences": [1]}, "stop_sequences[0]"),
         ("responses", {"input": "word " * 9000}, "input"),
         ("responses", {"tools": [{"type": "web_search"}, {**FUNCTION, "parameters": 1}]}, "tools[1].parameters"),
         ("responses", {"text": {"format": {"type": "yaml"}}}, "text.format.type"),
@@ -208,3 +217,18 @@ def test_chats_older_functions_and_custom_tools(server, streams):
     assert (said["tool_calls"][0]["custom"], reason) == ({"name": "weather", "input": "Oslo"}, "tool_calls")
     choice([ASK, {"role": "assistant", **said}, {"role": "tool", "content": "Snow"}], tools=[custom])
     assert '{"input": "Oslo"}' in decode(server.engine.prompts[-1])
+
+
+def test_a_message_of_no_tokens_fills_the_cache(server):
+    server.say("Hello there")
+    status, reply = server.post("messages", messages=[ASK], max_tokens=0)
+    assert (status, reply["content"], reply["stop_reason"]) == (200, [], "max_tokens")
+    assert reply["usage"]["output_tokens"] == 0 and [body["max_tokens"] for body in server.engine.bodies] == [1]
+
+
+@pytest.mark.parametrize("fields", [{"include_reasoning": False}, {"reasoning": {"exclude": True}}])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_chat_can_leave_the_reasoning_out(server, fields, stream):
+    server.say("<think>secret</think>Hello")
+    reply = str(server.post(stream=stream, **fields)[1])
+    assert "Hello" in reply and "secret" not in reply

@@ -236,8 +236,11 @@ class Reply:
                 plan = await self._resources.scheduler.on_thread(partial(_rest_of, job, self._resources.model))
             sampling = _for_sample(plan.sampling, job.sample, self._headers)
             receiver: Receiver = self
-            if sampling.max_tokens == 0:
+            if plan.fills_cache:
                 sampling, receiver = replace(sampling, max_tokens=1), _PromptOnly(self)
+            elif sampling.max_tokens == 0:
+                self.receive(BackendOutput(index, finish_reason="length"))
+                return
             job.flow = await self._resources.engine.start(plan.prompt, sampling, index, receiver)
         except Exception as error:
             self.fail(error)
