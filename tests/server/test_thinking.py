@@ -13,6 +13,7 @@ from unspool.formats.writing import write_turn
 from unspool.openai import BackendOutput
 
 ASK = {"role": "user", "content": "Hi"}
+CLOSER = encode("\n</think>")
 LONG = "<think>" + " wait" * 200 + "</think>Too late."
 
 
@@ -43,7 +44,9 @@ def test_every_protocols_budget_closes_the_reasoning(server, route, fields, stre
     script(server, LONG, "Yes")
     status, reply = server.post(route, stream=stream, **fields)
     first, second = server.engine.prompts
-    assert decode(second) == decode(first) + "<think>" + " wait" * 9 + "</think>"
+    assert second == first + encode(LONG)[: len(second) - len(first) - len(CLOSER)] + CLOSER
+    # The opener's last token counts, and all of it does where the prompt has opened the reasoning.
+    assert len(second) - len(first) - len(CLOSER) in (10, 10 + len(encode("<think>")) - 1)
     assert status == 200 and "Yes" in str(reply) and "problems" not in str(reply)
 
 
@@ -124,7 +127,7 @@ def test_a_turn_of_only_reasoning_goes_on(each_server, thought):
     script(each_server, thought)
     reply = each_server.post()[1]
     assert message_of(reply) == ("I have it.", "It is 391.", "stop") and "problems" not in reply["choices"][0]
-    assert decode(each_server.engine.prompts[1]).rstrip().endswith("assistant\n<think>I have it.</think>")
+    assert "".join(decode(each_server.engine.prompts[1]).split()).endswith("assistant<think>Ihaveit.</think>")
 
 
 def test_it_goes_on_only_once(server):

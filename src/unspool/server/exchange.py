@@ -49,6 +49,7 @@ class Exchange:
         self._limits = limits
         self._transport: asyncio.Transport | None = (scope.get("extensions") or {}).get(TRANSPORT)
         self._work: asyncio.Timeout | None = None
+        self._stall_timer: asyncio.TimerHandle | None = None
         self._started = False
         self._is_sending = False
 
@@ -148,24 +149,32 @@ class Exchange:
             await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def _write(self, body: bytes, more: bool = True) -> None:
-        timer = None
         # A connection with nothing waiting takes a write at once.
         if self._transport is None or self._transport.get_write_buffer_size():
-            timer = asyncio.get_running_loop().call_later(self._limits.send_seconds, self._drop_client)
+            self._await_progress()
         self._is_sending = True
         try:
             await self._send({"type": "http.response.body", "body": body, "more_body": more})
         finally:
-            if timer:
-                timer.cancel()
+            if self._stall_timer:
+                self._stall_timer.cancel()
         self._is_sending = False
         if self._transport and not more:
             _drop_if_unread(self._transport, self._limits.send_seconds)
 
-    def _drop_client(self) -> None:
-        if self._transport:
+    def _await_progress(self) -> None:
+        unsent = self._transport.get_write_buffer_size() if self._transport else 0
+        self._stall_timer = asyncio.get_running_loop().call_later(self._limits.send_seconds, self._check_stall, unsent)
+
+    def _check_stall(self, unsent: int) -> None:
+        """Drop a client that has read nothing since so many bytes were `unsent`. One that reads slowly may go on."""
+        if self._transport is None:
+            self._cancel()
+        elif self._transport.get_write_buffer_size() < unsent:
+            self._await_progress()
+        else:
             self._transport.abort()  # to close it would wait for the client
-        self._cancel()
+            self._cancel()
 
     def _cancel(self, _: object = None) -> None:
         if work := self._work:
