@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from unspool.decoding.loaders.sources import load_vocabulary
     from unspool.decoding.vocabulary import Vocabulary
     from unspool.derivation.derive import derive_format
+    from unspool.episodes.episode import Episode
     from unspool.errors import (
         FormatError,
         InputError,
@@ -40,6 +41,7 @@ __all__ = [
     "Content",
     "Conversation",
     "Decoder",
+    "Episode",
     "Event",
     "Format",
     "FormatError",
@@ -78,6 +80,7 @@ _NAMES_BY_MODULE = {
     "decoding.loaders.sources": ("load_vocabulary",),
     "decoding.vocabulary": ("Vocabulary",),
     "derivation.derive": ("derive_format",),
+    "episodes.episode": ("Episode",),
     "errors": (
         "FormatError",
         "InputError",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from unspool.chat.history import read_messages
 from unspool.chat.request import AnswerFormat, ChatRequest, Tool, ToolChoice
@@ -26,6 +26,7 @@ from unspool.stream.stream import Stream
 if TYPE_CHECKING:
     from unspool.conversation.conversation import Conversation
     from unspool.conversation.parts import ModelParts
+    from unspool.episodes.episode import Episode
     from unspool.grammars import Grammar
     from unspool.prompts.renderer import Renderer
 
@@ -129,6 +130,15 @@ class Model:
         request = ChatRequest(messages=read_messages(messages), tools=read_tools(tools), variables=template_variables)
         return transcribe(self._parts, request, knows_tools=tools is not None)
 
+    def episode(self, history: Literal["sampled", "served"] = "sampled") -> "Episode":
+        """The turns of a client that sends its whole history with each request, kept as the ids that were sampled.
+
+        With `history="served"` they are kept only while their text is what `render` would give.
+        """
+        from unspool.episodes.episode import Episode
+
+        return Episode(self._parts, history)
+
     def grammar(
         self,
         tools: ToolDefinitions = None,
@@ -231,6 +241,10 @@ def open_generation(model: Model, sink: Sink, options: Options) -> Generation:
 
 def renderer_of(model: Model) -> "Renderer":
     return model._renderer  # noqa: SLF001
+
+
+def parts_of(model: Model) -> "ModelParts":
+    return model._parts  # noqa: SLF001
 
 
 def grammar_for(

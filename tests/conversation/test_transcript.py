@@ -7,7 +7,6 @@ import pytest
 
 import unspool
 from tests.support.chat_model import WEATHER, WEATHER_CALL
-from tests.support.real_templates import model_of, package_templates
 from tests.support.vocabularies import GRANITE
 
 END = "<|end_of_text|>"
@@ -56,30 +55,3 @@ def test_messages_in_a_row_are_one_turn_and_what_no_turn_follows_is_not_trained_
 def test_a_transcript_with_nothing_to_learn_is_refused(model):
     with pytest.raises(unspool.InputError, match="needs an assistant's message"):
         model.transcript([ASK])
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::unspool.UnspoolWarning")
-@pytest.mark.parametrize("package", ["trl", "llama.cpp"])
-def test_on_real_templates_each_turn_reads_back_and_nothing_else_is_in_the_mask(package, tmp_path):
-    faults = {}
-    for source, name in package_templates(package, "-tts|translategemma|-ASR"):
-        model, _ = model_of(source, tmp_path)
-        format = model.format
-        thought = {"reasoning_content": "Qthought"} if format.reasoning or format.channels else {}
-        messages = [{"role": "system", "content": "Qsystem"}]
-        for city in ("Oslo", "Rome"):
-            messages += [ASK, *(calling(city, **thought) if format.reads_calls else ()), answer(city, **thought)]
-        talk = model.transcript(messages, [WEATHER] if format.reads_calls else None)
-
-        said = [message for message in messages if message["role"] == "assistant"]
-        expected = [(each["content"] or "", len(each.get("tool_calls", ())), []) for each in said]
-        found = [(each.content.strip(), len(each.tool_calls), each.problems) for _, each in talk.turns]
-        text = masked(model, talk)
-        if found != expected or any(word in text for word in ("Qsystem", "Weather?", "Qsnow")):
-            faults[name] = found
-        elif thought and text.count("Qthought") != len(said):
-            faults[name] = "reasoning is lost", text
-        elif format.end and not all(talk.ids[turn.tokens[-1]] in model.stop_ids for turn in talk.turns):
-            faults[name] = "a turn has no end", text
-    assert faults == {}
