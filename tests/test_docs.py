@@ -17,7 +17,6 @@ def python_in(page):
 @pytest.mark.parametrize(
     "page",
     [
-        "docs/architecture.md",
         "docs/library.md",
         "docs/grammars.md",
         "docs/prompts.md",

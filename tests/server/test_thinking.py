@@ -171,7 +171,7 @@ class Thinker:
         pass
 
 
-@pytest.mark.parametrize("name", ["think", "harmony", "gemma4", "mistral", "cohere"])
+@pytest.mark.parametrize("name", ["think", "harmony", "gemma4", "mistral", "cohere_command3"])
 @pytest.mark.parametrize("markers", ["ordinary", "special"])
 def test_in_each_kind_of_format_the_cut_is_the_same_however_ids_are_batched(name, markers, chat_model):
     create_app = need("unspool.server").create_app
