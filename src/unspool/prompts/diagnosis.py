@@ -7,7 +7,6 @@ then any that the later ones have made needless is taken out again.
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
@@ -18,18 +17,20 @@ from unspool.formats.patterns import fill
 from unspool.prompts.discovery import attempt, conventions_of
 from unspool.prompts.probes import CALL, KEYS, Turn
 from unspool.prompts.recasts import INSTRUCTIONS, UserTurnMarkup, recast
-from unspool.prompts.remedies import TRIED_TOGETHER, Remedies
+from unspool.prompts.remedies import LAST_RESORTS, TRIED_TOGETHER, Remedies
 from unspool.prompts.source import Template
 from unspool.prompts.thinking import ThinkingControls
 from unspool.signatures import Json
 
 # A history is a letter for each message: system, developer, user, assistant, and tool. C is a turn with a call, W one
 # with words too, and P one with two calls. T answers the first open call, if there is one. A small letter has no text.
+_COMMON_HISTORIES = ("UCT", "SU", "SUAU", "SUCT")
 _HISTORIES = (
-    *("UCT", "UAU", "UAAU", "UACTAU", "UPTT", "UPTTAU", "UCU", "UPT", "UCCT", "UCCTT", "UCST", "UCUT"),
+    *_COMMON_HISTORIES,
+    *("UAU", "UAAU", "UACTAU", "UPTT", "UPTTAU", "UCU", "UPT", "UCCT", "UCCTT", "UCST", "UCUT"),
     *("UWT", "UWTU", "UWTAU", "UCTWT", "UAT", "UT", "UCTT", "SUTTUT", "SUATAU", "UCAUT"),
     *("SSU", "SDU", "DSU", "DDU", "US", "UD", "SUSAU", "UASU", "UADU", "UCTS", "UCTD", "UCTUS", "UCTSAU"),
-    *("SU", "SUAU", "SUCT", "SUCTU", "SUCU", "S", "AU", "SAU", "CTU", "UCTU", "UCTUAU", "UU", "UAUU", "SUUAU"),
+    *("SUCTU", "SUCU", "S", "AU", "SAU", "CTU", "UCTU", "UCTUAU", "UU", "UAUU", "SUUAU"),
     *("UaU", "u", "sU", "UCt"),
 )
 # Tool loops in which each turn has reasoning.
@@ -88,12 +89,16 @@ class Diagnosis:
         def is_no_worse(option: Remedies) -> bool:
             return all(score(letters, option) >= old for (score, letters), old in zip(probes, scores, strict=True))
 
-        def is_better(option: Remedies) -> bool:
-            failing = [(probe, old) for probe, old in zip(probes, scores, strict=True) if old < _KEPT]
-            return any(score(letters, option) > old for (score, letters), old in failing) and is_no_worse(option)
+        def helps(name: str) -> bool:
+            option = replace(remedies, **{name: True})
+            for (score, letters), old in zip(probes, scores, strict=True):
+                counts = name not in LAST_RESORTS or letters in _COMMON_HISTORIES
+                if counts and old < _KEPT and score(letters, option) > old:
+                    return is_no_worse(option)
+            return False
 
-        while better := next(filter(is_better, _with_one_more(remedies)), None):
-            remedies = better
+        while added := next((name for name in TRIED_TOGETHER if not getattr(remedies, name) and helps(name)), None):
+            remedies = replace(remedies, **{added: True})
             scores = [score(letters, remedies) for score, letters in probes]
         for name in reversed(TRIED_TOGETHER):
             if getattr(remedies, name) and is_no_worse(fewer := replace(remedies, **{name: False})):
@@ -210,10 +215,6 @@ class Diagnosis:
             messages = [message.to_dict() for message in history]
             self._prompts[key] = attempt(self._template, self._conventions, messages, self._tools, True, setting)
         return self._prompts[key]
-
-
-def _with_one_more(remedies: Remedies) -> Iterator[Remedies]:
-    return (replace(remedies, **{name: True}) for name in TRIED_TOGETHER if not getattr(remedies, name))
 
 
 @cache

@@ -265,6 +265,8 @@ class _Recaster:
     def _opening(self, instructions: list[ChatMessage]) -> list[ChatMessage]:
         """What goes before the steps: the first instructions, and a user's message if the template needs one."""
         remedies, history = self._remedies, self._history
+        if remedies.drop_blank_instructions and history:
+            instructions = [each for each in instructions if each.text.strip()]
         if remedies.join_instructions and len(instructions) > 1:
             instructions = [_merged(instructions)]
         is_asked = bool(history) and history[-1].role == "user"

@@ -30,6 +30,7 @@ class Remedies:
     start_with_user: bool = _remedy("a conversation that no user starts gets an empty message first")
     keep_loop: bool = _remedy("a message after a result does not end the running tool loop")
     user_in_result: bool = _remedy("a user's message after a result is added to the result")
+    drop_blank_instructions: bool = _remedy("a system prompt with no text is left out")
     fill_blanks: bool = _remedy("a message with no text gets a space")
     one_call_at_a_time: bool = _remedy("each call gets a turn of its own, followed by its result")
     answer_every_call: bool = _remedy("a call with no result gets one that says so")
@@ -38,6 +39,8 @@ class Remedies:
     words_apart: bool = _remedy("words beside a call get a turn of their own")
     words_in_result: bool = _remedy("words beside a call are noted in its result")
     fill_reasoning: bool = _remedy("a turn with no reasoning gets a space")
+
+    # The last resorts change nearly every prompt, so no rare history is reason enough for one.
     system_as_user_unless_asked: bool = _remedy("the system prompt becomes the user's, unless a user speaks last")
     system_as_user: bool = _remedy("the system prompt becomes the user's")
     results_as_user: bool = _remedy("results become the user's text")
@@ -50,3 +53,4 @@ class Remedies:
 
 _NAMES = [each.name for each in fields(Remedies)]
 TRIED_TOGETHER = tuple(_NAMES[_NAMES.index("results_follow_calls") :])
+LAST_RESORTS = tuple(_NAMES[_NAMES.index("system_as_user_unless_asked") :])
