@@ -29,29 +29,36 @@ class RefusalError(RenderError):
 
 
 class Budget:
-    """Steps, processor time and the size of any one value. All grow with the input, so that long prompts fit."""
+    """Steps, processor time and the size of any one value. All grow with the input, so that long prompts fit.
+
+    Few renderings come near the base limits, so the input is measured only once one of those is reached.
+    """
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
-        given = measure(variables, sys.maxsize, sys.maxsize)[0]
+        self._unmeasured: Mapping[str, Any] | None = variables
         # Templates look ahead or back from each message, which takes quadratic time.
-        self._steps = BASE_STEPS + 8 * (given + len(variables["messages"]) ** 2)
+        self._steps = BASE_STEPS + 8 * len(variables["messages"]) ** 2
         seconds = BASE_SECONDS + self._steps / STEPS_A_SECOND
         self._deadline = time.thread_time() + seconds
         self._earliest = time.monotonic() + seconds  # this clock is cheap enough to read at every step
-        self._size = BASE_SIZE + 16 * given
+        self._size = BASE_SIZE
         self._stored = 0
         self._interrupt = current_interrupt.get()
 
     def step(self, count: int = 1) -> None:
         self._steps -= count
-        if self._steps < 0 or (time.monotonic() > self._earliest and time.thread_time() > self._deadline):
-            raise TemplateError("the chat template was stopped because it runs too long; look for a runaway loop in it")
+        while self._steps < 0 or (time.monotonic() > self._earliest and time.thread_time() > self._deadline):
+            if not self._grow():
+                reason = "it runs too long; look for a runaway loop in it"
+                raise TemplateError(f"the chat template was stopped because {reason}")
         if self._interrupt is not None and self._interrupt.is_due():
             raise Abandoned
 
     def allow(self, size: int) -> None:
-        if size > self._size:
-            raise TemplateError(f"the chat template was stopped because it builds more than {self._size:,} characters")
+        while size > self._size:
+            if not self._grow():
+                reason = f"it builds more than {self._size:,} characters"
+                raise TemplateError(f"the chat template was stopped because {reason}")
 
     def allow_integer(self, bits: int) -> None:
         if bits > MAX_INTEGER_BITS:
@@ -66,7 +73,9 @@ class Budget:
     def measure(self, value: object) -> tuple[int, int, bool]:
         """Weighs the value, and gives all that was found."""
         size, count, _ = measured = measure(value, self._size, 16 * (self._steps + 1))
-        if size > self._size:
+        if size > self._size or count > 16 * self._steps:
+            if self._grow():  # the walk was cut short
+                return self.measure(value)
             self.allow(size)
         if count > 15 or size > TRIFLE:
             self.step(count // 16)
@@ -132,8 +141,22 @@ class Budget:
         elif name in ("pprint", "title", "urlize", "wordwrap"):  # written in Python, and all but one slow on long words
             self.step(size // 16)
             passes = 0 if name == "title" else 8 * (passes + max(map(len, str(subject).split()), default=0))
-        if size * passes > 16 * self._size:
-            raise TemplateError(f"the chat template was stopped because `{name}` would run too long on so much text")
+        while size * passes > 16 * self._size:
+            if not self._grow():
+                reason = f"`{name}` would run too long on so much text"
+                raise TemplateError(f"the chat template was stopped because {reason}")
+
+    def _grow(self) -> bool:
+        """Add the input's share to each limit. False if that has been done."""
+        variables, self._unmeasured = self._unmeasured, None
+        if variables is None:
+            return False
+        given = measure(variables, sys.maxsize, sys.maxsize)[0]
+        self._steps += 8 * given
+        self._size += 16 * given
+        self._deadline += 8 * given / STEPS_A_SECOND
+        self._earliest += 8 * given / STEPS_A_SECOND
+        return True
 
 
 GROWING = frozenset(

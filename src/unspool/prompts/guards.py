@@ -4,9 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
-from unspool.chat.request import Call, ChatMessage, Part, Text
+from unspool.chat.request import Call, ChatMessage, Text
 from unspool.formats import Format
 from unspool.formats.patterns import fill
 from unspool.interrupts import pause
@@ -26,6 +24,8 @@ OWN_SPELLINGS = (GUARD, ESCAPED_GUARD)
 _MESSAGE_KEYS = frozenset(
     {"role", "content", "refusal", "reasoning", "reasoning_content", "tool_calls", "function_call", "tool_call_id"}
 )
+_CALL_KEYS = frozenset({"id", "type", "function"})
+_FUNCTION_KEYS = frozenset({"name", "arguments"})
 # A template looks these up, and would not find one that is guarded.
 _KEYWORDS = frozenset(
     {"type", "function", "name", "description", "parameters", "properties", "required", "items", "enum", "default"}
@@ -90,21 +90,29 @@ class RequestGuard:
 
     def _message(self, message: ChatMessage, is_system_prompt: bool) -> ChatMessage:
         pause()
-        outside = self.outside
+        if self._is_harmless(message):
+            return message
         if message.role == "assistant":
             text = self.assistant_text(message.text)
         elif is_system_prompt:
             text = self._system(message.text)
         else:
-            text = outside(message.text)
-        content: tuple[Part, ...] = (Text(text),)
+            text = self.outside(message.text)
         reasoning = message.reasoning and self._assistant(message.reasoning)
-        calls = tuple([self._call(call) for call in message.calls])
+        calls = tuple(map(self._call, message.calls))
         given = message.given
         if not given.keys() <= _MESSAGE_KEYS:
-            given = outside({key: None if key in _MESSAGE_KEYS else value for key, value in given.items()})
-            given = {key: value for key, value in given.items() if value is not None}
-        return ChatMessage(message.role, content, reasoning, calls, outside(message.call_id), given)
+            given = self.outside({key: None if key in _MESSAGE_KEYS else value for key, value in given.items()})
+        return ChatMessage(message.role, (Text(text),), reasoning, calls, self.outside(message.call_id), given)
+
+    def _is_harmless(self, message: ChatMessage) -> bool:
+        """Whether this is one text from outside with nothing to hide, as nearly every result is."""
+        if message.role == "assistant" or message.reasoning or len(message.content) != 1:
+            return False
+        part = message.content[0]
+        if type(part) is not Text or not message.given.keys() <= _MESSAGE_KEYS:
+            return False
+        return self.outside.passes(part.text) and self.outside.passes(message.call_id)
 
     def _call(self, call: Call) -> Call:
         """A template may print the arguments' text or their value, in which an escape may have made a spelling."""
@@ -120,13 +128,16 @@ class RequestGuard:
             arguments = Decoded(text)
             arguments.value = safe
         given = call.given
-        if given.get("type", "function") != "function" or not _has_only_usual_keys(given):
+        if given and not _is_usual(given):
             given = outside({**given, "function": {**given.get("function", {}), "arguments": None}})
-        return replace(call, id=outside(call.id), name=outside(call.name), arguments=arguments, given=given)
+        return Call(outside(call.id), outside(call.name), arguments, given)
 
 
-def _has_only_usual_keys(call: Json) -> bool:
-    return call.keys() <= {"id", "type", "function"} and call.get("function", {}).keys() <= {"name", "arguments"}
+def _is_usual(call: Json) -> bool:
+    """Whether a client's call has nothing but what the typed one holds."""
+    if not call.keys() <= _CALL_KEYS or call.get("type", "function") != "function":
+        return False
+    return bool(call.get("function", {}).keys() <= _FUNCTION_KEYS)
 
 
 def _stems(spellings: Iterable[str], literals: Iterable[str]) -> tuple[set[str], set[str]]:

@@ -13,6 +13,7 @@ from unspool.prompts.values import measure
 _SHORT_SIZE = 2**16
 _FEW_PARTS = 2**12
 
+_decode = msgspec.json.Decoder().decode
 _compact = msgspec.json.Encoder().encode
 
 
@@ -21,8 +22,12 @@ class Verbatim(str):
 
 
 def from_json(text: str) -> Any:
+    """As `json.loads`, which also takes NaN and half of a surrogate pair."""
     if len(text) <= _SHORT_SIZE:
-        return json.loads(text)
+        try:
+            return _decode(text)
+        except ValueError:
+            return json.loads(text)
     return json.loads(
         text, parse_int=_pausing(int), parse_float=_pausing(float), object_hook=_pausing(lambda members: members)
     )

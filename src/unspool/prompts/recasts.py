@@ -78,14 +78,18 @@ class _Recaster:
     def recast(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
         start = count_instructions(messages)
         steps = list(_steps(messages[start:]))
-        answers = [index for index, (turns, _) in enumerate(steps) if not all(turn.calls for turn in turns)]
-        last_answer = max(answers, default=-1)
+        last_answer = next((index for index in reversed(range(len(steps))) if _has_answer(steps[index][0])), -1)
         for index, (turns, replies) in enumerate(steps):
             pause()
             self._add_step(turns, replies, is_answered=index <= last_answer)
         return self._finished(self._opening(list(messages[:start])) + self._history)
 
     def _add_step(self, turns: list[ChatMessage], replies: list[ChatMessage], is_answered: bool) -> None:
+        if self._is_plain(turns, replies):
+            self._calls[turns[0].calls[0].id] = turns[0].calls[0]
+            self._add_turn_and_results(turns[0], replies, is_answered)
+            return
+
         remedies = self._remedies
         if remedies.join_assistants and len(turns) > 1:
             turns = _joined_turns(turns)
@@ -113,6 +117,12 @@ class _Recaster:
             self._add_turn_and_results(turn, [result for _, result in results], is_answered)
         taken = set(places)
         self._add_notes([reply for place, reply in enumerate(replies) if place not in taken])
+
+    def _is_plain(self, turns: list[ChatMessage], replies: list[ChatMessage]) -> bool:
+        """Whether the step is one call and its result, as most of an agent's are."""
+        if len(turns) != 1 or len(replies) != 1 or len(turns[0].calls) != 1:
+            return False
+        return replies[0].role == "tool" and replies[0].call_id == turns[0].calls[0].id
 
     def _places_of_results(self, calls: list[Call], replies: list[ChatMessage]) -> list[int | None]:
         """For each call, where its result is among the replies."""
@@ -314,6 +324,13 @@ def _steps(messages: Sequence[ChatMessage]) -> Iterator[tuple[list[ChatMessage],
         else:
             turns.append(message)
     yield turns, replies
+
+
+def _has_answer(turns: list[ChatMessage]) -> bool:
+    for turn in turns:
+        if not turn.calls:
+            return True
+    return False
 
 
 def _joined_turns(turns: list[ChatMessage]) -> list[ChatMessage]:
