@@ -32,7 +32,7 @@ PER_TOKEN_MODULES = [
 ]
 # These get -O2. The readers' generators make so much C that it would double their time, for a few per cent.
 HOT_MODULES = """
-    decoder ids characters cursor text stops router builder machine sink generation roles
+    decoder ids characters cursor text stops router quoting builder machine sink generation roles
     sse choices parts writer streams
 """
 HOT_SUFFIXES = tuple(f"___{name}.c" for name in HOT_MODULES.split())

@@ -21,6 +21,8 @@ from unspool.parsing.wrapper import may_be_wrapped, unwrap, wrapper_key
 
 @final
 class PartialCall:
+    """A call that is being read. `start` and `end` are its offsets in the output."""
+
     def __init__(self, start: i64, tools: Tools, marked: bool) -> None:
         self.start: i64 = start
         self.end = start
@@ -36,10 +38,11 @@ class PartialCall:
         # Set once the call has been announced.
         self.index: i64 = -1
         self.id = ""
-        self.sent: i64 = 0
+        self.sent: i64 = 0  # how many pieces of the arguments
         self.wrapped: bool | None = None  # arguments that may have to be unwrapped are not streamed
 
     def set_name(self, name: str) -> None:
+        """Name the call, or raise MalformedCall if this cannot be its name."""
         if not name or len(name) > MAX_NAME_LENGTH:
             raise MalformedCall(f"the name is empty, or longer than {MAX_NAME_LENGTH} characters")
         if self.must_be_offered and not self.tools.allows(name):
@@ -61,7 +64,10 @@ class PartialCall:
         return key not in self.keys and self.schema().declares(key)
 
     def may_lack(self, key: str) -> bool:
-        return self.lacks(key) if self.schema().known() else key not in self.keys and key.isidentifier()
+        """Like `lacks`; but with no schema, any plain key may be an argument."""
+        if self.schema().known():
+            return self.lacks(key)
+        return key not in self.keys and key.isidentifier()
 
     def schema(self) -> Schema:
         return self.tools.schema(self.name)
@@ -69,6 +75,8 @@ class PartialCall:
 
 @final
 class MessageBuilder:
+    """Collects the text, calls and problems of one output, and sends each to the sink when it is due."""
+
     def __init__(self, sink: Sink, ids: CallIds, options: Options) -> None:
         self._stops = StopStrings(options.stops) if options.stops else None
         self._order: Final[list[tuple[SpanField, int]]] = []
@@ -93,8 +101,7 @@ class MessageBuilder:
         if call is None:
             return
         if call.index < 0:
-            named = bool(call.name) and (call.marked or bool(call.arguments))
-            if not (named and 0 <= self._hold < offset - call.start and offset >= 0 and self._has_room()):
+            if not self._may_start_streaming(call, offset):
                 return
             self._announce(call)
         if not call.sent:
@@ -105,6 +112,7 @@ class MessageBuilder:
         self._send_arguments(call)
 
     def add_call(self, call: PartialCall) -> None:
+        """Check a complete call, send what is left of it, and add it to the message."""
         self.call = None
         self.content.call()
         if not self._has_room():
@@ -145,17 +153,20 @@ class MessageBuilder:
             self._note_fault("invalid", start, len(output), fault)
 
     def drop_call(self) -> None:
+        """Give up the current call. If it has begun to stream, tell the sink that it broke off."""
         call, self.call = self.call, None
         if call is not None and call.index >= 0:
             self.broke_off = True
             self._sink.call_end(call.index, False)
 
     def stop_at(self, stop: str) -> None:
-        """The output has ended at a token that this stop string spells."""
+        """Record that the output has ended at a token which this stop string spells."""
         if self._stops is not None and not self.content.stopped:
-            self._stops.match, self.content.stopped = stop, True
+            self._stops.match = stop
+            self.content.stopped = True
 
     def note(self, kind: ProblemKind, start: i64, end: i64, detail: str) -> ProblemSpan:
+        """Note a problem, unless it lies in the prompt or after a stop string."""
         note = ProblemSpan(kind, max(start, 0), end, detail)
         if (end > 0 or start == 0) and not self.content.stopped:  # what stands in the prompt is not the model's
             self._notes.append(note)
@@ -170,7 +181,7 @@ class MessageBuilder:
         self.note(kind, start, end, detail).set_aside = True
 
     def segments(self) -> list[Segment]:
-        """Where each part of the message stood in the output, in order."""
+        """List where each part of the message stood in the output, in order."""
         calls = [Segment("tool_call", call.start, call.end, index) for index, call in enumerate(self.calls)]
         problems = [Segment("problem", note.start, note.end) for note in self._notes if note.set_aside]
         segments = self.reasoning.segments() + self.content.segments() + calls + problems
@@ -180,10 +191,13 @@ class MessageBuilder:
         return [Problem(note.kind, text[note.start : note.end], note.detail, note.start) for note in self._notes]
 
     def message(self, text: str, reason: FinishReason | None, problems: list[Problem], spans: list[Span]) -> Message:
+        """Put the message together. `text` is the output."""
         if len(problems) > 1:
             problems.sort(key=lambda problem: problem.offset)
         calls = [ToolCall(call.id, call.name, call.arguments[0]) for call in self.calls]
-        content, reasoning, stop = self.content.text(text), self.reasoning.text(text), self._stops and self._stops.match
+        content, reasoning = self.content.text(text), self.reasoning.text(text)
+        stop = None if self._stops is None else self._stops.match
+        # In the order of the fields: keywords make this call slower, and every stream makes it.
         return Message(content, reasoning, calls, reason, problems, stop, spans, list(self._order))
 
     def _passes_checks(self, call: PartialCall, arguments: str) -> bool:
@@ -209,19 +223,30 @@ class MessageBuilder:
             self._allowance = Allowance()
         return self._allowance
 
+    def _may_start_streaming(self, call: PartialCall, offset: i64) -> bool:
+        """Whether a call that has been read to `offset` is past the hold, and sure enough to be announced."""
+        if self._hold < 0 or offset - call.start <= self._hold or offset < 0:
+            return False
+        return bool(call.name) and (call.marked or bool(call.arguments)) and self._has_room()
+
     def _has_room(self) -> bool:
+        """Whether one more call may go out."""
         return not self.content.stopped and (self._max_calls is None or len(self.calls) < self._max_calls)
 
     def _announce(self, call: PartialCall) -> None:
+        """Give a call its index and id, and send its start."""
         call.index = self._announced
         call.id = self._ids.next(call.name, call.written_id)
         self._announced += 1
         self._sink.call_start(call.index, call.id, call.name)
 
     def _send_arguments(self, call: PartialCall) -> None:
+        """Send the pieces of a call's arguments that have not gone out yet."""
         sent: i64 = call.sent
         count: i64 = len(call.arguments)
         if count > sent:
-            text = call.arguments[sent] if count == sent + 1 else "".join(call.arguments[sent:])
+            text = call.arguments[sent]
+            if count > sent + 1:
+                text = "".join(call.arguments[sent:])
             call.sent = count
             self._sink.call_arguments(call.index, text)

@@ -4,12 +4,13 @@ from typing import Final, final
 
 from unspool.parsing.arguments.values import COMMA, JSON_CALL, read_value
 from unspool.parsing.builder import MessageBuilder, PartialCall
+from unspool.parsing.call_starts import find_sibling, match_head
 from unspool.parsing.characters import END, is_letter
-from unspool.parsing.heads import find_sibling, match_head
 from unspool.parsing.markers import Marker
 from unspool.parsing.near_misses import match_near
 from unspool.parsing.rules import CallRule, SectionRule
 from unspool.parsing.scanner import (
+    DOUBLED,
     MAX_CALL_LENGTH,
     MAX_STRAY_LENGTH,
     RAW_CONTROL,
@@ -45,8 +46,8 @@ class SectionReader:
         self._tools = tools
         self._start = start
         self._builder = builder
-        self._count = 0
-        self._opened = True
+        self._count = 0  # of complete calls
+        self._has_opener = True
         self._is_sibling = False
         self._needed_repair = False
         self._has_unquoted_values = False
@@ -59,7 +60,7 @@ class SectionReader:
         scanner.take_repairs()
         try:
             if addressee:
-                yield from self._read_call(self.section.calls[0], self._start, addressee, "", True)
+                yield from self._read_call(self.section.calls[0], self._start, addressee, written_id="", marked=True)
             else:
                 yield from self._read_section()
             self._commit()
@@ -73,23 +74,29 @@ class SectionReader:
         return self.section.marked or bool(self._unconfirmed) or (self._call is not None and self._call.recognised())
 
     def borrows_ending(self, closers: list[str]) -> bool:
-        """Whether a rehearsal broke off in a value, and seems complete only by running past one of its enclosure's
-        `closers`, into a later call or a mention of its closing marker. Rule 13: it must not hide that closer.
+        """Whether a rehearsal seems complete only because it ran past one of its enclosure's `closers` (rule 13).
+
+        That happens when it broke off in a value, and a later call or a mention of a marker ended it.
         """
         if not self._has_unquoted_values and not self._needed_repair:
             return False
         text = self._scanner.slice(self._start, self.claimed)
         leads = [lead.text for lead in self.section.leads if lead is not None]
-        beyond = [text.partition(closer)[2] for closer in closers if closer in text]
-        return any([self._needed_repair or lead in rest for rest in beyond for lead in leads])
+        for closer in closers:
+            _, found, beyond = text.partition(closer)
+            if found and any([self._needed_repair or lead in beyond for lead in leads]):
+                return True
+        return False
 
     def _give_up(self) -> None:
+        """Drop the call that has failed, and move to where its text ends."""
         scanner = self._scanner
-        breaks = [repair.start for repair in scanner.repairs if repair.detail == RAW_CONTROL]
-        if breaks and not (scanner.hit_end and (scanner.truncated or scanner.limited())):
+        line_breaks = [repair.start for repair in scanner.repairs if repair.detail == RAW_CONTROL]
+        was_cut = scanner.hit_end and (scanner.truncated or scanner.limited())
+        if line_breaks and not was_cut:
             # More likely the string lacks its quote, and what follows the line is no part of it.
             scanner.strict_until = scanner.offset()
-            scanner.seek(breaks[0])
+            scanner.seek(line_breaks[0])
             self.failure = RAW_CONTROL
         elif scanner.hit_end:
             scanner.skip_to_end()
@@ -102,49 +109,68 @@ class SectionReader:
             self._builder.drop_call()
 
     def _read_section(self) -> Reading[None]:
-        scanner, section, close = self._scanner, self.section, self.section.close
+        """Read the opener, the calls and the closer."""
+        scanner, section = self._scanner, self.section
         first = scanner.bookmark()
-        self._opened = opened = yield from scanner.match(section.open)
+        self._has_opener = yield from scanner.match(section.open)
         while True:
             before = scanner.bookmark()
             scanner.hit_end = False
-            separated = not self._count or (yield from scanner.match(section.separator))
-            while scanner.skip_space():
-                yield
-            if self._count and scanner.peek() == COMMA and not close.empty:
-                scanner.skip()
-                scanner.repaired(before.offset, "a comma is surplus")
-            start = scanner.offset() if self._count else self._start
-            rule = yield from match_head(scanner, section, self._tools)
-            if rule is not None:
-                if not opened and not self._count:
-                    scanner.repaired(start, "the opening marker is missing")
-                if not separated and not close.empty:
-                    scanner.repaired(start, "the separator is missing")
-                while (yield from self._read_call(rule, start, scanner.name, scanner.id, section.marked)):
-                    start, scanner.name, scanner.id = scanner.offset(), "", ""
+            if (yield from self._read_next_call()):
                 if section.single:
                     return
-            elif close.empty and self._count:
-                scanner.restore(before)
-                return
-            elif not close.empty and (self._count or section.marked) and (yield from self._closes()):
+                continue
+            if section.close.empty:
+                if self._count:
+                    scanner.restore(before)
+                    return
+            elif (self._count or section.marked) and (yield from self._closes()):
                 if not self._count:
                     scanner.stray(self._start, "the markers hold no call")
                 return
-            elif not self._count and not self._is_sibling and (yield from self._read_sibling(first)):
+            if not self._count and not self._is_sibling and (yield from self._read_sibling(first)):
                 return
-            elif not (opened and (yield from self._skip_stray_text())):
+            if not self._has_opener or not (yield from self._skip_stray_text()):
                 yield from self._end_unclosed(before.offset)
                 return
 
+    def _read_next_call(self) -> Reading[bool]:
+        """Pass the separator, and read a call if a head follows."""
+        scanner, section = self._scanner, self.section
+        is_first = not self._count
+        before = scanner.offset()
+        separated = is_first or (yield from scanner.match(section.separator))
+        while scanner.skip_space():
+            yield
+        start = self._start
+        if not is_first:
+            if scanner.peek() == COMMA and not section.close.empty:
+                scanner.skip()
+                scanner.repaired(before, "a comma is surplus")
+            start = scanner.offset()
+        rule = yield from match_head(scanner, section, self._tools)
+        if rule is None:
+            return False
+        if is_first and not self._has_opener:
+            scanner.repaired(start, "the opening marker is missing")
+        if not separated and not section.close.empty:
+            scanner.repaired(start, "the separator is missing")
+        another = yield from self._read_call(rule, start, scanner.name, scanner.id, section.marked)
+        while another:
+            another = yield from self._read_call(rule, scanner.offset(), "", "", section.marked)
+        return True
+
     def _closes(self) -> Reading[bool]:
+        """Take the section's closer, or a near miss of it."""
         scanner, section = self._scanner, self.section
         if (yield from scanner.match(section.close)):
             return True
-        return not (yield from scanner.at_marker(section.open)) and (yield from match_near(scanner, section.close))
+        if (yield from scanner.at_marker(section.open)):
+            return False
+        return (yield from match_near(scanner, section.close))
 
     def _read_sibling(self, first: Bookmark) -> Reading[bool]:
+        """Read the section from `first` as another format writes it, if one fits."""
         scanner = self._scanner
         bookmark = scanner.bookmark()
         scanner.restore(first)
@@ -152,12 +178,13 @@ class SectionReader:
         if sibling is None:
             scanner.restore(bookmark)
             return False
-        self.section, self._is_sibling = sibling, True
+        self.section = sibling
+        self._is_sibling = True
         yield from self._read_section()
         return True
 
     def _end_unclosed(self, last_end: int) -> Reading[None]:
-        """Neither a call nor the closer is next. Calls that are complete stay so."""
+        """End a section in which neither a call nor the closer is next. Calls that are complete stay so."""
         scanner, section = self._scanner, self.section
         if not self._count:
             raise MalformedCall("no call follows the opening marker")
@@ -182,15 +209,18 @@ class SectionReader:
                 scanner.skip(len(head.text))
                 raise MalformedCall("a call's head cannot be read")
         bookmark, hit_end = scanner.bookmark(), scanner.hit_end
+        continuations = list(heads)
+        if self._count:
+            continuations.append(section.close.lead)
         for _ in range(MAX_STRAY_LENGTH):
             while scanner.waiting():
                 yield
-            if scanner.peek() == END or (
-                (yield from scanner.at_word(opener.lead)) and (yield from scanner.at_marker(opener))
-            ):
+            if scanner.peek() == END:
+                break
+            if (yield from scanner.at_word(opener.lead)) and (yield from scanner.at_marker(opener)):
                 break
             scanner.skip()
-            if (yield from scanner.at_any([*heads, section.close.lead] if self._count else heads)):
+            if (yield from scanner.at_any(continuations)):
                 scanner.stray(bookmark.offset, "text stands between call markers")
                 return True
         scanner.restore(bookmark)
@@ -201,7 +231,8 @@ class SectionReader:
         """Read a call from the end of its head, and say whether another shares that head."""
         scanner, section = self._scanner, self.section
         self.last_rule = rule
-        self._has_unquoted_values = self._has_unquoted_values or not rule.reader.quotes_strings
+        if not rule.reader.quotes_strings:
+            self._has_unquoted_values = True
         self._call = call = PartialCall(start, self._tools, marked)
         call.written_id = written_id
         if self._is_sibling:
@@ -212,15 +243,11 @@ class SectionReader:
         if self._builder is not None and not self._unconfirmed:
             self._builder.call = call
         scanner.limit(scanner.offset() + MAX_CALL_LENGTH)
-        if not rule.reader.quotes_strings:
-            yield from self._skip_doubled_head(rule, name)
-        if not rule.reader.quotes_strings and (yield from scanner.at_marker(_OBJECT)) and self._tools.allows(name):
-            scanner.skip_space()
-            yield from read_value(scanner, call.arguments, JSON_CALL)
-            scanner.repaired(start, "the arguments are written as JSON")
-        else:
+        if rule.reader.quotes_strings or not (yield from self._read_as_json(rule, call)):
             yield from rule.reader.read(scanner, call)
-        another = not (yield from scanner.match(rule.tail)) and (yield from self._end_without_tail(rule, call))
+        another = False
+        if not (yield from scanner.match(rule.tail)):
+            another = yield from self._end_without_tail(rule, call)
         if self._is_mention(rule, call):
             raise MalformedCall("the markers enclose words, and no call")
         scanner.limit()
@@ -233,25 +260,41 @@ class SectionReader:
             self._builder.drop_call()
         if marked or section.close.empty:
             self._commit()
-        if rule.tail.empty and rule.reader.quotes_strings and (yield from self._skip_surplus_braces()) and marked:
+        if rule.tail.empty and (yield from self._skip_surplus_braces(rule)) and marked:
             self._commit()
         return another
 
-    def _skip_surplus_braces(self) -> Reading[bool]:
+    def _read_as_json(self, rule: CallRule, call: PartialCall) -> Reading[bool]:
+        """After the head of a call with tagged arguments, skip its double, and read a JSON object if one is next."""
+        scanner = self._scanner
+        bookmark = scanner.bookmark()
+        if (yield from scanner.match(rule.head)) and scanner.name == call.name:
+            scanner.repaired(bookmark.offset, DOUBLED)
+        else:
+            scanner.restore(bookmark)
+        if not (yield from scanner.at_marker(_OBJECT)) or not self._tools.allows(call.name):
+            return False
+        scanner.skip_space()
+        yield from read_value(scanner, call.arguments, JSON_CALL)
+        scanner.repaired(call.start, "the arguments are written as JSON")
+        return True
+
+    def _skip_surplus_braces(self, rule: CallRule) -> Reading[bool]:
+        """Skip closing braces after the arguments, and say whether there were any."""
         scanner = self._scanner
         start = scanner.offset()
-        while (yield from scanner.match(_SURPLUS_BRACE)):
+        while rule.reader.quotes_strings and (yield from scanner.match(_SURPLUS_BRACE)):
             pass
-        if scanner.offset() > start:
-            scanner.repaired(start, "a brace is surplus")
-        return scanner.offset() > start
+        if scanner.offset() == start:
+            return False
+        scanner.repaired(start, "a brace is surplus")
+        return True
 
     def _end_without_tail(self, rule: CallRule, call: PartialCall) -> Reading[bool]:
-        """The tail is not next. Say whether another call is, as a second object between the same markers."""
+        """End a call whose tail is not next. Say whether a second object follows between the same markers."""
         scanner = self._scanner
-        if rule.reader.quotes_strings and (yield from self._skip_surplus_braces()):  # noqa: SIM102
-            if (yield from scanner.match(rule.tail)):
-                return False
+        if (yield from self._skip_surplus_braces(rule)) and (yield from scanner.match(rule.tail)):
+            return False
         another = not rule.named and (yield from scanner.at_marker(_OBJECT))
         if another or (yield from self._is_finished(rule, call)):
             scanner.repaired(call.start, "the call's closing marker is missing")
@@ -259,18 +302,10 @@ class SectionReader:
             raise MalformedCall("the call's closing marker was expected")
         return another
 
-    def _skip_doubled_head(self, rule: CallRule, name: str) -> Reading[None]:
-        scanner = self._scanner
-        bookmark = scanner.bookmark()
-        if (yield from scanner.match(rule.head)) and scanner.name == name:
-            scanner.repaired(bookmark.offset, "a tag is doubled")
-        else:
-            scanner.restore(bookmark)
-
     def _is_finished(self, rule: CallRule, call: PartialCall) -> Reading[bool]:
-        """Rule 17: whether what follows shows that the model has finished the call."""
+        """Whether what follows shows that the model has finished a call that lacks its tail (rule 17)."""
         scanner, section = self._scanner, self.section
-        if not self._opened and call.arguments == ["{}"]:
+        if not self._has_opener and call.arguments == ["{}"]:
             return False  # a head on its own is only a mention
         if (yield from scanner.at_marker(section.close)) or (yield from scanner.at_marker(section.open)):
             return True
@@ -287,18 +322,24 @@ class SectionReader:
         return goes_on
 
     def _is_mention(self, rule: CallRule, call: PartialCall) -> bool:
-        """Where nothing delimits the name, `<call> and </call>` and `<call>...</call>` read as calls."""
+        """Whether this is only prose, as `<call> and </call>` is where nothing delimits the name."""
         if rule.head.last is not None or rule.reader.quotes_strings or call.arguments != ["{}"]:
             return False
-        spaced = f" {call.name} " in self._scanner.slice(call.start, self._scanner.offset())
-        return not call.tools.offers(call.name) and (spaced or self._is_sibling or not call.name.strip("."))
+        if call.tools.offers(call.name):
+            return False
+        is_among_words = f" {call.name} " in self._scanner.slice(call.start, self._scanner.offset())
+        is_ellipsis = not call.name.strip(".")
+        return is_among_words or is_ellipsis or self._is_sibling
 
     def _commit(self) -> None:
-        scanner, builder, repairs = self._scanner, self._builder, self._scanner.take_repairs()
+        """Hand the complete calls and their repairs to the builder."""
+        scanner, builder = self._scanner, self._builder
+        repairs = scanner.take_repairs()
         if builder is not None:
             for call in self._unconfirmed:
                 builder.add_call(call)
             builder.note_all(repairs)
-        self._needed_repair = self._needed_repair or bool(repairs)
+        if repairs:
+            self._needed_repair = True
         self._unconfirmed.clear()
         self.claimed = scanner.offset()

@@ -34,11 +34,14 @@ def is_hex_digit(char: i64) -> bool:
 
 
 def is_name_character(char: i64) -> bool:
-    return is_letter(char) or is_digit(char) or (char > 32 and (chr(char) in "_-.:/@$#+?" or chr(char).isalnum()))
+    """Whether a character can stand in a tool's name that has no quotes around it."""
+    if is_letter(char) or is_digit(char):
+        return True
+    return char > 32 and (chr(char) in "_-.:/@$#+?" or chr(char).isalnum())
 
 
 def escape(text: str) -> str:
-    """The text as it stands between the quotes of a JSON string."""
+    """Escape text so that it can stand between the quotes of a JSON string."""
     length: i64 = len(text)
     for index in range(length):
         char: i64 = ord(text[index])
@@ -48,4 +51,5 @@ def escape(text: str) -> str:
 
 
 def quote(text: str) -> str:
+    """Write text as a JSON string."""
     return encode_basestring(text)

@@ -25,6 +25,8 @@ _UNLIMITED: Final = 1 << 60
 
 
 class Cursor:
+    """The text that has been fed, and how far a reader has come in it."""
+
     def __init__(self, prefix: str = "") -> None:
         # The window: what the last feed brought, after whatever was still unread.
         self.text = prefix
@@ -44,14 +46,19 @@ class Cursor:
         self._limit: i64 = _UNLIMITED
 
     def push(self, piece: str) -> None:
+        """Add the next piece of text, and drop from the window what has been read."""
         self.pieces.append(piece)
         self.length += len(piece)
         self.base += self.position
-        self.text = piece if self.position == len(self.text) else self.text[self.position :] + piece
+        if self.position == len(self.text):
+            self.text = piece
+        else:
+            self.text = self.text[self.position :] + piece
         self.position = 0
         self._frame()
 
     def finish(self, truncated: bool) -> None:
+        """Say that no more text will come, and whether the length limit cut it."""
         self.finished = True
         self.truncated = truncated
         self._frame()
@@ -62,9 +69,11 @@ class Cursor:
         self._frame()
 
     def limited(self) -> bool:
+        """Whether the text has reached the `limit`."""
         return self.length >= self._limit
 
     def _frame(self) -> None:
+        """Work out how much of the window is in view, and whether more can come."""
         if self.length < self._limit:
             self.end = len(self.text)
             self.closed = self.finished
@@ -73,10 +82,16 @@ class Cursor:
             self.closed = True
 
     def offset(self) -> i64:
+        """The cursor's offset in the output."""
         return self.base + self.position
 
     def waiting(self) -> bool:
+        """Whether all that is in view has been read, and more may come."""
         return self.position == self.end and not self.closed
+
+    def exhausted(self) -> bool:
+        """Whether all has been read, and no more will come."""
+        return self.closed and self.position == self.end
 
     def peek(self) -> i64:
         """The next character, or END. Call it only when not `waiting`."""
@@ -92,12 +107,15 @@ class Cursor:
         self.position = self.end
 
     def take(self, count: i64) -> str:
+        """Move past `count` characters, which must be in view, and return them."""
         start = self.position
         self.position += count
-        return self.text if count == len(self.text) else self.text[start : self.position]
+        if count == len(self.text):  # as for nearly every token; it spares a copy
+            return self.text
+        return self.text[start : self.position]
 
     def space_ahead(self) -> i64:
-        """How much whitespace is in view at the cursor."""
+        """Count the whitespace that is in view at the cursor."""
         index = self.position
         while index < self.end and is_space(ord(self.text[index])):
             index += 1
@@ -125,6 +143,7 @@ class Cursor:
         return False
 
     def _stops_at(self, index: i64, char: i64, starts: MarkerStarts) -> bool:
+        """Whether plain text ends at `index`, where `char` stands."""
         for word in starts.words:
             if word.first == char and self._compare_at(word, index) != NO:
                 return True
@@ -138,7 +157,9 @@ class Cursor:
             return NO
         if self.truncated and self.text.endswith("\ufffd") and self.end - self.position <= len(word.text):
             # The limit may have cut one of the word's characters in two.
-            self.hit_end = self.hit_end or word.text.startswith(self.text[self.position : -1])
+            before_cut = self.text[self.position : -1]
+            if word.text.startswith(before_cut):
+                self.hit_end = True
         return found
 
     def _compare_at(self, word: Word, start: i64) -> i64:
@@ -154,13 +175,12 @@ class Cursor:
 
     def stood_at(self, word: Word | None, offset: i64, text: str) -> bool:
         """Whether `text`, which was read at `offset`, starts with the word in its own tokens."""
-        return (
-            word is not None
-            and text.startswith(word.text)
-            and all([offset + at in self.token_starts for at in word.tokens])
-        )
+        if word is None or not text.startswith(word.text):
+            return False
+        return all([offset + at in self.token_starts for at in word.tokens])
 
     def seek(self, offset: i64) -> None:
+        """Move to an offset, which may lie before the window."""
         if offset < self.base:
             self.text = self.slice(offset, self.base) + self.text
             self.base = offset

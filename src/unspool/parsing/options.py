@@ -34,7 +34,7 @@ class Options:
         self.tools: Final = tools
         self.prompt: Final[Any] = as_prompt(prompt)
         self.stops: Final = as_stop_strings(stop)
-        self.hold: Final = None if hold is None else as_count(hold, "hold", "characters, or None to hold every call")
+        self.hold: Final = _as_hold(hold)
         self.seed: Final = None if seed is None else str(seed)
         self.json_answer: Final = bool(json_answer)
         self.max_calls: Final = max_calls
@@ -44,7 +44,7 @@ class Options:
 
 
 def as_prompt(prompt: Any) -> Any:
-    """Text, or ids that can be sliced. Only the end of a prompt is read, so it is not gone through."""
+    """Check a prompt: text, or ids that can be sliced. Only its end is read, so it is not gone through."""
     if prompt is None:
         return ()
     if isinstance(prompt, (str, list, tuple)) or getattr(prompt, "ndim", 0) == 1:
@@ -59,7 +59,9 @@ def as_format(format: object) -> Format:
 
 
 def as_stop_strings(stop: object) -> list[str]:
-    stops: list[Any] = [] if stop is None else list(stop) if isinstance(stop, (list, tuple, set)) else [stop]
+    if stop is None:
+        return []
+    stops: list[Any] = list(stop) if isinstance(stop, (list, tuple, set)) else [stop]
     for text in stops:
         if not isinstance(text, str) or not text:
             raise InputError(f"stop must be a non-empty string or a list of them, but has {text!r}")
@@ -67,10 +69,18 @@ def as_stop_strings(stop: object) -> list[str]:
 
 
 def as_count(value: Any, name: str, unit: str) -> int:
-    count = operator.index(value) if hasattr(value, "__index__") and not isinstance(value, bool) else -1
-    if count < 0:
-        raise InputError(f"{name} must be a number of {unit}; got {value!r}")
-    return count
+    """Check that the argument `name` is a whole number from 0 up."""
+    if hasattr(value, "__index__") and not isinstance(value, bool):
+        count = operator.index(value)
+        if count >= 0:
+            return count
+    raise InputError(f"{name} must be a number of {unit}; got {value!r}")
+
+
+def _as_hold(hold: object) -> int | None:
+    if hold is None:
+        return None
+    return as_count(hold, "hold", "characters, or None to hold every call")
 
 
 def as_text(value: object, name: str) -> str:

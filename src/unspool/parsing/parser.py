@@ -18,8 +18,8 @@ class MessageParser:
     """Reads one output, in pieces of any size.
 
     `tools` are OpenAI tool definitions: None if they are unknown, and empty if none were offered. The end of
-    `prompt` says whether the output starts in reasoning or inside a call. A call is sent whole, unless it runs
-    past `hold` characters; then its arguments stream. None holds every call.
+    `prompt` says whether the output starts in reasoning or inside a call. A call is buffered until it is
+    complete or runs past `hold` characters; then its arguments stream. None buffers every call.
     """
 
     def __init__(
@@ -35,10 +35,10 @@ class MessageParser:
         options = Options(as_tools(tools, bool(validate)), prompt=text, hold=hold)
         rules = rules_for_text(as_format(format), options.tools.callable)
         self._sink = EventSink()
-        self._machine = Machine(rules, self._sink, options, text or None, None, text)
+        self._machine = Machine(rules, self._sink, options, text or None, history=text)
 
     def feed(self, text: Checked[str]) -> list[Event]:
-        """Take the next piece of the output, and give the events that are ready."""
+        """Take the next piece of the output, and return the events that are ready."""
         if self._machine.finish_reason is not None:
             raise already_finished()
         self._machine.push(as_text(text, "text"))
@@ -46,7 +46,7 @@ class MessageParser:
         return self._sink.drain()
 
     def finish(self, finish_reason: Checked[str | None] = "stop") -> list[Event]:
-        """End the output, with "stop", "length" or None to tell by its end, and release all that was held."""
+        """End the output, with "stop", "length" or None to tell by its end, and release all that is buffered."""
         truncated = is_truncated(finish_reason)
         if self._machine.finish_reason is None:
             self._machine.finish(truncated)
@@ -60,11 +60,13 @@ class MessageParser:
     @property
     def message(self) -> Message:
         """The message so far; after `finish`, all of it."""
-        machine, output = self._machine, self._machine.output()
-        problems, end = machine.problems(output), machine.turn_end()
+        machine = self._machine
+        output = machine.output()
+        problems = machine.problems(output)
+        end = machine.turn_end()
         if output[end:].strip():
             problems.append(Problem("stray", output[end:], "text follows the end of the turn", end))
-        return machine.builder.message(output, machine.finish_reason, problems, [])
+        return machine.builder.message(output, machine.finish_reason, problems, spans=[])
 
     def __reduce__(self) -> Any:
         raise not_copyable()
@@ -79,8 +81,8 @@ def parse(
     *,
     validate: Checked[bool] = False,
 ) -> Message:
-    """The message in a whole output."""
-    parser = MessageParser(format, tools, prompt, None, validate=validate)
+    """Parse a complete output into a message."""
+    parser = MessageParser(format, tools, prompt, hold=None, validate=validate)
     parser.feed(text)
     parser.finish(finish_reason)
     return parser.message

@@ -42,7 +42,7 @@ class MalformedCall(Exception):
 
 @final
 class ProblemSpan:
-    """A problem, as offsets."""
+    """A problem whose text is still given by its offsets."""
 
     def __init__(self, kind: ProblemKind, start: i64, end: i64, detail: str) -> None:
         self.kind: ProblemKind = kind
@@ -65,6 +65,11 @@ class Bookmark:
 
 @final
 class Scanner(Cursor):
+    """A cursor that matches markers, and collects the repairs that this took.
+
+    `ends` are the markers that end the turn.
+    """
+
     def __init__(self, prefix: str = "", ends: list[Marker] | None = None) -> None:
         super().__init__(prefix)
         self._ends = ends or []
@@ -85,6 +90,7 @@ class Scanner(Cursor):
         return Bookmark(self.offset(), self.last_tag, self._last_tag_end, len(self.repairs))
 
     def restore(self, bookmark: Bookmark) -> None:
+        """Go back to a bookmark, and forget the repairs that were noted since."""
         self.seek(bookmark.offset)
         self.last_tag = bookmark.last_tag
         self._last_tag_end = bookmark.last_tag_end
@@ -92,17 +98,21 @@ class Scanner(Cursor):
             self.repairs.pop()
 
     def repaired(self, start: i64, detail: str) -> None:
+        """Note a repair of the text from `start` to the cursor."""
         self.repairs.append(ProblemSpan("repaired", start, self.offset(), detail))
 
     def expect(self, char: int) -> None:
+        """Take this character, or raise MalformedCall."""
         if self.peek() != char:
             raise MalformedCall(f"{chr(char)!r} was expected")
         self.skip()
 
     def stray(self, start: i64, detail: str) -> None:
+        """Note that the text from `start` to the cursor is out of place."""
         self.repairs.append(ProblemSpan("stray", start, self.offset(), detail))
 
     def take_repairs(self) -> list[ProblemSpan]:
+        """Return the problems that have been noted, and start a new list."""
         repairs, self.repairs = self.repairs, []
         return repairs
 
@@ -172,6 +182,7 @@ class Scanner(Cursor):
         return True
 
     def match_any(self, markers: list[Marker]) -> Reading[bool]:
+        """Take the first of the markers that matches."""
         for marker in markers:
             if (yield from self.match(marker)):
                 return True
@@ -196,15 +207,19 @@ class Scanner(Cursor):
         self.hit_end = False
         while self.skip_space():
             yield
-        ran_out = self.peek() == END or (not (yield from self.match(within)) and self.hit_end)
+        ran_out = self.peek() == END
+        if not ran_out and not (yield from self.match(within)):
+            ran_out = self.hit_end
         if ran_out and not self.truncated and not self.limited():
             self.skip_to_end()
             return True
         self.restore(bookmark)
-        self.hit_end = self.hit_end or hit_end
+        if hit_end:
+            self.hit_end = True
         return False
 
     def _read_hole(self, part: MarkerPart) -> Reading[bool]:
+        """Take the text that fills a hole, and say whether there is any."""
         start, until = self.offset(), part.until
         while True:
             while self.waiting() or (until is not None and self.compare(until) == MAYBE):
@@ -235,7 +250,11 @@ class Scanner(Cursor):
 
 
 def _fits(part: MarkerPart, char: i64) -> bool:
+    """Whether a character can stand in this hole."""
     until = part.until
     if until is None or not part.takes_any_text:
         return is_name_character(char)
-    return char != END and char != NEWLINE and not (char == until.first and chr(char) in "\"'")
+    if char == END or char == NEWLINE:
+        return False
+    is_closing_quote = char == until.first and chr(char) in "\"'"
+    return not is_closing_quote

@@ -7,7 +7,10 @@ from unspool.events import CallArguments, CallEnd, CallStart, Content, Event, Re
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Sink:
-    """One method for each event, so that a writer of bytes need not make the objects. This one ignores them."""
+    """Receives a stream's results. This base class ignores them.
+
+    It has a method for each event, so that a writer of bytes need not make the objects.
+    """
 
     def content(self, text: str) -> None:
         pass
@@ -16,7 +19,7 @@ class Sink:
         pass
 
     def text_end(self) -> None:
-        """The part of content or reasoning that was last added to is over. There is no event for this."""
+        """End the part of content or reasoning that was last added to. There is no event for this."""
 
     def call_start(self, index: int, id: str, name: str) -> None:
         pass
@@ -30,10 +33,13 @@ class Sink:
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class EventSink(Sink):
+    """Collects the results as `Event` objects."""
+
     def __init__(self) -> None:
         self._events: list[Event] = []
 
     def drain(self) -> list[Event]:
+        """Return the events that have come since the last call."""
         events = self._events
         self._events = []
         return events

@@ -18,9 +18,12 @@ class _Stop:
 
 
 def _advance(text: str, fallback: list[int], seen: i64, char: i64) -> i64:
+    """Return how much of `text` is matched after one more character, when `seen` of it was before."""
     while seen and ord(text[seen]) != char:
         seen = fallback[seen]
-    return seen + 1 if ord(text[seen]) == char else 0
+    if ord(text[seen]) == char:
+        return seen + 1
+    return 0
 
 
 @lru_cache(maxsize=256)
@@ -34,19 +37,20 @@ def _fallbacks(text: str) -> list[int]:
 
 @final
 class StopStrings:
+    """Passes text on up to the first stop string, which it keeps in `match`."""
+
     def __init__(self, stops: list[str]) -> None:
         # Of two that end together the longer wins, so that no part of either is sent.
         self._stops: Final = [_Stop(text) for text in sorted(stops, key=len, reverse=True)]
-        # The held text is the start of a stop string, and so is never copied.
-        self._held_from = ""
-        self._held: i64 = 0
+        # The buffered text is always the start of a stop string, so that string and a length stand for it.
+        self._partial_match = ""
+        self._buffered: i64 = 0
         self.match: str | None = None
 
     def filter(self, text: str) -> str:
-        """The text that is now sure to come before any stop string."""
-        if not text or not (self._held != 0 or self._may_start_in(text)):
+        """Take the next text, and return all that is now sure to come before any stop string."""
+        if not text or (self._buffered == 0 and not self._may_start_in(text)):
             return text
-        longest = self._stops[0]
         length: i64 = len(text)
         for index in range(length):
             char: i64 = ord(text[index])
@@ -55,19 +59,24 @@ class StopStrings:
                 if stop.seen == len(stop.text):
                     self.match = stop.text
                     return (self.release() + text[: index + 1])[: -len(stop.text)]
+        longest = self._stops[0]
         for stop in self._stops:
-            longest = stop if stop.seen > longest.seen else longest
-        free = self._held + length - longest.seen
-        text = self._held_from[: min(free, self._held)] + text[: max(free - self._held, 0)]
-        self._held_from, self._held = longest.text, longest.seen
+            if stop.seen > longest.seen:
+                longest = stop
+        free = self._buffered + length - longest.seen
+        from_buffer = min(free, self._buffered)
+        text = self._partial_match[:from_buffer] + text[: free - from_buffer]
+        self._partial_match = longest.text
+        self._buffered = longest.seen
         return text
 
     def release(self) -> str:
-        """Give up the held text: no match will run across this point."""
-        held, self._held = self._held_from[: self._held], 0
+        """Return the buffered text. No match will run across this point."""
+        text = self._partial_match[: self._buffered]
+        self._buffered = 0
         for stop in self._stops:
             stop.seen = 0
-        return held
+        return text
 
     def _may_start_in(self, text: str) -> bool:
         for stop in self._stops:

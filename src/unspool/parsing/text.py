@@ -12,7 +12,7 @@ from unspool.parsing.stops import StopStrings
 
 @final
 class Segment:
-    """The characters from `start` to `end` went to `field`."""
+    """A stretch of the output, from `start` to `end`, that went to `field`; for a call, the one at `index`."""
 
     def __init__(self, field: SpanField, start: i64, end: i64, index: int | None = None) -> None:
         self.field: SpanField = field
@@ -26,6 +26,8 @@ _NOWHERE: Final = Segment("marker", 0, -1)
 
 @final
 class TextField:
+    """The reasoning or the content as it is written. It sends its text on, and remembers where that stood."""
+
     def __init__(
         self, name: SpanField, sink: Sink, order: list[tuple[SpanField, int]], stops: StopStrings | None
     ) -> None:
@@ -49,35 +51,38 @@ class TextField:
         self._space: Final[list[tuple[str, int]]] = []
 
     def write(self, text: str, start: i64) -> None:
+        """Add text that stands at offset `start`. Whitespace at its end is buffered while it may be padding."""
         if start < 0:
             # The prompt is never sent again, but its text does part the output from a marker.
             if text[:-start].strip(SPACES):
                 self.after_marker = False
             text, start = text[-start:], 0
         length: i64 = len(text)
-        solid = length
-        while solid and is_space(ord(text[solid - 1])):
-            solid -= 1
-        if solid:
+        trimmed = length  # without the whitespace at the end
+        while trimmed and is_space(ord(text[trimmed - 1])):
+            trimmed -= 1
+        if trimmed:
             if not self.started and self.after_marker:
                 text = text.lstrip(SPACES)
-                start += length - len(text)
-                solid -= length - len(text)
-                length = len(text)
+                padding: i64 = length - len(text)
+                start += padding
+                trimmed -= padding
+                length -= padding
             self.started = True
             self.after_marker = False
             if self._space:
                 self._release_space()
         elif not length or (self.after_marker and not self.started):
             return
-        if solid == length or not (self.pads_end if self.started else self.pads_start):
+        if trimmed == length or not self._may_be_padding():
             self._send(text, start)
             return
-        if solid:
-            self._send(text[:solid], start)
-        self._space.append((text[solid:], start + solid))
+        if trimmed:
+            self._send(text[:trimmed], start)
+        self._space.append((text[trimmed:], start + trimmed))
 
     def marker(self) -> None:
+        """Take note of a marker, which ends the current part and makes padding of whitespace beside it."""
         self.after_marker = True
         if not self.started:
             self._space.clear()
@@ -86,13 +91,14 @@ class TextField:
             self._sink.text_end()
 
     def call(self) -> None:
-        """A call stands here. Stop strings do not match across it."""
+        """Take note of a call. Stop strings do not match across it."""
         self._release_stops()
         self.marker()
         if self._space:
             self._space.append(("", 0))
 
     def finish(self) -> None:
+        """Send what is still buffered, unless it is padding."""
         if not self.after_marker:
             self._release_space()
         self._space.clear()
@@ -104,17 +110,21 @@ class TextField:
         return self._segments[0].start
 
     def unsent(self, otherwise: int) -> int:
-        """The offset of the first text that is held back, as part of a stop string or as possible padding."""
-        held, index = self._written - self._sent, len(self._segments)
-        while held:
+        """The offset of the first text that is buffered, as part of a stop string or as possible padding."""
+        buffered = self._written - self._sent
+        index = len(self._segments)
+        while buffered:
             index -= 1
-            held -= self._segments[index].end - self._segments[index].start
-            if held <= 0:
-                return self._segments[index].start - held
-        return self._space[0][1] if self._space else otherwise
+            segment = self._segments[index]
+            if buffered <= segment.end - segment.start:
+                return segment.end - buffered
+            buffered -= segment.end - segment.start
+        if self._space:
+            return self._space[0][1]
+        return otherwise
 
     def segments(self) -> list[Segment]:
-        """Where the text that was sent stood in the output."""
+        """List where the text that was sent stood in the output."""
         left = self._sent
         sent: list[Segment] = []
         for segment in self._segments:
@@ -125,7 +135,13 @@ class TextField:
         return sent
 
     def text(self, output: str) -> str:
+        """Cut the field's text out of the output."""
         return "".join([output[segment.start : segment.end] for segment in self.segments()])
+
+    def _may_be_padding(self) -> bool:
+        if self.started:
+            return self.pads_end
+        return self.pads_start
 
     def _release_space(self) -> None:
         for text, start in self._space:
@@ -140,6 +156,7 @@ class TextField:
             self._emit(self._stops.release())
 
     def _send(self, text: str, start: i64) -> None:
+        """Record where text stood, and pass it through the stop strings to the sink."""
         if self.stopped:
             return
         if self._segment.end != start:
@@ -154,6 +171,7 @@ class TextField:
         self._emit(text)
 
     def _emit(self, text: str) -> None:
+        """Hand text to the sink."""
         if not text:
             return
         if not self._in_part:

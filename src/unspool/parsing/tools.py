@@ -13,9 +13,10 @@ _NO_NAMES: Final[frozenset[str]] = frozenset()
 
 @final
 class Tools:
-    """`parameters` has each tool's schema by its name, or is None if the tools are unknown.
+    """The tools of one request.
 
-    The calls of the `strict` tools are checked against their schemas, and with `validates` all calls are.
+    `parameters` has each tool's schema by its name, or is None if the tools are unknown. The calls of the `strict`
+    tools are checked against their schemas, and with `validates` all calls are.
     """
 
     def __init__(
@@ -32,15 +33,19 @@ class Tools:
         return name in self.parameters
 
     def allows(self, name: str) -> bool:
+        """Whether a tool was offered, or may have been."""
         return not self.known or self.offers(name)
 
     def have_argument(self, key: str) -> bool:
+        """Whether any of the tools has an argument of this name."""
         return any([self.schema(name).declares(key) for name in self.parameters])
 
     def named_in(self, text: str) -> bool:
+        """Whether any tool's name stands in the text."""
         return any([name in text for name in self.parameters])
 
     def named_at_end(self, text: str) -> bool:
+        """Whether the text's last word is a tool's name."""
         return any([text.endswith(name) and not text[: -len(name)][-1:].isalnum() for name in self.parameters])
 
     def schema(self, name: str) -> Schema:
@@ -78,7 +83,7 @@ def as_tools(definitions: object, validate: bool = False) -> Tools:
 
 
 def _function(tool: Any) -> Any:
-    """A tool's function, with or without its wrapper; None if it has none with a name."""
+    """Find a tool's function, with or without its wrapper; None if it has none with a name."""
     if not _is_mapping(tool):
         return None
     function = tool.get("function", tool)

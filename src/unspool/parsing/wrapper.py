@@ -18,18 +18,24 @@ def may_be_wrapped(pieces: list[str], schema: Schema) -> bool | None:
     for key in _KEYS:
         opener = f'{{"{key}"'
         if opener.startswith(text[: len(opener)]) and schema.has_properties() and not schema.declares(key):
-            return True if len(text) >= len(opener) or len(pieces) > 2 * len(opener) else None
+            # Endless whitespace must not make us join the pieces again and again.
+            if len(text) >= len(opener) or len(pieces) > 2 * len(opener):
+                return True
+            return None
     return False
 
 
 def wrapper_key(arguments: str) -> str:
+    """The arguments' first key, if it is one that a wrapper has; or else ""."""
     start = arguments.find('"') + 1
-    found = _START.match(arguments) if arguments[start : start + 3] in ("arg", "par") else None
+    if arguments[start : start + 3] not in ("arg", "par"):  # cheaper than the pattern
+        return ""
+    found = _START.match(arguments)
     return "" if found is None else found[1]
 
 
 def unwrap(arguments: str, key: str, schema: Schema) -> str:
-    """The object inside, if the tool has no argument of the wrapper's name and has all those inside; or else ""."""
+    """Return the object inside, if the tool has no argument of the wrapper's name and has all those inside; or ""."""
     if not schema.has_properties() or schema.declares(key):
         return ""
     inner = arguments.partition(":")[2][:-1].strip()
@@ -39,4 +45,6 @@ def unwrap(arguments: str, key: str, schema: Schema) -> str:
         value = _decode(inner)
     except (ValueError, RecursionError):
         return ""
-    return inner if isinstance(value, dict) and all([schema.declares(each) for each in value]) else ""
+    if isinstance(value, dict) and all([schema.declares(name) for name in value]):
+        return inner
+    return ""

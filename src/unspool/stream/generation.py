@@ -37,12 +37,13 @@ class Generation:
         self._roles: Final = roles
         if isinstance(prompt, str) or not len(prompt):
             text: str = prompt if len(prompt) else ""
-            machine = Machine(rules, sink, options, text or None, None, text)
+            machine = Machine(rules, sink, options, text or None, history=text)
             prompt = [roles.context_token] if text else ()  # the decoder needs to know only that there was some
         else:
             turn, masked = last_turn(roles, prompt)
             counted = rules.prompt_reader.counted
-            machine = Machine(rules, sink, options, turn, masked, counted and call_heads(roles, prompt, counted))
+            history = call_heads(roles, prompt, counted) if counted else ""
+            machine = Machine(rules, sink, options, turn, masked=masked, history=history)
         self._machine: Final = machine
         self._decoder: Final = roles.vocabulary.decoder(prompt, keep=roles.kept)
         self._has_stops: Final = bool(options.stops)

@@ -15,14 +15,18 @@ from unspool.parsing.scanner import MalformedCall, Reading, Scanner
 
 @final
 class HeaderJsonReader(ArgumentReader):
+    """Reads `HeaderJson` arguments."""
+
     def __init__(self, markers: CallMarkers) -> None:
         super().__init__([Word("{")])
         self._markers = markers
 
     def read(self, scanner: Scanner, call: PartialCall) -> Reading[None]:
-        while scanner.skip_space() or (yield from scanner.skip_doubled()):
-            if scanner.waiting():
+        while True:
+            while scanner.skip_space():
                 yield
+            if not (yield from scanner.skip_doubled()):
+                break
         if scanner.peek() == OPEN_BRACE:
             yield from read_value(scanner, call.arguments, JSON_CALL)
         else:
@@ -35,6 +39,8 @@ _NULL: Final = Marker("null")
 
 @final
 class JsonObjectReader(ArgumentReader):
+    """Reads a call that is one `JsonObject`."""
+
     def __init__(self, syntax: JsonObject) -> None:
         super().__init__([Word("{")])
         self._name_key = syntax.name_key
@@ -67,14 +73,15 @@ class JsonObjectReader(ArgumentReader):
                 call.set_name((yield from _read_text(scanner)))
             elif key == self._id_key and scanner.peek() == QUOTE:
                 written = yield from _read_text(scanner)
+                # After the arguments it is too late, since the call may have been announced.
                 call.written_id = "" if call.arguments else written
             else:
                 value: list[str] = []
-                yield from read_value(scanner, value, JSON_CALL, 1)
+                yield from read_value(scanner, value, JSON_CALL, depth=1)
                 if key != "type" or "".join(value) != '"function"':
                     has_other_keys = True
                     scanner.stray(start, "the call has a key of no meaning")
-            if not (yield from next_member(scanner, [], JSON_CALL, CLOSE_BRACE, False)):
+            if not (yield from next_member(scanner, [], JSON_CALL, CLOSE_BRACE, first=False)):
                 break
         if not call.name:
             raise MalformedCall(f"the object has no {self._name_key!r}")
@@ -99,19 +106,27 @@ def _expect(scanner: Scanner, char: int) -> Reading[None]:
 
 
 def _read_text(scanner: Scanner) -> Reading[str]:
+    """Read a JSON string, and return the text that it stands for."""
     if scanner.peek() != QUOTE:
         raise MalformedCall("a JSON string was expected")
     pieces: list[str] = []
-    yield from read_json_string(scanner, pieces, True)
+    yield from read_json_string(scanner, pieces, repairs=True)
     text = "".join(pieces)
-    return str(json.loads(text)) if "\\" in text else text[1:-1]
+    if "\\" in text:
+        return str(json.loads(text))
+    return text[1:-1]
 
 
 def _read_odd_arguments(scanner: Scanner, call: PartialCall) -> Reading[None]:
-    """In a marked call, the object may be encoded as a string, and null or "" means that there are no arguments."""
-    start, arguments = scanner.offset(), ""
+    """Read arguments that are no object.
+
+    In a marked call, the object may be encoded as a string, and null or "" means that there are none.
+    """
+    start = scanner.offset()
+    arguments = ""
     if call.marked and scanner.peek() == QUOTE:
-        arguments = to_json((yield from _read_text(scanner)) or "{}", JSON_CALL)
+        encoded = yield from _read_text(scanner)
+        arguments = to_json(encoded or "{}", JSON_CALL)
     elif call.marked and (yield from scanner.match(_NULL)):
         arguments = "{}"
     if not arguments.startswith("{"):

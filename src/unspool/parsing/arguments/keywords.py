@@ -21,7 +21,7 @@ from unspool.parsing.arguments.values import (
     read_value,
 )
 from unspool.parsing.builder import PartialCall
-from unspool.parsing.characters import QUOTE, quote
+from unspool.parsing.characters import QUOTE
 from unspool.parsing.markers import Marker, Word
 from unspool.parsing.scanner import MalformedCall, Reading, Scanner
 
@@ -30,6 +30,8 @@ _KEYWORD: Final = Marker("{key}=")
 
 @final
 class PythonicReader(ArgumentReader):
+    """Reads `Pythonic` arguments."""
+
     def __init__(self) -> None:
         super().__init__([Word("(")])
 
@@ -43,11 +45,14 @@ class PythonicReader(ArgumentReader):
                 break
             if not (yield from scanner.match(_KEYWORD)):
                 raise MalformedCall("a keyword argument was expected")
-            out.append(f"{', ' if out else '{'}{quote(scanner.key)}: ")
+            key = scanner.key
+            call.start_argument(key)
             while scanner.skip_space():
                 yield
-            quoted = scanner.peek() == QUOTE or scanner.peek() == APOSTROPHE
-            yield from read_value(scanner, out, PYTHON_CALL, 1, None if quoted else call.schema().member(scanner.key))
+            schema = None  # only a bare word needs it
+            if scanner.peek() != QUOTE and scanner.peek() != APOSTROPHE:
+                schema = call.schema().member(key)
+            yield from read_value(scanner, out, PYTHON_CALL, depth=1, schema=schema)
             while scanner.skip_space():
                 yield
             if scanner.peek() == COMMA:
@@ -60,6 +65,8 @@ class PythonicReader(ArgumentReader):
 
 @final
 class BraceReader(ArgumentReader):
+    """Reads `Brace` arguments."""
+
     def __init__(self, syntax: Brace, tokens: tuple[str, ...]) -> None:
         super().__init__([Word("{")])
         self._notation = Notation(lenient=True, repairs=True, delimiter=Marker(syntax.quote, tokens).lead)
@@ -69,16 +76,15 @@ class BraceReader(ArgumentReader):
         out, notation = call.arguments, self._notation
         scanner.expect(OPEN_BRACE)
         out.append("{")
-        while (yield from next_member(scanner, out, notation, CLOSE_BRACE, len(out) == 1)):
+        while (yield from next_member(scanner, out, notation, CLOSE_BRACE, first=len(out) == 1)):
             key = yield from read_key(scanner, notation)
             out.append(key)
             while scanner.skip_space():
                 yield
-            quoted = yield from scanner.at_word(notation.delimiter)
-            if quoted and self._quotes_all:
+            if not (yield from scanner.at_word(notation.delimiter)):
+                yield from read_value(scanner, out, notation, depth=1, schema=call.schema().member(key_text(key)))
+            elif self._quotes_all:
                 yield from read_delimited(scanner, typed_by(call.schema().member(key_text(key)), out), notation)
             else:
-                yield from read_value(
-                    scanner, out, notation, 1, None if quoted else call.schema().member(key_text(key))
-                )
+                yield from read_value(scanner, out, notation, depth=1)
         out.append("}")

@@ -18,7 +18,7 @@ _PYTHON_RADIX: Final = re.compile(r"[+-]?0(?:[xX][0-9a-fA-F]{1,64}|[oO][0-7]{1,6
 
 
 def read_scalar(scanner: Scanner) -> Reading[str]:
-    """The word at the cursor, as far as it could be a number or a keyword."""
+    """Take the word at the cursor, as far as it could be a number or a keyword."""
     start = scanner.offset()
     keyword = is_letter(scanner.peek())
     while True:
@@ -35,21 +35,29 @@ def read_scalar(scanner: Scanner) -> Reading[str]:
 
 
 def type_of(literal: str) -> int:
-    """The schema's type for a scalar in JSON."""
-    if literal[0] in "tfn":
-        return NULL if literal[0] == "n" else BOOLEAN
-    return INTEGER | FRACTION if _WHOLE_NUMBER.fullmatch(literal) else FRACTION
+    """The schema's types for a scalar in JSON."""
+    if literal[0] == "n":
+        return NULL
+    if literal[0] in "tf":
+        return BOOLEAN
+    if _WHOLE_NUMBER.fullmatch(literal):
+        return INTEGER | FRACTION
+    return FRACTION
 
 
 def scalar_as_json(word: str, python: bool) -> str:
-    """The word as JSON, or "" if it is no JSON scalar, nor (with `python`) a Python one."""
+    """Write a word as JSON. Return "" if it is no JSON scalar, nor (with `python`) a Python one."""
     keyword = _KEYWORDS.get(word)
-    if keyword is not None:
-        return keyword if python or keyword == word else ""
+    if keyword is not None and (python or keyword == word):
+        return keyword
     if _JSON_NUMBER.fullmatch(word):
         return word
-    if not python:
-        return ""
+    if python:
+        return _python_number_as_json(word)
+    return ""
+
+
+def _python_number_as_json(word: str) -> str:
     if _PYTHON_RADIX.fullmatch(word):
         return str(int(word, 0))
     number = _PYTHON_NUMBER.fullmatch(word)
@@ -60,4 +68,7 @@ def scalar_as_json(word: str, python: bool) -> str:
         return ""
     if not fraction and not exponent and whole[0] == "0" and len(whole) > 1:
         return ""  # 007 is a name, not a number
-    return sign + (whole.lstrip("0") or "0") + (".0" if fraction == "." else fraction) + exponent
+    whole = whole.lstrip("0") or "0"
+    if fraction == ".":
+        fraction = ".0"
+    return sign + whole + fraction + exponent

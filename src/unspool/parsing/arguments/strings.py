@@ -13,7 +13,19 @@ from unspool.parsing.scanner import RAW_CONTROL, MalformedCall, Reading, Scanner
 _UNCLOSED: Final = "a string is not closed"
 
 _PYTHON_QUOTES: Final = [MarkerStarts([Word(quote), Word("\\")]) for quote in ('"""', "'''", '"', "'")]
-_SIMPLE_ESCAPES: Final = dict(zip("\n\\'\"abfnrtv", ["", *"\\'\"\a\b\f\n\r\t\v"], strict=True))
+_SIMPLE_ESCAPES: Final = {
+    "\n": "",
+    "\\": "\\",
+    "'": "'",
+    '"': '"',
+    "a": "\a",
+    "b": "\b",
+    "f": "\f",
+    "n": "\n",
+    "r": "\r",
+    "t": "\t",
+    "v": "\v",
+}
 _CODE_ESCAPE: Final = re.compile(r"[0-7]{1,3}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|N\{[\w -]{1,90}\}")
 _CODE_ESCAPE_START: Final = re.compile(
     r"[0-7]{0,2}|x[0-9a-fA-F]?|u[0-9a-fA-F]{0,3}|U[0-9a-fA-F]{0,7}|N(\{[\w -]{0,90})?"
@@ -59,9 +71,11 @@ def read_json_string(scanner: Scanner, out: list[str], repairs: bool) -> Reading
         if char == QUOTE:
             out.append(scanner.take(1))
             return
+        if char == END:
+            raise MalformedCall(_UNCLOSED)
         if char != BACKSLASH:
-            if char == END or not repairs or scanner.offset() < scanner.strict_until:
-                raise MalformedCall(_UNCLOSED if char == END else RAW_CONTROL)
+            if not repairs or scanner.offset() < scanner.strict_until:
+                raise MalformedCall(RAW_CONTROL)
             out.append(escape(scanner.take(1)))
             if not noted:
                 scanner.repaired(scanner.offset() - 1, RAW_CONTROL)
@@ -76,13 +90,16 @@ def read_json_string(scanner: Scanner, out: list[str], repairs: bool) -> Reading
 
 
 def _valid_json_ahead(scanner: Scanner) -> i64:
+    """Count the characters in view that can be copied as they are, inside a JSON string."""
     text, end = scanner.text, scanner.end
     index = scanner.position
     while index < end:
         char: i64 = ord(text[index])
         if char == QUOTE or char < 32:
             break
-        length: i64 = _json_escape_length(text, index, end) if char == BACKSLASH else 1
+        length: i64 = 1
+        if char == BACKSLASH:
+            length = _json_escape_length(text, index, end)
         if length <= 0:
             break
         index += length
@@ -95,7 +112,8 @@ def _json_escape_length(text: str, start: i64, end: i64) -> i64:
         return 0
     letter: i64 = ord(text[start + 1])
     if letter != ord("u"):
-        return 2 if letter == ord("n") or letter == QUOTE or chr(letter) in "\\/bfrt" else -1
+        is_valid = letter == ord("n") or letter == QUOTE or chr(letter) in "\\/bfrt"
+        return 2 if is_valid else -1
     for index in range(start + 2, min(start + 6, end)):
         if not is_hex_digit(ord(text[index])):
             return -1
@@ -135,7 +153,7 @@ def read_python_string(scanner: Scanner, out: list[str], raw: bool) -> Reading[N
 
 
 def _read_python_escape(scanner: Scanner, raw: bool) -> Reading[str]:
-    """What follows a backslash, as JSON. As in Python, an unknown escape keeps its backslash."""
+    """Read what follows a backslash, and return it as JSON. As in Python, an unknown escape keeps its backslash."""
     while scanner.waiting():
         yield
     if scanner.peek() == END:
@@ -156,13 +174,17 @@ def _read_python_escape(scanner: Scanner, raw: bool) -> Reading[str]:
     if found is None or not 0 <= code <= 0x10FFFF:
         return "\\\\"
     scanner.skip(len(found[0]))
-    # Half of a surrogate pair is no character, but JSON can spell it.
-    return f"\\u{code:04x}" if 0xD800 <= code <= 0xDFFF else escape(chr(code))
+    if 0xD800 <= code <= 0xDFFF:  # half of a surrogate pair is no character, but JSON can spell it
+        return f"\\u{code:04x}"
+    return escape(chr(code))
 
 
 def _code_point(sequence: str) -> int:
+    """Work out the character that an escape such as `x41` or `N{DASH}` stands for; -1 if there is none."""
+    if sequence[0].isdigit():
+        return int(sequence, 8)
     if sequence[0] != "N":
-        return int(sequence, 8) if sequence[0].isdigit() else int(sequence[1:], 16)
+        return int(sequence[1:], 16)
     try:
         named = unicodedata.lookup(sequence[2:-1])
     except (KeyError, ValueError):

@@ -165,7 +165,7 @@ class TaggedReader(ArgumentReader):
         value.close()
 
     def _match_closer(self, scanner: Scanner, call: PartialCall, start: int) -> Reading[int]:
-        """Say what stands at the cursor in the value from `start`, and take it if it is a closer that ends the value."""
+        """Say what stands at the cursor in the value from `start`. Take it if it is a closer that ends the value."""
         padded = yield from scanner.at_any(self._padded_closer_starts)
         if not padded and not (yield from scanner.at_any(self._closer_starts)):
             return _TEXT

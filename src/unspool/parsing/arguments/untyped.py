@@ -22,9 +22,10 @@ TYPE_BY_FIRST_CHARACTER: Final = {
 
 @final
 class UntypedValue(RawText):
-    """It is held while it could be a literal of an allowed type, and from then on streams as a string.
+    """Takes raw text that may turn out to be a literal, such as a number or a list.
 
-    `literals` are the types that it may be a literal of. With `python` those include Python's spellings.
+    It is buffered while it could be a literal of one of the types in `literals`, and from then on streams as a
+    string. With `python`, Python's spellings count too.
     """
 
     def __init__(self, out: list[str], literals: int, python: bool = True) -> None:
@@ -57,9 +58,11 @@ class UntypedValue(RawText):
             return
         # Where JSON and Python both read the text but differ, as on `\/`, JSON is meant.
         raw = "".join(scanner.pieces)
-        self.out.append(("\\" in raw and to_json(raw, JSON)) or "".join(self._literal))
+        as_json = to_json(raw, JSON) if "\\" in raw else ""
+        self.out.append(as_json or "".join(self._literal))
 
     def _advance(self) -> None:
+        """Read on in the literal. If the text is none, write it out as the start of a string."""
         scanner, reading = self._scanner, self._reading
         if scanner is None or reading is None:
             return
@@ -82,7 +85,10 @@ class UntypedValue(RawText):
 
 
 def typed_by(schema: Schema, out: list[str]) -> UntypedValue:
-    """With a schema, a literal of an allowed type other than string wins. With none, valid JSON does."""
+    """Start a value that a schema types.
+
+    With a schema, a literal of an allowed type other than string wins. With none, valid JSON does.
+    """
     if schema.known():
         return UntypedValue(out, schema.types() & ~STRING)
     return UntypedValue(out, ANY, python=False)

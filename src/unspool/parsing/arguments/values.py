@@ -13,12 +13,13 @@ from unspool.parsing.arguments.scalars import read_scalar, scalar_as_json, type_
 from unspool.parsing.arguments.strings import RawText, read_json_string, read_python_string
 from unspool.parsing.characters import END, QUOTE, is_letter, quote
 from unspool.parsing.markers import MarkerStarts, Word
-from unspool.parsing.scanner import MAX_DEPTH, MAX_NAME_LENGTH, MalformedCall, Reading, Scanner, resume
+from unspool.parsing.scanner import MAX_DEPTH, MAX_NAME_LENGTH, TOO_DEEP, MalformedCall, Reading, Scanner, resume
 from unspool.parsing.schema import ANY, INTEGER, STRING, Schema
 
 OPEN_BRACE: Final = 123
 CLOSE_BRACE: Final = 125
 OPEN_BRACKET: Final = 91
+CLOSE_BRACKET: Final = 93
 OPEN_PAREN: Final = 40
 CLOSE_PAREN: Final = 41
 COMMA: Final = 44
@@ -27,11 +28,17 @@ APOSTROPHE: Final = 39
 
 _BARE_KEY_ENDS: Final = ":,{}[]<\n"
 _BARE_VALUE_ENDS: Final = ",{}[])<\n"
-_RAW_PREFIXES: Final = [Word('r"'), Word("r'")]
+_RAW_PREFIXES: Final[list[Word | None]] = [Word('r"'), Word("r'")]
 
 
 @final
 class Notation:
+    """How values are written.
+
+    `lenient` adds Python's spellings to JSON's, and a `delimiter` makes it the brace notation. With `repairs`,
+    slips are repaired and noted.
+    """
+
     def __init__(self, lenient: bool, repairs: bool = False, delimiter: Word | None = None) -> None:
         self.repairs = repairs
         self.lenient = lenient
@@ -47,6 +54,8 @@ PYTHON_CALL: Final = Notation(lenient=True, repairs=True)
 
 @final
 class _Container:
+    """An object or a list that is open."""
+
     def __init__(self, closer: int, keyed: bool, schema: Schema | None) -> None:
         self.closer = closer
         self.keyed = keyed
@@ -61,15 +70,17 @@ def read_value(
     # A stack and not recursion, so that resuming in a long string costs the same at any depth.
     containers: list[_Container] = []
     while True:
-        while _space(scanner, out, notation):
+        while _pass_space(scanner, out, notation):
             yield
         char = scanner.peek()
         if char == OPEN_BRACE or char == OPEN_BRACKET or (char == OPEN_PAREN and notation.lenient):
             if depth + len(containers) == MAX_DEPTH:
-                raise MalformedCall(f"values nest more than {MAX_DEPTH} deep")
+                raise MalformedCall(TOO_DEEP)
             scanner.skip()
-            keyed = char == OPEN_BRACE and not (notation is PYTHON_CALL and (yield from _is_set(scanner)))
-            containers.append(_Container(CLOSE_PAREN if char == OPEN_PAREN else char + 2, keyed, schema))
+            keyed = char == OPEN_BRACE
+            if keyed and notation is PYTHON_CALL and (yield from _is_set(scanner)):
+                keyed = False
+            containers.append(_Container(_closer_of(char), keyed, schema))
             out.append("{" if keyed else "[")
         elif char == QUOTE and not notation.lenient:
             yield from read_json_string(scanner, out, notation.repairs)
@@ -77,7 +88,7 @@ def read_value(
             out.append((yield from _read_word(scanner, notation, schema)))
         while containers:
             inner = containers[-1]
-            if (yield from next_member(scanner, out, notation, inner.closer, not inner.count)):
+            if (yield from next_member(scanner, out, notation, inner.closer, first=not inner.count)):
                 break
             out.append("}" if containers.pop().keyed else "]")
         else:
@@ -85,16 +96,27 @@ def read_value(
         if inner.keyed:
             out.append((yield from read_key(scanner, notation)))
         if inner.schema is not None:
-            schema = inner.schema.member(key_text(out[-1])) if inner.keyed else inner.schema.item(inner.count)
+            if inner.keyed:
+                schema = inner.schema.member(key_text(out[-1]))
+            else:
+                schema = inner.schema.item(inner.count)
         inner.count += 1
+
+
+def _closer_of(opener: int) -> int:
+    if opener == OPEN_BRACE:
+        return CLOSE_BRACE
+    if opener == OPEN_BRACKET:
+        return CLOSE_BRACKET
+    return CLOSE_PAREN
 
 
 def _is_set(scanner: Scanner) -> Reading[bool]:
     """After a brace: whether the first member has no colon."""
-    bookmark, ignored = scanner.bookmark(), [""]
+    bookmark = scanner.bookmark()
     while scanner.skip_space():
         yield
-    if scanner.peek() != CLOSE_BRACE and not (yield from _read_string(scanner, ignored, PYTHON)):
+    if scanner.peek() != CLOSE_BRACE and not (yield from _read_string(scanner, [], PYTHON)):
         yield from read_scalar(scanner)
     while scanner.skip_space():
         yield
@@ -107,9 +129,10 @@ def _is_set(scanner: Scanner) -> Reading[bool]:
 
 def next_member(scanner: Scanner, out: list[str], notation: Notation, closer: int, first: bool) -> Reading[bool]:
     """Move on to a container's next member, or else past its closer."""
-    while _space(scanner, out, notation):
+    while _pass_space(scanner, out, notation):
         yield
-    comma, start = not first and scanner.peek() == COMMA, scanner.offset()
+    start = scanner.offset()
+    comma = not first and scanner.peek() == COMMA
     if comma:
         scanner.skip()
         while scanner.skip_space():
@@ -126,21 +149,33 @@ def next_member(scanner: Scanner, out: list[str], notation: Notation, closer: in
     if closes:
         scanner.skip()
         return False
-    if not first and not comma:
-        if notation.delimiter is None or closer != CLOSE_BRACE or not is_letter(scanner.peek()):
-            raise MalformedCall(f"a comma or {chr(closer)!r} was expected")
-        bookmark = scanner.bookmark()
-        if " " in (yield from _read_bare(scanner, _BARE_KEY_ENDS)).partition("=")[0].rstrip():
-            raise MalformedCall("words stand between members")
-        scanner.restore(bookmark)
-        scanner.repaired(start, "a comma is missing")
-    if not first:
-        out.append(", " if notation.lenient else "," if after == start + 1 else scanner.slice(start, after))
+    if first:
+        return True
+    if not comma:
+        yield from _repair_missing_comma(scanner, notation, closer)
+    if notation.lenient:
+        out.append(", ")
+    elif after == start + 1:
+        out.append(",")
+    else:
+        out.append(scanner.slice(start, after))
     return True
 
 
+def _repair_missing_comma(scanner: Scanner, notation: Notation, closer: int) -> Reading[None]:
+    """Note a missing comma before a bare key of one word. Raise anywhere else."""
+    if notation.delimiter is None or closer != CLOSE_BRACE or not is_letter(scanner.peek()):
+        raise MalformedCall(f"a comma or {chr(closer)!r} was expected")
+    bookmark = scanner.bookmark()
+    key = yield from _read_bare(scanner, _BARE_KEY_ENDS)
+    if " " in key.partition("=")[0].rstrip():
+        raise MalformedCall("words stand between members")
+    scanner.restore(bookmark)
+    scanner.repaired(bookmark.offset, "a comma is missing")
+
+
 def read_key(scanner: Scanner, notation: Notation) -> Reading[str]:
-    """Read a key and its colon."""
+    """Read a key and its colon, and return them as JSON."""
     key: list[str] = []
     start = scanner.offset()
     if not notation.lenient:
@@ -158,7 +193,7 @@ def read_key(scanner: Scanner, notation: Notation) -> Reading[str]:
                 scanner.repaired(start, "an equals sign stands for a colon")
                 return quote(name.rstrip()) + ": "
             key.append(quote(word))
-    while _space(scanner, key, notation):
+    while _pass_space(scanner, key, notation):
         yield
     scanner.expect(COLON)
     key.append(": " if notation.lenient else ":")
@@ -166,8 +201,11 @@ def read_key(scanner: Scanner, notation: Notation) -> Reading[str]:
 
 
 def key_text(key: str) -> str:
-    """The key itself, of what `read_key` gives in a lenient notation."""
-    return str(json.loads(key[:-2])) if "\\" in key else key[1:-3]
+    """Take the key itself out of what `read_key` returns in a lenient notation."""
+    quoted = key.removesuffix(": ")
+    if "\\" in quoted:
+        return str(json.loads(quoted))
+    return quoted[1:-1]
 
 
 def _read_string(scanner: Scanner, out: list[str], notation: Notation) -> Reading[bool]:
@@ -176,9 +214,7 @@ def _read_string(scanner: Scanner, out: list[str], notation: Notation) -> Readin
         out.append('"')
         yield from read_delimited(scanner, RawText(out), notation)
         return True
-    raw = False
-    if is_letter(scanner.peek()):
-        raw = (yield from scanner.at_word(_RAW_PREFIXES[0])) or (yield from scanner.at_word(_RAW_PREFIXES[1]))
+    raw = is_letter(scanner.peek()) and (yield from scanner.at_any(_RAW_PREFIXES))
     if raw:
         scanner.skip()
     elif scanner.peek() != QUOTE and scanner.peek() != APOSTROPHE:
@@ -203,8 +239,13 @@ def read_delimited(scanner: Scanner, value: RawText, notation: Notation) -> Read
 
 
 def _read_word(scanner: Scanner, notation: Notation, schema: Schema | None) -> Reading[str]:
-    start, bare = scanner.offset(), notation.delimiter is not None
-    word = (yield from _read_bare(scanner, ",{}[])<\n")) if bare else (yield from read_scalar(scanner))
+    """Read a value that has no quotes, and return it as JSON."""
+    start = scanner.offset()
+    bare = notation.delimiter is not None  # whether a word that is no literal is a string
+    if bare:
+        word = yield from _read_bare(scanner, _BARE_VALUE_ENDS)
+    else:
+        word = yield from read_scalar(scanner)
     literal = scalar_as_json(word, notation.lenient)
     if literal and not bare:
         return literal
@@ -214,10 +255,13 @@ def _read_word(scanner: Scanner, notation: Notation, schema: Schema | None) -> R
         return word.lstrip("0") or "0"
     if not bare:
         raise MalformedCall("a value was expected")
-    return literal if literal and (type_of(literal) & types or not types & STRING) else quote(word)
+    if literal and (type_of(literal) & types or not types & STRING):
+        return literal
+    return quote(word)
 
 
 def _read_bare(scanner: Scanner, enders: str) -> Reading[str]:
+    """Take the text up to one of the `enders`, without the whitespace at its end."""
     start = scanner.offset()
     while True:
         while scanner.waiting():
@@ -233,7 +277,7 @@ def _read_bare(scanner: Scanner, enders: str) -> Reading[str]:
     return word
 
 
-def _space(scanner: Scanner, out: list[str], notation: Notation) -> bool:
+def _pass_space(scanner: Scanner, out: list[str], notation: Notation) -> bool:
     """Pass the whitespace in view, copying it if the notation is JSON, and say whether to wait and call again."""
     count = scanner.space_ahead()
     if count and not notation.lenient:
@@ -244,7 +288,7 @@ def _space(scanner: Scanner, out: list[str], notation: Notation) -> bool:
 
 
 def to_json(text: str, notation: Notation) -> str:
-    """The whole text as one JSON value, or "" if it is not one value of the notation."""
+    """Write a whole text as one JSON value. Return "" if it is not one value of the notation."""
     scanner = Scanner(text)
     scanner.finish(truncated=False)
     out: list[str] = []
@@ -259,7 +303,7 @@ def read_only_value(scanner: Scanner, out: list[str], notation: Notation) -> Rea
     """Read a value that has nothing but whitespace around it."""
     while scanner.skip_space():
         yield
-    yield from read_value(scanner, out, notation, 1)
+    yield from read_value(scanner, out, notation, depth=1)
     while scanner.skip_space():
         yield
     if scanner.peek() != END:

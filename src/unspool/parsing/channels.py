@@ -15,7 +15,9 @@ _SPEAKERS: Final = ("user", "assistant")  # a message to one of these is not for
 
 @final
 class Header:
-    def __init__(self, is_reasoning: bool, recipient: str, tool: str) -> None:
+    """What a message's header says about its body."""
+
+    def __init__(self, *, is_reasoning: bool = False, recipient: str = "", tool: str = "") -> None:
         self.is_reasoning = is_reasoning
         self.recipient = recipient  # set only where the format has a namespace for tools
         self.tool = tool  # set only if the recipient is in it
@@ -23,10 +25,14 @@ class Header:
 
 @final
 class HeaderReader:
+    """Reads the headers of a format's `Channels`."""
+
     def __init__(self, channels: Channels, tokens: tuple[str, ...]) -> None:
         self.start = Marker(channels.start, tokens)
-        words = [part.word.text for part in self.start.parts if part.word is not None]
-        self.start_halves = [Marker(word, tokens) for word in words] if len(words) == 2 else []
+        # Of `<|start|>assistant`, the prompt may have one half and the model write the other.
+        self.start_halves: list[Marker] = []
+        if len(self.start.words()) == 2:
+            self.start_halves = [Marker(word.text, tokens) for word in self.start.words()]
         self.body = Marker(channels.body, tokens)
         self.recipient = _named(channels.recipient, tokens)
         self.channel = _named(channels.channel, tokens)
@@ -35,14 +41,14 @@ class HeaderReader:
         self._constraint = _named(channels.constraint, tokens)
         self._reasoning = channels.reasoning
         self._namespace = channels.namespace
-        self._answer = channels.content if channels.channel else ""
+        self._answer_channel = channels.content if channels.channel else ""
         self._channels = (*channels.reasoning, channels.content, channels.calls)
 
     def read(self, scanner: Scanner) -> Reading[Header | None]:
-        """Take the header at the cursor, which is past `start`. Give None if the text is no attempt at one."""
+        """Take the header at the cursor, which is past `start`. Return None if the text is no attempt at one."""
         bookmark = scanner.bookmark()
         channel = recipient = ""
-        typed = False
+        has_content_type = False
         yield from scanner.match_any(self.start_halves)
         for _ in range(_MAX_PARTS):
             if (yield from scanner.match(self.body)):
@@ -51,7 +57,7 @@ class HeaderReader:
                 if channel and channel != scanner.name:
                     scanner.stray(bookmark.offset, "the header names two channels")
                 channel = scanner.name
-                if self._answer and channel not in self._channels:
+                if self._answer_channel and channel not in self._channels:
                     _note_word(scanner)
             elif (yield from scanner.match(self.recipient)):
                 recipient = recipient or scanner.name
@@ -62,8 +68,8 @@ class HeaderReader:
             elif not self._constraint.empty and (yield from scanner.match(self._constraint)):
                 if scanner.name.lower() not in _CONTENT_TYPES:
                     _note_word(scanner)
-            elif not typed and (yield from scanner.match(_WORD)):
-                typed = True
+            elif not has_content_type and (yield from scanner.match(_WORD)):
+                has_content_type = True
                 if not recipient or scanner.name.lower() not in _CONTENT_TYPES:
                     _note_word(scanner)
             else:
@@ -89,6 +95,7 @@ class HeaderReader:
         return header
 
     def skip_body(self, scanner: Scanner) -> Reading[None]:
+        """Pass over a message's body and its end."""
         while True:
             scanner.take_until(self._end_starts)
             if scanner.waiting():
@@ -99,19 +106,22 @@ class HeaderReader:
                 scanner.skip()
 
     def _header(self, scanner: Scanner, start: int, channel: str, recipient: str) -> Header:
+        """Work out what a message is for, from its channel and recipient."""
         if not recipient or not self._namespace or recipient in _SPEAKERS:
-            return Header(channel in self._reasoning or recipient in self._reasoning, "", "")
+            return Header(is_reasoning=channel in self._reasoning or recipient in self._reasoning)
         if recipient.startswith(self._namespace):
-            return Header(False, recipient, recipient[len(self._namespace) :])
-        if channel and channel == self._answer:
+            return Header(recipient=recipient, tool=recipient[len(self._namespace) :])
+        if channel and channel == self._answer_channel:
             scanner.stray(start, f"the answer is addressed to {recipient!r}")
-            return Header(False, "", "")
-        return Header(False, recipient, "")
+            return Header()
+        return Header(recipient=recipient)
 
 
 def _note_word(scanner: Scanner) -> None:
+    """Note that the name which was just read has no place in a header."""
     scanner.stray(scanner.offset() - len(scanner.name), "the header has a word of no meaning")
 
 
 def _named(pattern: str, tokens: tuple[str, ...]) -> Marker:
+    """Make the marker that is a pattern with a name after it, or an empty one."""
     return Marker(pattern + "{name}" if pattern else "", tokens)

@@ -18,38 +18,35 @@ _LOOK_BACK: Final = 32
 def find_section(
     scanner: Scanner, sections: list[SectionRule], tools: Tools, router: TextRouter
 ) -> Reading[SectionRule | None]:
-    """The section that starts at the cursor, if any. Takes nothing."""
-    for each in sections:
-        # Rule 17: a call with no marker is too like other text to be looked for everywhere.
-        if not each.marked and (
-            router.in_reasoning or not (router.fresh() or (yield from _is_apart(scanner, each, tools)))
-        ):
+    """Find the section of calls that starts at the cursor, if any. Takes nothing."""
+    for section in sections:
+        if not section.marked and not (yield from _may_start_unmarked(scanner, section, tools, router)):
             continue
-        if each.open.empty:
-            if (yield from _head_follows(scanner, each, tools)):
-                return each
-        elif (yield from scanner.at_marker(each.open)):
-            return each
-    for each in sections:
-        if not each.marked or not (yield from scanner.at_any(each.leads)):
+        if section.open.empty:
+            if (yield from _head_follows(scanner, section, tools)):
+                return section
+        elif (yield from scanner.at_marker(section.open)):
+            return section
+    for section in sections:
+        if not section.marked or not (yield from scanner.at_any(section.leads)):
             continue
         # Without its opener, a call may be an example: it has to name a tool on offer.
-        if not each.open.empty and (yield from scanner.at_any(each.heads)):  # noqa: SIM102
-            if (yield from _head_follows(scanner, each, tools)) and (not scanner.name or tools.allows(scanner.name)):
-                return each
-        if (yield from find_sibling(scanner, each, tools)) is not None:
-            return each
+        lacks_opener = not section.open.empty and (yield from scanner.at_any(section.heads))
+        if lacks_opener and (yield from _head_follows(scanner, section, tools)) and _may_be_offered(scanner, tools):
+            return section
+        if (yield from find_sibling(scanner, section, tools)) is not None:
+            return section
     return None
 
 
 def find_sibling(scanner: Scanner, section: SectionRule, tools: Tools) -> Reading[SectionRule | None]:
-    """Another format's section that starts at the cursor, in this one's markers. Takes nothing."""
-    for each in section.siblings():
+    """Find another format's section that starts at the cursor, in this one's markers. Takes nothing."""
+    for sibling in section.siblings():
         bookmark = scanner.bookmark()
-        found = (yield from scanner.match(each.open)) and (yield from _head_follows(scanner, each, tools))
+        found = (yield from scanner.match(sibling.open)) and (yield from _head_follows(scanner, sibling, tools))
         scanner.restore(bookmark)
-        if found and (not scanner.name or tools.allows(scanner.name)):
-            return each
+        if found and _may_be_offered(scanner, tools):
+            return sibling
     return None
 
 
@@ -61,18 +58,21 @@ def match_head(scanner: Scanner, section: SectionRule, tools: Tools) -> Reading[
             name, id = scanner.name, scanner.id
             if rule.rival is None or not (yield from scanner.at_marker(rule.rival)):
                 scanner.name, scanner.id = name, id
-                if not rule.must_follow or (yield from _arguments_follow(scanner, rule)):
+                if (yield from _arguments_follow(scanner, rule)):
                     return rule
             scanner.restore(bookmark)
     for rule in section.calls:
         if rule.named and (yield from match_near(scanner, rule.head)):
-            if tools.allows(scanner.name) and (not rule.must_follow or (yield from _arguments_follow(scanner, rule))):
+            if tools.allows(scanner.name) and (yield from _arguments_follow(scanner, rule)):
                 return rule
             scanner.restore(bookmark)
     return None
 
 
 def _arguments_follow(scanner: Scanner, rule: CallRule) -> Reading[bool]:
+    """After a head: move to what must follow it, and say whether that is there."""
+    if not rule.must_follow:
+        return True
     while True:
         while scanner.skip_space():
             yield
@@ -92,8 +92,20 @@ def _head_follows(scanner: Scanner, section: SectionRule, tools: Tools) -> Readi
     return found
 
 
-def _is_apart(scanner: Scanner, section: SectionRule, tools: Tools) -> Reading[bool]:
-    """Whether a bracket that could start a call is next, and is no part of some JSON, code or word before it."""
+def _may_be_offered(scanner: Scanner, tools: Tools) -> bool:
+    """Whether the head that was just read names a tool on offer, or leaves the name to the arguments."""
+    return not scanner.name or tools.allows(scanner.name)
+
+
+def _may_start_unmarked(scanner: Scanner, section: SectionRule, tools: Tools, router: TextRouter) -> Reading[bool]:
+    """Whether to look here for a call that has no marker, and so is too like other text to look everywhere (rule 17).
+
+    It counts at the start of the content, or at a bracket that is no part of some JSON, code or word before it.
+    """
+    if router.in_reasoning:
+        return False
+    if router.fresh():
+        return True
     if not (yield from scanner.at_any(section.leads)):
         return False
     before = scanner.slice(scanner.offset() - _LOOK_BACK, scanner.offset())
