@@ -1,5 +1,7 @@
 """Codex, Claude Code, opencode and the Vercel AI SDK, each through a tool loop on a scripted engine.
 
+The three agents also read files until they have filled the context twice, set up as docs/clients.md says.
+
     python -m tests.clients.agents [WORD ...]
 
 It installs them from npm, then enters a network namespace that has only loopback, so it needs Linux, with `unshare`
@@ -9,6 +11,7 @@ and `ip`. Each run has an empty home and a dummy key. With words, only the runs 
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -37,6 +40,10 @@ REMARK, THOUGHT = "One moment, please.", "A tool will tell."
 SECRET = "periwinkle-4821"
 # A call longer than the server's hold, so that the client has its start when it breaks off.
 PADDING = "and so on " * 100
+# A context that the agents' own prompts fill by a third or more, and what they read to overflow it.
+CONTEXT, READS = 32768, 30
+NOTES = "".join(f"Note {number}: the harbour's tide table lists {number * 37} crossings.\n" for number in range(140))
+ASKS_FOR_SUMMARY = re.compile(r"(create|update) (a|the)[a-z ]* summary", re.IGNORECASE)
 LOOK, TOUCH = "cat secret.txt", f"touch broken # {PADDING}"
 
 
@@ -48,9 +55,10 @@ class Step(NamedTuple):
 
 
 class Run(NamedTuple):
-    """`command` takes the server's URL and the run's home, and gives the arguments and the environment.
+    """`command` takes the server's URL, a home and the context's length, and gives the arguments and environment.
 
     A client that `gives_up` ends its turn at the last step, and does not ask for the answer.
+    A run that `overflows` repeats its one step until the context has been filled twice.
     """
 
     title: str
@@ -58,6 +66,7 @@ class Run(NamedTuple):
     steps: list[Step]
     gives_up: bool = False
     returns_reasoning: bool = True
+    overflows: bool = False
 
 
 def call(name, result=SECRET, **arguments):
@@ -69,10 +78,11 @@ def broken(name, reason="stop", **arguments):
 
 
 def codex(model):
-    def command(url, home):
+    def command(url, home, context):
         (home / ".codex").mkdir()
         (home / ".codex/config.toml").write_text(
             f'model = "{model}"\nmodel_provider = "unspool"\ncheck_for_update_on_startup = false\n'
+            f"model_context_window = {context}\n"
             "analytics.enabled = false\nfeedback.enabled = false\n"
             f'[model_providers.unspool]\nname = "unspool"\nbase_url = "{url}/v1"\nenv_key = "UNSPOOL_API_KEY"\n'
             "stream_max_retries = 0\nrequest_max_retries = 0\n"
@@ -83,7 +93,7 @@ def codex(model):
     return command
 
 
-def claude(url, home):
+def claude(url, home, context):
     off = ["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_ERROR_REPORTING"]
     environment = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "dummy", "ANTHROPIC_MODEL": "local"}
     environment |= dict.fromkeys([*off, "DISABLE_AUTOUPDATER"], "1") | {"CLAUDE_CODE_MAX_RETRIES": "0"}
@@ -93,10 +103,11 @@ def claude(url, home):
 
 
 def opencode(package):
-    def command(url, home):
+    def command(url, home, context):
         provider = {"npm": package, "options": {"baseURL": f"{url}/v1", "apiKey": "dummy"}}
-        provider["models"] = {"local": {"tool_call": True, "limit": {"context": 2**18, "output": 4096}}}
+        provider["models"] = {"local": {"tool_call": True, "limit": {"context": context, "output": 4096}}}
         config = {"model": "unspool/local", "provider": {"unspool": provider}, "enabled_providers": ["unspool"]}
+        config["tool_output"] = {"max_bytes": 10000}
         (home / "opencode.json").write_text(json.dumps({**config, "share": "disabled"}))
         off = [f"OPENCODE_DISABLE_{what}" for what in ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")]
         return ["opencode", "run", TASK], {"OPENCODE_CONFIG": str(home / "opencode.json"), **dict.fromkeys(off, "1")}
@@ -105,7 +116,7 @@ def opencode(package):
 
 
 def ai_sdk(protocol, mode):
-    return lambda url, home: (["ai-sdk.mjs", f"{url}/v1", protocol, mode, TASK], {})
+    return lambda url, home, context: (["ai-sdk.mjs", f"{url}/v1", protocol, mode, TASK], {})
 
 
 PATCH = '*** Begin Patch\n*** Add File: {}\n+a "quoted" line\n*** End Patch\n'
@@ -113,6 +124,12 @@ EXEC = 'text(await tools.exec_command({{cmd: "{}"}})) // '
 MCP_CALL = call("mcp__demo__secret")
 BASH = [broken("bash", description="Touch", command=TOUCH), call("bash", description="Look", command=LOOK)]
 SHELL = [broken("shell", command=TOUCH), call("shell", command=LOOK)]
+OPENCODE_PACKAGES = {
+    "chat": "@ai-sdk/openai-compatible",
+    "messages": "@ai-sdk/anthropic",
+    "responses": "@ai-sdk/openai",
+}
+READ = "cat {files} # {number}"
 RUNS = [
     Run("codex", codex("local"), [broken("exec_command", cmd=TOUCH), call("exec_command", cmd=LOOK), MCP_CALL]),
     Run(
@@ -147,6 +164,17 @@ RUNS = [
     Run("opencode messages", opencode("@ai-sdk/anthropic"), BASH),
     # It drops a call whose status is "incomplete", and so has nothing to tell the model.
     Run("opencode responses", opencode("@ai-sdk/openai"), BASH[::-1], gives_up=True),
+    Run("codex overflow", codex("local"), [call("exec_command", cmd=READ)], overflows=True),
+    Run("claude overflow", claude, [call("Bash", command=READ)], overflows=True),
+    *(
+        Run(
+            f"opencode {protocol} overflow",
+            opencode(package),
+            [call("bash", description="Read", command=READ)],
+            overflows=True,
+        )
+        for protocol, package in OPENCODE_PACKAGES.items()
+    ),
     *(
         # Its provider for OpenAI reads no reasoning in Chat Completions.
         Run(f"ai-sdk {protocol} {mode}", ai_sdk(protocol, mode), steps, returns_reasoning=protocol != "chat")
@@ -156,12 +184,49 @@ RUNS = [
 ]
 
 
-def faults(run, url, engine, folder, programs):
-    """What went wrong in one run."""
-    home, work, prompts = folder / "home", folder / "work", []
+def launch(run, url, engine, folder, programs, context):
+    """Run the client in a new home and a new working folder. Returns its exit status and its output."""
+    home, work = folder / "home", folder / "work"
     home.mkdir(parents=True)
     work.mkdir()
     (work / "secret.txt").write_text(SECRET)
+    (work / "notes.txt").write_text(NOTES)
+    command, environment = run.command(url, home, context)
+    environment |= {"HOME": str(home), "PATH": f"{programs}:{os.environ['PATH']}", "DO_NOT_TRACK": "1"}
+    status, output = execute(command, environment, work)
+    (folder / "prompts.txt").write_text("\n\n==========\n\n".join(engine.prompts))
+    return status, output
+
+
+def overflow_faults(run, url, engine, folder, programs):
+    """What went wrong in a run that the client can finish only by compacting its history."""
+    [(name, arguments)] = run.steps[0].turn.calls
+    reads, summaries = [], []
+
+    def script(prompt):
+        if ASKS_FOR_SUMMARY.search(prompt[-8000:]):
+            summaries.append(prompt)
+            return Turn("<summary>Some notes were read, and more are to be.</summary>")
+        if f'"name": "{name}"' not in prompt:
+            return Turn("A title")
+        if len(reads) == READS:
+            return Turn(ANSWER)
+        reads.append(prompt)
+        # Some results are a third of the context. The calls differ, or a client may take them for a loop.
+        blanks = {"files": "notes.txt " * (1 if len(reads) % 9 else 5), "number": len(reads)}
+        return Turn(calls=[(name, {key: value.format(**blanks) for key, value in arguments.items()})])
+
+    engine.play(script, CONTEXT)
+    status, output = launch(run, url, engine, folder, programs, CONTEXT)
+    if status or ANSWER not in output:
+        yield f"After {len(reads)} reads and {len(summaries)} summaries it ended with {status}:\n{output[-1000:]}"
+    elif not summaries:
+        yield "It never asked for a summary, so the context was not filled."
+
+
+def faults(run, url, engine, folder, programs):
+    """What went wrong in one run."""
+    prompts = []
 
     def script(prompt):
         if f'"name": "{run.steps[0].turn.calls[0][0]}"' not in prompt:
@@ -170,16 +235,12 @@ def faults(run, url, engine, folder, programs):
         return run.steps[len(prompts) - 1].turn if len(prompts) <= len(run.steps) else Turn(ANSWER)
 
     engine.play(script)
-    command, environment = run.command(url, home)
-    environment |= {"HOME": str(home), "PATH": f"{programs}:{os.environ['PATH']}", "DO_NOT_TRACK": "1"}
-    status, output = execute(command, environment, work)
-    (folder / "prompts.txt").write_text("\n\n==========\n\n".join(engine.prompts))
-
+    status, output = launch(run, url, engine, folder, programs, 2**18)
     if status or not (ANSWER in output or run.gives_up):
         yield f"It ended with {status}, and printed:\n{output[-2000:]}"
     if len(prompts) != (turns := len(run.steps) + (not run.gives_up)):
         yield f"It asked for {len(prompts)} turns, and not {turns}."
-    if (work / "broken").exists():
+    if (folder / "work/broken").exists():
         yield "It ran a call that broke off."
     for step, before, after in zip(run.steps, prompts, prompts[1:], strict=False):
         thought = step.turn.reasoning if engine.shows_reasoning and run.returns_reasoning else ""
@@ -228,7 +289,8 @@ def run_all(folder, words):
             for run in RUNS:
                 if set(words) <= set((title := f"{run.title} {template}").split()):
                     own = scratch / title.replace(" ", "-")
-                    found = list(faults(run, url, engine, own, folder / "node_modules/.bin"))
+                    check = overflow_faults if run.overflows else faults
+                    found = list(check(run, url, engine, own, folder / "node_modules/.bin"))
                     print(f"{'FAILED' if found else 'passed'}  {title}", *found, sep="\n", flush=True)
                     passed.append(not found)
     print(f"{sum(passed)} of {len(passed)} runs passed.")

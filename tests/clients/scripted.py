@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tests.support.needs import need
 from tests.support.serving import serving
 from unspool.formats.writing import write_turn
+from unspool.model import renderer_of
 from unspool.openai import BackendError, BackendOutput
 
 ANY_NAME = ["local", "*"]
@@ -32,8 +33,8 @@ class ScriptedEngine:
         turn = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}]
         self.shows_reasoning = model.render(turn) != model.render([turn[0], {**turn[1], "reasoning": "Hm."}])
 
-    def play(self, script):
-        self._script, self.prompts, self.grammars = script, [], []
+    def play(self, script, context=2**18):
+        self._script, self._context, self.prompts, self.grammars = script, context, [], []
 
     async def generate(self, prompt, sampling, index):
         decoder = self.model.vocabulary.decoder((), False)
@@ -57,7 +58,7 @@ class ScriptedEngine:
         return renderer_of(self.model).ids(text[:-100] if turn.breaks_off else text)
 
     async def context_length(self):
-        return 2**18
+        return self._context
 
     async def check_health(self):
         pass

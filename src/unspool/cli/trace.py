@@ -1,18 +1,30 @@
 """`unspool trace`: why a generation came out as it did."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
 from unspool.cli import options
 from unspool.cli.console import counted, visible
-from unspool.cli.records import RecordFile
+from unspool.cli.records import Record, RecordFile
 from unspool.cli.replay import replay
-from unspool.cli.rollouts import RolloutReader
+from unspool.cli.rollouts import Rollout, RolloutReader
 from unspool.errors import InputError
+from unspool.model import Model
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 
 def trace(
     model: options.ModelArgument,
     file: options.FileArgument = "-",
+    request_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="Only this request of a file from `serve --record`.")
+    ] = None,
+    show_prompt: Annotated[bool, typer.Option("--show-prompt", help="Print each prompt before its output.")] = False,
     tool_call_parser: options.ToolCallParser = None,
     reasoning_parser: options.ReasoningParser = None,
     tools: options.ToolsFile = None,
@@ -23,27 +35,81 @@ def trace(
     chat_template: options.Template = None,
 ) -> None:
     """Show generations token by token: the field that each went to, what was held, and what went wrong."""
+    # rich is slow to import, and the other commands do without it.
     from rich.console import Console
 
-    from unspool.cli.drawing import LEGEND, draw
+    from unspool.cli.drawing import LEGEND
 
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     status = 0
     with RecordFile(file) as source:
         loaded = options.load_model(model, tool_call_parser, reasoning_parser, revision, chat_template)
         reader = RolloutReader(loaded.vocabulary.checkpoint, column or (), tools, finish_reason)
+        records = source.records(reader.check)
+        if request_id is not None:
+            records = iter(_of_request(records, request_id.strip(), source.name))
         console.print(LEGEND, style="dim")
-        for record in source.records(reader.check):
-            place = f"\nline {record.line}" + (f", item {record.item}" if record.item else "")
+        for record in records:
             try:
-                replays = [(each, replay(loaded, each, validate)) for each in reader.rollouts(record.read())]
+                fields = record.read()
+                for index, rollout in enumerate(reader.rollouts(fields)):
+                    title = _title(record, fields, index, rollout)
+                    _show(console, loaded, rollout, title, validate=validate, show_prompt=show_prompt)
             except (InputError, RecursionError) as error:
-                console.print(f"{place}: error: {visible(str(error))}", style="bold red")
+                console.print(f"\n{_place(record)}: error: {visible(str(error))}", style="bold red")
                 status = 1
-                continue
-            for index, (rollout, replayed) in enumerate(replays):
-                size = counted(len(rollout.output), "character" if isinstance(rollout.output, str) else "token")
-                console.print(f"{place}{f', output {index}' if rollout.own else ''}: {size}", style="bold")
-                for row in draw(replayed, rollout.output, loaded.vocabulary, console.width):
-                    console.print(row)
     raise typer.Exit(status)
+
+
+def _of_request(records: Iterable[Record], request_id: str, file_name: str) -> list[Record]:
+    """The records of one request. Several choices are several records, and so are requests that share an id."""
+    found = []
+    for record in records:
+        # Most lines of a long file need not be read. JSON may write a slash with an escape.
+        if isinstance(record.source, str) and request_id.partition("/")[0] not in record.source:
+            continue
+        with suppress(InputError):
+            if record.read().get("request_id") == request_id:
+                found.append(record)
+    if not found:
+        hint = "The id is the reply's X-Request-Id header. A request that was refused has no record."
+        raise InputError(f"No record in {file_name} has the request_id {request_id!r}. {hint}")
+    return found
+
+
+def _place(record: Record) -> str:
+    return f"line {record.line}, item {record.item}" if record.item else f"line {record.line}"
+
+
+def _title(record: Record, fields: dict[str, Any], index: int, rollout: Rollout) -> str:
+    parts = [_place(record)]
+    if isinstance(fields.get("request_id"), str):
+        parts.append(f"request {visible(fields['request_id'])}")
+    if rollout.own:
+        parts.append(f"output {index}")
+    return f"{', '.join(parts)}: {_size(rollout.output)}"
+
+
+def _size(tokens: list[int] | str) -> str:
+    return counted(len(tokens), "character" if isinstance(tokens, str) else "token")
+
+
+def _show(console: "Console", model: Model, rollout: Rollout, title: str, *, validate: bool, show_prompt: bool) -> None:
+    from unspool.cli.drawing import draw
+
+    replayed = replay(model, rollout, validate)
+    console.print(f"\n{title}", style="bold")
+    if show_prompt:
+        console.print(f"prompt: {_size(rollout.prompt)}", style="bold")
+        for line in _prompt_lines(model, rollout.prompt):
+            console.print(f"  {line}")
+        console.print("output:", style="bold")
+    for row in draw(replayed, rollout.output, model.vocabulary, console.width):
+        console.print(row)
+
+
+def _prompt_lines(model: Model, prompt: list[int] | str) -> Iterator[str]:
+    """The prompt with its special tokens spelled out, and safe for a terminal."""
+    if not isinstance(prompt, str):
+        prompt = model.vocabulary.decode(prompt, skip_special_tokens=False)
+    return map(visible, prompt.split("\n"))

@@ -54,6 +54,7 @@ class Encoder:
         # Tuples, which the collector soon stops looking into.
         self._pieces: LRUCache[str, tuple[tuple[int, ...], int]] = LRUCache(_CACHE_BYTES, getsizeof=itemgetter(1))
         self._lock = threading.Lock()
+        self._vocabulary = vocabulary
         self._numbers = list(range(len(vocabulary)))  # shared by all pieces, so that an id takes 8 bytes and not 40
 
     def encode(self, text: str, *, framed: bool) -> list[int]:
@@ -62,6 +63,14 @@ class Encoder:
         if len(text) > _LONG_TEXT:
             before_long_call()
         return self._encoder.encode(_whole_characters(text), framed)
+
+    def token_strings(self, ids: list[int]) -> list[str]:
+        """Each token as tokenizer.json spells it, such as "Ġthe". For other files, its own text."""
+        from unspool.prompts.encoders.tokenizer_json import JsonEncoder
+
+        if isinstance(self._encoder, JsonEncoder):
+            return [self._encoder.token_string(token) for token in ids]
+        return [self._vocabulary.token_bytes(token).decode(errors="replace") for token in ids]
 
     def encode_prompt(self, text: str, limit: int | None = None) -> list[int] | None:
         """The same ids, unframed. It may give None in their place if there are more than `limit`."""

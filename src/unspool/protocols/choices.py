@@ -77,7 +77,7 @@ class Writer(EventSink):
 
 @final
 class Choice:
-    """One choice. If it may have to be restarted, it keeps its `output`."""
+    """One choice. If it may have to be restarted, or is recorded, it keeps its `output`."""
 
     def __init__(self, index: int, writer: Writer, generation: Generation) -> None:
         self.index: Final = index
@@ -179,12 +179,17 @@ class Choices:
                 on_end(choice.index, generation.message())
         return frames
 
+    def keep_output(self) -> None:
+        """Have each choice keep its `output`. This comes before any is taken."""
+        for choice in self.choices:
+            choice.output = OutputIds()
+
     def limit_thinking(self, limit: ThinkingLimit, on_restart: Callable[[int], object]) -> bytes:
         """Keep to rule 29. `on_restart` gets the index of a choice that is to go on from its `output`."""
         self._on_restart = on_restart
+        self.keep_output()
         frames = b""
         for choice in self.choices:
-            choice.output = OutputIds()
             choice.generation.limit_thinking(limit)
             if choice.generation.interrupted:
                 frames += self._close_reasoning(choice)
@@ -228,6 +233,10 @@ class Choices:
     def error(self, status: int, body: dict[str, Any]) -> bytes:
         """The last frame of a stream that has failed. `body` is an error in OpenAI's shape."""
         return b""
+
+    def mark_not_stored(self, last_frames: bytes) -> bytes:
+        """Have the ended response say that it was not stored, and return the frames that now end its stream."""
+        return last_frames
 
     def whole(self, choices: list[Any]) -> Any:
         """The response that holds these choices."""

@@ -20,6 +20,10 @@ class OutputIds:
         place = len(self._ids)
         self._texts[place] = self._texts.get(place, "") + text
 
+    def only_text(self) -> str | None:
+        """The output, if the engine gave it as text and never as ids."""
+        return None if self._ids else self._texts.get(0)
+
     def to_list(self, encode: Callable[[str], list[int]]) -> list[int]:
         """All the ids. `encode` gives those for a text."""
         ids: list[int] = []

@@ -13,8 +13,8 @@ import msgspec
 import regex
 
 from unspool.errors import RequestError
-from unspool.server.errors import logger
 from unspool.server.limits import Limits
+from unspool.server.log import logger
 
 # A body up to this size is decoded in a few milliseconds, whatever it holds.
 SMALL_BYTES: Final = 2**18

@@ -15,9 +15,9 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from unspool.protocols.sse import compact
-from unspool.server.errors import error_body, logger
+from unspool.server.errors import error_body
 from unspool.server.limits import Limits
-from unspool.server.log import new_request_id
+from unspool.server.log import logger, new_request_id
 
 # The ASGI extension that holds the transport of an HTTP/1.1 request. To write a body there is safe only while no
 # middleware rewrites bodies.

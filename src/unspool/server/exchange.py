@@ -1,7 +1,6 @@
 """One request and its response at the level of ASGI: reading, writing, and noticing that the client has left."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any
@@ -10,11 +9,9 @@ from starlette.types import Receive, Scope, Send
 
 from unspool.protocols.sse import compact
 from unspool.server.connection import TRANSPORT
-from unspool.server.errors import HttpError, explain, for_route
+from unspool.server.errors import HttpError, for_route
 from unspool.server.limits import Limits
-
-# nginx's name for a request whose client left. It is never sent, only counted.
-CLIENT_LEFT = 499
+from unspool.server.observation import CLIENT_LEFT, OBSERVATION, Observation
 
 # A handler prepares a request and gives what answers it, so that the body is freed while the engine works.
 Responder = Callable[[], Awaitable[None]]
@@ -38,7 +35,7 @@ class Exchange:
     """
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits) -> None:
-        self.arrived = time.monotonic()
+        self.observation: Observation = scope[OBSERVATION]
         self.status = CLIENT_LEFT
         self.path_params: dict[str, str] = scope.get("path_params", {})
         self.headers: list[tuple[bytes, bytes]] = scope["headers"]
@@ -82,7 +79,7 @@ class Exchange:
 
     async def fail(self, error: BaseException) -> None:
         """Answer with an error. A stream that has begun ends with its protocol's error frame."""
-        self.status, body = explain(error)
+        self.status, body = self.observation.fail(error)
         if not self._started:
             await self.send_json([compact(for_route(self._path, self.status, body))], self.status)
         elif self.error_frame and not self._is_sending:
@@ -127,7 +124,9 @@ class Exchange:
     async def _read(self) -> bytes | None:
         """The body, or None if the client left."""
         limit = self._limits.body_bytes
-        declared = dict(self.headers).get(b"content-length", b"")
+        headers = dict(self.headers)
+        _refuse_compression(headers)
+        declared = headers.get(b"content-length", b"")
         if declared.isdigit() and int(declared) > limit:
             raise _too_large(limit)
         parts: list[bytes] = []
@@ -180,6 +179,13 @@ class Exchange:
         if work := self._work:
             self._work = None
             work.reschedule(0)
+
+
+def _refuse_compression(headers: dict[bytes, bytes]) -> None:
+    for name, plain in ((b"content-encoding", b"identity"), (b"transfer-encoding", b"chunked")):
+        if name in headers and headers[name].lower() not in (plain, b""):
+            header = f"{name.decode()}: {headers[name][:40].decode('latin-1')}"
+            raise HttpError(f"Send the body uncompressed. This server does not take {header}.", status=415)
 
 
 def _too_large(limit: int) -> HttpError:

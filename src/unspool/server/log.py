@@ -1,17 +1,52 @@
 """The log's form, and what keeps users' text out of it."""
 
+import asyncio
 import logging
 import os
 import re
 import time
 import traceback
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
+
+logger = logging.getLogger("unspool.server")
 
 # A client's id goes into headers and log lines as it is, so it may have nothing that means something there.
 _REQUEST_ID = re.compile(rb"[\w.:/+=@|~;,{}-]{1,200}")
-_QUOTE = re.compile(r"""(?<![A-Za-z])['"`]|: """)
-_CLOSED_QUOTE = re.compile(r"""(?<![A-Za-z])(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")""")
+# A colon, or a quote that is not the apostrophe in "the model's".
+_END_OF_OWN_WORDS = re.compile(r"""(?!(?<=\w)'s )['"`]|: """)
 _LONGEST_REASON = 300
+
+
+@dataclass(slots=True)
+class RequestMark:
+    """Marks the tasks that work for a request. One that it has started may live on, and then no longer does."""
+
+    id: str
+    is_open: bool = True
+
+
+CURRENT_REQUEST: ContextVar[RequestMark | None] = ContextVar("unspool.request", default=None)
+
+
+def _name_the_request(record: logging.LogRecord) -> bool:
+    """Put the request's id before a line that is written on its behalf."""
+    mark = CURRENT_REQUEST.get()
+    if mark and mark.is_open and not _is_in_callback() and not str(record.msg).startswith("request="):
+        record.msg = f"request={mark.id} {record.msg}"
+    return True
+
+
+def _is_in_callback() -> bool:
+    """A connection's callbacks have the context of the request that opened it, whichever they work for now."""
+    try:
+        return asyncio.current_task() is None
+    except RuntimeError:  # on another thread
+        return False
+
+
+logger.addFilter(_name_the_request)
 
 
 def new_request_id() -> str:
@@ -28,12 +63,10 @@ def request_id(given: bytes | None) -> str:
 def redacted(message: str) -> str:
     """An error's message in our own words only, on one line.
 
-    What a message takes from a request, a template or an engine stands in quotes or after a colon, and is left out.
+    What a message takes from a request, a template or an engine stands in quotes or after a colon, so it is cut there.
     """
-    own = _CLOSED_QUOTE.sub("...", message[: 16 * _LONGEST_REASON])
-    if rest := _QUOTE.search(own):
-        own = own[: rest.start()] + (": ..." if rest[0] == ": " else "...")
-    return " ".join(own.split())[:_LONGEST_REASON]
+    own, *rest = _END_OF_OWN_WORDS.split(message[:_LONGEST_REASON], maxsplit=1)
+    return " ".join(own.split()) + (" ..." if rest else "")
 
 
 def stack_of(error: BaseException) -> str:

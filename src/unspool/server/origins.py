@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 
 from unspool.errors import InputError
 
-Headers = list[tuple[bytes, bytes]]
+RawHeaders = list[tuple[bytes, bytes]]
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[\w.:*\[\]-]+", re.ASCII)
 _LOCAL = re.compile(r"[a-z][a-z0-9+.-]*://(([a-z0-9-]+\.)*localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]+)?")
@@ -29,12 +29,12 @@ class Origins:
         return bool(_LOCAL.fullmatch(text)) or any(fnmatchcase(text, pattern) for pattern in self._patterns)
 
 
-def cors_headers(origin: bytes) -> Headers:
+def cors_headers(origin: bytes) -> RawHeaders:
     """What lets a page read a reply."""
     return [(b"access-control-allow-origin", origin), (b"access-control-expose-headers", b"*"), (b"vary", b"origin")]
 
 
-def preflight_headers(request: Mapping[bytes, bytes]) -> Headers:
+def preflight_headers(request: Mapping[bytes, bytes]) -> RawHeaders:
     """What a preflight's answer has besides. Each SDK has headers of its own, so all that are asked for may come."""
     return [
         (b"access-control-allow-methods", b"GET, POST, PUT, DELETE"),

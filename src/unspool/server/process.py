@@ -1,5 +1,6 @@
 """Runs the app under uvicorn, in one process or several."""
 
+import asyncio
 import gc
 import logging.config
 import signal
@@ -17,7 +18,7 @@ from unspool.errors import RequestError
 from unspool.model import Model
 from unspool.parsing.validation import violation
 from unspool.server import workers
-from unspool.server.app import create_app
+from unspool.server.app import create_app, make_store
 from unspool.server.connection import DirectWriteProtocol
 from unspool.server.log import log_config
 
@@ -45,6 +46,7 @@ def run(recipe: Recipe, *, host: str, port: int, processes: int, drain_seconds: 
     # Once it has drained, uvicorn raises the signal again for the handler that was there before.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     logging.config.dictConfig(log_config(log_level))
+    asyncio.run(_check_store(recipe))
     options: dict[str, Any] = {
         "host": host,
         "port": port,
@@ -63,8 +65,17 @@ def run(recipe: Recipe, *, host: str, port: int, processes: int, drain_seconds: 
     # A wrong setting should be one clear error here, and not a traceback from every worker.
     recipe.build()
     gc.collect()
-    with workers.parent(recipe):
+    with workers.parent(recipe, recipe.app_options["limits"]):
         uvicorn.run(f"{__name__}:worker_app", factory=True, **options)
+
+
+async def _check_store(recipe: Recipe) -> None:
+    """Make a store that cannot be used one clear error. The app tries it too, but there uvicorn shows a traceback."""
+    store = make_store(recipe.app_options.get("store_url"), recipe.app_options["limits"])
+    try:
+        await store.open()
+    finally:
+        await store.aclose()
 
 
 def worker_app() -> Starlette:

@@ -20,7 +20,6 @@ flow is closed, and the engine is asked to go on from the prompt and the output 
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -35,14 +34,14 @@ from unspool.message import Message
 from unspool.model import Model, renderer_of
 from unspool.plan import Plan, plan_rest
 from unspool.protocols.choices import Choice, Choices
-from unspool.server.errors import logger
 from unspool.server.exchange import Exchange
-from unspool.server.metrics import Metrics
 from unspool.server.pieces import response_pieces
+from unspool.server.recorder import Recorder
 from unspool.server.scheduler import Scheduler
 
 # It gets the whole response before the client has the end, since the next request may refer to it.
-Keep = Callable[[dict[str, Any]], Awaitable[None]]
+# It says whether the response was stored.
+Keep = Callable[[dict[str, Any]], Awaitable[bool]]
 
 
 class State(Enum):
@@ -79,8 +78,6 @@ _SLICE_SECONDS: Final = 0.002
 _CHECKS_PER_TIMEOUT: Final = 4
 # Odd and large, so that the choices of one seed are not those of the next.
 _SEED_STRIDE: Final = 0x9E3779B97F4A7C15
-_BROKEN_CALLS: Final = ("truncated", "malformed", "unknown_tool", "invalid")
-_MOST_LOGGED: Final = 16
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -90,7 +87,7 @@ class Resources:
     model: Model
     engine: EngineClient
     scheduler: Scheduler
-    metrics: Metrics
+    recorder: Recorder | None
     keep_alive: float
 
 
@@ -102,6 +99,7 @@ class _Job:
     plan: Plan
     sample: int  # its place among the choices of its prompt
     flow: Flow | None = None
+    first_token_at: float | None = None
     tokens: int = 0
     silence: float = 0.0
 
@@ -122,6 +120,7 @@ class Reply:
     ) -> None:
         self._resources = resources
         self._exchange = exchange
+        self._observation = exchange.observation
         self._choices = choices
         self._streams = streams
         self._headers = headers
@@ -149,8 +148,8 @@ class Reply:
             await self._send_until_over()
         finally:
             self._close()
-        if self._keep:
-            await self._keep(self._choices.response())
+        if self._keep and not await self._keep(self._choices.response()):
+            self._backlog = bytearray(self._choices.mark_not_stored(bytes(self._backlog)))
         if self._streams:
             await self._exchange.send_frames(bytes(self._backlog), last=True)
         else:
@@ -186,9 +185,11 @@ class Reply:
     # The task's side.
 
     def _begin(self) -> None:
-        self._resources.metrics.prompt_tokens.inc(self._prompt_tokens)
+        self._observation.count_prompt(self._prompt_tokens)
         if self._streams:
             self._exchange.error_frame = self._choices.error
+        if self._resources.recorder:
+            self._choices.keep_output()
         if limit := self._jobs[0].plan.thinking:
             self._deliver(self._choices.limit_thinking(limit, self._restart))
         self._spawn(self._jobs[0], starts_next=True)
@@ -220,7 +221,7 @@ class Reply:
         for job in self._jobs:
             _close_flow(job)
             if not job.choice.generation.finished:
-                self._resources.metrics.completion_tokens.inc(int(job.choice.generation.tokens))
+                self._report(job, None)
 
     def _spawn(self, job: _Job, *, starts_next: bool) -> None:
         self._tasks.append(asyncio.create_task(self._start(job, starts_next=starts_next)))
@@ -263,7 +264,7 @@ class Reply:
             return
         if self._unheard and output.index in self._unheard:
             self._unheard.remove(output.index)
-            self._resources.metrics.first_token.observe(time.monotonic() - self._exchange.arrived)
+            self._jobs[output.index].first_token_at = self._observation.first_token()
         if frames:
             self._deliver(frames)
 
@@ -289,13 +290,20 @@ class Reply:
         """Close the choice's flow and count its tokens. The engine does not know of stop strings, and would go on."""
         job = self._jobs[index]
         _close_flow(job)
-        self._resources.metrics.completion_tokens.inc(int(job.choice.generation.tokens))
-        if message.problems:
-            _report_problems(message, self._resources.metrics)
+        self._report(job, message)
         if breach := job.choice.generation.breach():
             self.fail(BackendError(f"The model's output does not meet the request's demand: {breach}."))
         elif not self._choices.left:
             self._on(Event.LAST_CHOICE_ENDED)
+
+    def _report(self, job: _Job, message: Message | None) -> None:
+        """Tell the operator of a choice that is over. One that was cut off has no message."""
+        choice = job.choice
+        if job.sample == 0 and choice.writer.cached_tokens is not None:  # a prompt counts once, whatever n is
+            self._observation.count_cached(choice.writer.cached_tokens)
+        self._observation.end_choice(choice.index, message, int(choice.generation.tokens), job.first_token_at)
+        if recorder := self._resources.recorder:
+            recorder.write(self._observation, job.plan, choice, message)
 
     def _restart(self, index: int) -> None:
         """Stop a choice, and have the engine go on from its ids so far."""
@@ -375,14 +383,3 @@ def _for_sample(sampling: Sampling, sample: int, headers: dict[str, str]) -> Sam
     if headers:
         sampling = replace(sampling, headers=headers)
     return sampling
-
-
-def _report_problems(message: Message, metrics: Metrics) -> None:
-    for kind, count in Counter(problem.kind for problem in message.problems).items():
-        metrics.problems.labels(kind).inc(count)
-    broken = [problem for problem in message.problems if problem.kind in _BROKEN_CALLS]
-    for problem in broken[:_MOST_LOGGED]:
-        # Its text and detail may hold what a user wrote.
-        logger.warning("The model wrote a broken call: %s, at character %d.", problem.kind, problem.offset)
-    if len(broken) > _MOST_LOGGED:
-        logger.warning("It wrote %d more in that choice.", len(broken) - _MOST_LOGGED)

@@ -11,9 +11,8 @@ from unspool.errors import BackendError, RequestError
 from unspool.formats import Format
 from unspool.model import Model, renderer_of
 from unspool.parsing.options import Options
-from unspool.plan import Plan, choose_steering, plan_completions, plan_turn, render_prompt
+from unspool.plan import Plan, plan_completions, plan_turn
 from unspool.policy import Policy
-from unspool.prompts.renderer import PromptTooLong
 from unspool.protocols import embeddings
 from unspool.protocols.chat_completions import reader as chat_completions
 from unspool.protocols.chat_completions.writer import ChatChoices, reasoning_fields
@@ -28,20 +27,20 @@ from unspool.protocols.messages.writer import MessageChoices
 from unspool.protocols.responses import reader as responses
 from unspool.protocols.responses.writer import ResponseChoices
 from unspool.protocols.sse import compact
-from unspool.server.archive import Archive, as_field
+from unspool.server.archive import Archive, Draft, Resolved
 from unspool.server.body import SMALL_BYTES, BodyReader
 from unspool.server.exchange import Exchange, Responder
 from unspool.server.limits import Limits
 from unspool.server.names import Names
+from unspool.server.observation import Observation
 from unspool.server.pieces import GAP, pieces
 from unspool.server.reply import Keep, Reply, Resources
+from unspool.server.tokenization import DETOKENIZE_FIELDS, TOKENIZE_FIELDS, Tokenization
 
 R = TypeVar("R", bound=ChatRequest)
 
 # The vectors of more inputs than this would take too long to read at once.
 _EMBEDDING_BATCH: Final = 64
-# A count may go past the context, but encoding takes about 150 bytes for each token.
-_MOST_COUNTED: Final = 2**21
 _MOST_TOP_LOGPROBS: Final = 20
 
 
@@ -58,6 +57,8 @@ _RESPONSES: Final = _Schema(responses.FIELDS | SAMPLING_FIELDS, responses.REFUSE
 _MESSAGES: Final = _Schema(messages.FIELDS | SAMPLING_FIELDS, messages.REFUSED)
 _COMPLETIONS: Final = _Schema(completions.FIELDS | SAMPLING_FIELDS, completions.REFUSED, takes_ids=True)
 _EMBEDDINGS: Final = _Schema(embeddings.FIELDS, embeddings.REFUSED, takes_ids=True)
+_TOKENIZE: Final = _Schema(TOKENIZE_FIELDS | SAMPLING_FIELDS, chat_completions.REFUSED)
+_DETOKENIZE: Final = _Schema(DETOKENIZE_FIELDS, {}, takes_ids=True)
 
 
 class _Prepared(NamedTuple):
@@ -93,6 +94,7 @@ class Service:
         self._fingerprint = fingerprint_of(model)
         self._plain_model = Model(model.vocabulary, Format(), "default")
         self._bodies = BodyReader(limits)
+        self._tokenization = Tokenization(model, policy, limits)
         _ = renderer_of(model).encoder  # a model that cannot encode should fail here, and not at the first request
 
     async def chat(self, body: bytes, exchange: Exchange) -> Responder:
@@ -101,13 +103,10 @@ class Service:
         return await self._reply(exchange, len(body), prepare)
 
     async def responses(self, body: bytes, exchange: Exchange) -> Responder:
-        fields, size = await self._archive.resolved(await self._decode(body, _RESPONSES), len(body))
-        keep = None
-        if fields.get("store") is not False:
-            self._bodies.check_size(conversation := as_field(fields["input"]))
-            keep = partial(self._archive.keep, conversation)
-        prepare = partial(self._prepare_turn, partial(responses.read_request, fields), ResponseChoices)
-        return await self._reply(exchange, size, prepare, keep)
+        fields = await self._decode(body, _RESPONSES)
+        resolved = await self._archive.resolve(fields, len(body))
+        keep = partial(self._keep, resolved.draft, exchange.observation) if resolved.draft else None
+        return await self._reply(exchange, resolved.size, partial(self._prepare_response, fields, resolved), keep)
 
     async def stored_response(self, body: bytes, exchange: Exchange) -> Responder:
         return exchange.json(await self._archive.response(exchange.path_params["id"]))
@@ -125,6 +124,14 @@ class Service:
         count = partial(self._count_tokens, fields, await self._engine.info())
         return exchange.json({"input_tokens": await self._scheduler.run(len(body), count)})
 
+    async def tokenize(self, body: bytes, exchange: Exchange) -> Responder:
+        tokenize = partial(self._tokenization.tokenize, await self._decode(body, _TOKENIZE), await self._engine.info())
+        return exchange.json(await self._scheduler.run(len(body), tokenize))
+
+    async def detokenize(self, body: bytes, exchange: Exchange) -> Responder:
+        detokenize = partial(self._tokenization.detokenize, await self._decode(body, _DETOKENIZE))
+        return exchange.json(await self._scheduler.run(len(body), detokenize))
+
     async def completions(self, body: bytes, exchange: Exchange) -> Responder:
         fields = await self._decode(body, _COMPLETIONS)
         return await self._reply(exchange, len(body), partial(self._prepare_completions, fields))
@@ -140,7 +147,7 @@ class Service:
             vectors = await self._engine.embed(batch)
             if len(vectors) != len(batch):
                 raise BackendError(f"The engine sent {len(vectors)} vectors for {len(batch)} inputs.")
-            self._resources.metrics.prompt_tokens.inc(sum(map(len, batch)))
+            exchange.observation.count_prompt(sum(map(len, batch)))
             self._check_dimensions(request.dimensions, len(vectors[0]))
             for index, vector in enumerate(vectors, start):
                 items.append(compact(answer.item(EmbeddingOutput(index, vector))))
@@ -165,6 +172,15 @@ class Service:
         headers = routing_headers(exchange.headers)
         return Reply(self._resources, exchange, plans, choices, streams=streams, headers=headers, keep=keep).run
 
+    async def _keep(self, draft: Draft, observation: Observation, response: dict[str, Any]) -> bool:
+        """Store a response. A store that fails must not cost the client its answer."""
+        try:
+            await self._archive.keep(draft, response)
+        except BackendError as error:
+            observation.not_stored(error)
+            return False
+        return True
+
     # The scheduler calls what follows, on the event loop or on a thread.
 
     def _prepare_turn(
@@ -175,6 +191,15 @@ class Service:
         self._check_limits(request, prompts=1)
         plan = plan_turn(self._model, request, engine, self._policy)
         return _Prepared([plan], open_choices(self._model, request, plan.options), request.stream)
+
+    def _prepare_response(self, fields: dict[str, Any], resolved: Resolved, engine: EngineInfo) -> _Prepared:
+        if resolved.has_stored_items:  # the limits on a body hold for them too
+            self._bodies.check_size(compact([*resolved.earlier, *resolved.own]))
+        read = partial(responses.read_request, fields | {"input": resolved.own}, resolved.earlier)
+        prepared = self._prepare_turn(read, ResponseChoices, engine)
+        assert isinstance(prepared.choices, ResponseChoices)
+        prepared.choices.report_sampling(prepared.plans[0].sampling)
+        return prepared
 
     def _chat_choices(self, model: Model, request: chat_completions.ChatCompletionRequest, options: Options) -> Choices:
         return ChatChoices(
@@ -194,13 +219,7 @@ class Service:
         return _Prepared(plans, choices, request.stream)
 
     def _count_tokens(self, fields: dict[str, Any], engine: EngineInfo) -> int:
-        request = messages.read_request(fields)
-        steering = choose_steering(self._model, request, engine, self._policy)
-        most = max(self._limits.body_bytes // 4, _MOST_COUNTED)
-        try:
-            return len(render_prompt(self._model, request, steering, self._policy, most))
-        except PromptTooLong:
-            raise RequestError(f"This server counts only prompts of under {most} tokens.", "messages") from None
+        return len(self._tokenization.prompt(messages.read_request(fields), engine))
 
     def _encode_inputs(self, request: EmbeddingRequest, engine: EngineInfo) -> list[list[int]]:
         renderer, inputs = renderer_of(self._model), as_batch(request.input, "input")

@@ -43,6 +43,9 @@ class JsonEncoder:
         token = self._added.get(spelling)
         return token is not None and not (token.normalized or token.lstrip or token.single_word)
 
+    def token_string(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token) or ""
+
     def encode(self, text: str, framed: bool) -> list[int]:
         if self._shortcut and not (framed and self._frames) and (quick := self._shortcut.encode(text)) is not None:
             return quick

@@ -9,25 +9,12 @@ from unspool.chat.fields import PositiveCount, as_object, one_of, read
 from unspool.chat.request import AnswerFormat, ChatRequest, FieldNames, Text, Thinking
 from unspool.chat.tools import JsonSchema
 from unspool.errors import RequestError
-from unspool.protocols.fields import LEAVE_IT_OUT, TurnFields, objects, read_fields, read_sampling_for, read_stop
+from unspool.protocols.fields import LEAVE_IT_OUT, TurnFields, read_fields, read_sampling_for, read_stop
+from unspool.protocols.responses.echo import echoed_fields
 from unspool.protocols.responses.items import History, input_list
-from unspool.protocols.responses.tools import Origin, Toolbox, is_hosted
+from unspool.protocols.responses.tools import Origin, Toolbox
 from unspool.signatures import Json
 
-# A response repeats these fields of its request, or else has these defaults.
-_ECHOED: Final[dict[str, Any]] = {
-    "instructions": None,
-    "max_output_tokens": None,
-    "metadata": None,
-    "parallel_tool_calls": True,
-    "previous_response_id": None,
-    "reasoning": None,
-    "store": True,
-    "temperature": 1.0,
-    "text": None,
-    "tool_choice": "auto",
-    "top_p": 1.0,
-}
 _KEEPS_EARLIER: Final = {"all_turns": True, "current_turn": False}
 _NAMES: Final = FieldNames(messages="input")
 
@@ -133,7 +120,7 @@ def _read(body: Json, earlier: Sequence[Json], *, output_only: bool) -> Response
         variables=fields.chat_template_kwargs,
         origins=toolbox.origins,
         omitted_tools=tuple(toolbox.omitted),
-        echoed=_echoed(body),
+        echoed=echoed_fields(body),
         seals_reasoning="reasoning.encrypted_content" in fields.include or not fields.store,
         store=fields.store,
     )
@@ -146,19 +133,3 @@ def _answer_format(value: object, param: str) -> AnswerFormat | None:
     if one_of(given.get("type"), ("text", "json_object", "json_schema"), f"{param}.type") == "text":
         return None
     return read(given, JsonSchema, param).as_format(param)
-
-
-def _echoed(body: Json) -> dict[str, Any]:
-    echoed = dict(_ECHOED)
-    for name in _ECHOED:
-        if body.get(name) is not None:
-            echoed[name] = body[name]
-    echoed["tools"] = [_echoed_tool(tool) for tool, _ in objects(body.get("tools"), "tools") if not is_hosted(tool)]
-    return echoed
-
-
-def _echoed_tool(tool: Json) -> Json:
-    """A function that leaves `strict` out may get a grammar, but is promised nothing. The response says so."""
-    if tool.get("type", "function") == "function" and tool.get("strict") is None:
-        return {**tool, "strict": False}
-    return tool

@@ -6,6 +6,7 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64
 
+from unspool.chat.sampling import Sampling
 from unspool.model import Model
 from unspool.parsing.options import Options
 from unspool.protocols.choices import Choices
@@ -42,6 +43,23 @@ class ResponseChoices(Choices):
         failure = {"status": "failed", "error": {"code": code, "message": fault["message"]}}
         return self.opening() + self._writer.state("response.failed", failure)
 
+    def mark_not_stored(self, last_frames: bytes) -> bytes:
+        self._writer.amend({"store": False})
+        # JSON has no raw newline, so a blank line always parts two frames.
+        before, gap, _ = last_frames.removesuffix(b"\n\n").rpartition(b"\n\n")
+        return before + gap + self._writer.last_event_again(self.choices[0].generation)
+
+    def report_sampling(self, sampling: Sampling) -> None:
+        """Have the response give the sampling that was used, where defaults may have filled in the request's."""
+        self._writer.amend(
+            {
+                "temperature": sampling.temperature,
+                "top_p": sampling.top_p,
+                "presence_penalty": sampling.presence_penalty,
+                "frequency_penalty": sampling.frequency_penalty,
+            }
+        )
+
 
 @final
 class ResponseWriter(PartWriter):
@@ -57,6 +75,7 @@ class ResponseWriter(PartWriter):
             "id": "resp_" + self._key,
             "object": "response",
             "created_at": int(time.time()),
+            "completed_at": None,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -82,6 +101,9 @@ class ResponseWriter(PartWriter):
 
     def state(self, kind: str, changes: dict[str, Any]) -> bytes:
         return self._event(kind, {"response": {**self._response, **changes}})
+
+    def amend(self, fields: dict[str, Any]) -> None:
+        self._response.update(fields)
 
     def open(self, kind: i64, id: str, name: str) -> None:
         if kind == CALL:
@@ -124,8 +146,14 @@ class ResponseWriter(PartWriter):
         self._output.append(self._item)
 
     def finish(self, generation: Generation) -> None:
-        response = self.whole(generation)
-        self.ready.append(self._event("response." + response["status"], {"response": response}))
+        if generation.message().finish_reason != "length":
+            self._response["completed_at"] = int(time.time())
+        self.ready.append(self._last_event(generation))
+
+    def last_event_again(self, generation: Generation) -> bytes:
+        """The event that `finish` wrote, with what has been amended since."""
+        self._count -= 1
+        return self._last_event(generation)
 
     def whole(self, generation: Generation) -> dict[str, Any]:
         message = generation.message()
@@ -144,6 +172,10 @@ class ResponseWriter(PartWriter):
             **report(message),
             **self.extras,
         }
+
+    def _last_event(self, generation: Generation) -> bytes:
+        response = self.whole(generation)
+        return self._event("response." + response["status"], {"response": response})
 
     def _open_call(self, id: str, origin: Origin) -> None:
         self._origin = origin
