@@ -1,10 +1,11 @@
 """From a request's bytes to its fields: the limits on JSON, and the fields that no reader takes.
 
-No stream moves while JSON is decoded, and how long that takes goes by its values and keys, not by its bytes. So those
-are counted first, with byte operations that are quick on any input.
+No stream moves while JSON is decoded, and how long that takes goes by its values and keys, not by its bytes. So in a
+large body those are counted first, with byte operations that are quick on any input.
 """
 
 import codecs
+import gc
 from collections.abc import Collection, Mapping
 from itertools import islice
 from typing import Any, Final
@@ -32,8 +33,6 @@ _HINTS: Final = frozenset(
 )
 
 _DIGITS_AS_ZEROS: Final = bytes.maketrans(b"123456789", b"0" * 9)
-_BRACES_AS_BRACKETS: Final = bytes.maketrans(b"{}", b"[]")
-_NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b'"[]{},:'))
 # The escape of half a surrogate pair. An escaped backslash and a whole pair are passed over.
 _LONE_SURROGATE: Final = regex.compile(
     rb"(?:\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..)(*SKIP)(*FAIL)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
@@ -58,24 +57,24 @@ class BodyReader:
             raise _too_deep() from None
         if not isinstance(fields, dict):
             raise RequestError("The body must be a JSON object.")
+        if _is_too_deep(fields):
+            raise _too_deep()
         return fields
 
     def check_size(self, body: bytes, *, takes_ids: bool = False) -> None:
-        """Refuse JSON that has too many values, levels or digits."""
-        if len(body) <= _MOST_LEVELS:
+        """Refuse JSON that has too many values or digits."""
+        if len(body) <= SMALL_BYTES:
+            return
+        # Text may look like either, so a body is refused only for what is outside its strings.
+        if not self._has_too_many(body, takes_ids) and not _has_long_number(body):
             return
         unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-        structure = unescaped.translate(_BRACES_AS_BRACKETS, _NOT_STRUCTURE)
-        if structure.count(b'"') > 2 * self._most_values:
+        if unescaped.count(b'"') > 2 * self._most_values:
             raise self._too_many()
-        # Two quotes in a row are an empty string or the gap between two, and neither changes what is inside one.
-        structure = _outside_strings(structure.replace(b'""', b""))
-        commas = structure.count(b",") // (_IDS_PER_VALUE if takes_ids else 1)
-        if commas + structure.count(b"[") + structure.count(b":") > self._most_values:
+        outside = b"".join(unescaped.split(b'"')[::2])
+        if self._has_too_many(outside, takes_ids):
             raise self._too_many()
-        if _is_too_deep(structure.translate(None, b",:")):
-            raise _too_deep()
-        if len(body) > SMALL_BYTES and _has_long_number(body) and _has_long_number(_outside_strings(unescaped)):
+        if _has_long_number(outside):
             raise RequestError(f"In a body of over 256 KiB, a number can have at most {_MOST_DIGITS} digits.")
 
     def check_fields(self, fields: Mapping[str, object], known: Collection[str], refused: Mapping[str, str]) -> None:
@@ -92,6 +91,10 @@ class BodyReader:
             self._logged.add(name)
             logger.warning("The unknown field %a is ignored, now and in later requests.", name)
 
+    def _has_too_many(self, text: bytes, takes_ids: bool) -> bool:
+        commas = text.count(b",") // (_IDS_PER_VALUE if takes_ids else 1)
+        return commas + text.count(b"[") + text.count(b"{") + text.count(b":") > self._most_values
+
     def _too_many(self) -> RequestError:
         return RequestError(f"The request is over this server's limit of {self._most_values} JSON values and keys.")
 
@@ -107,18 +110,14 @@ def _decode(body: bytes) -> object:
     return msgspec.json.decode(mended)
 
 
-def _outside_strings(unescaped: bytes) -> bytes:
-    return b"".join(unescaped.split(b'"')[::2])
-
-
-def _is_too_deep(brackets: bytes) -> bool:
-    """Each round takes away the innermost level. Brackets that do not pair up are left to the decoder."""
-    for _ in range(_MOST_LEVELS):
-        outer = brackets.replace(b"[]", b"")
-        if len(outer) == len(brackets):
+def _is_too_deep(value: object) -> bool:
+    """Go down level by level. The collector lists what lists and dicts hold, many times as fast as a loop would."""
+    level = [value]
+    for _ in range(_MOST_LEVELS + 1):
+        level = gc.get_referents(*level)
+        if not level:
             return False
-        brackets = outer
-    return bool(brackets)
+    return True
 
 
 def _has_long_number(text: bytes) -> bool:
