@@ -24,6 +24,8 @@ from unspool.server.log import log_config
 
 # Longer than load balancers keep an idle connection, so that they never reuse one as it closes.
 _IDLE_SECONDS = 75
+# uvicorn kills a worker that is silent this long. On a busy machine the imports alone outlast its default of 5.
+_WORKER_SECONDS = 30
 _MOST_SOCKETS = 2**16
 
 
@@ -58,6 +60,7 @@ def run(recipe: Recipe, *, host: str, port: int, processes: int, drain_seconds: 
         "access_log": False,  # the app writes a fuller line
         "timeout_graceful_shutdown": drain_seconds,
         "timeout_keep_alive": _IDLE_SECONDS,
+        "timeout_worker_healthcheck": _WORKER_SECONDS,
     }
     if processes == 1:
         uvicorn.run(_ready_app(recipe), **options)
