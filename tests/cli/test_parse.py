@@ -104,7 +104,7 @@ def test_kept_numbers_keep_their_digits():
         (b'{"text": "", "tools": [1]}', "tools[0]"),
         (b'{"text": "", "finish_reason": "bored"}', "finish_reason"),
         (b'{"text": "", "finish_reason": []}', "finish_reason"),
-        pytest.param(b'{"text": "", "n": ' + b"9" * 5000 + b"}", "digits", id="long number"),
+        pytest.param(b'{"token_ids": [' + b"9" * 5000 + b"]}", "digits", id="long number"),
         pytest.param(b'{"text": "", "n": ' + b"[" * 200_000 + b"]" * 200_000 + b"}", "nested", id="deep"),
     ],
 )

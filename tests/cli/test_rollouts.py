@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 
+import unspool
+from tests.support.chat_model import TEMPLATE
 from tests.support.cli import CALL, calls_in, ids_of, json_lines, parse_lines, run
 from tests.support.needs import need
+from tests.support.real_templates import model_of, package_templates
 from tests.support.turns import tool
-from tests.support.vocabularies import GRANITE
+from tests.support.vocabularies import GRANITE, vocabulary_of
 
 ROLLOUTS = Path(__file__).parents[2] / "examples" / "rollouts.jsonl"
 END = "<|end_of_text|>"
@@ -101,9 +104,142 @@ def test_keys_that_only_look_like_a_writers_are_left_alone():
     assert parsed["message"] == {"role": "assistant", "content": "a"}
 
 
-def test_an_output_that_was_parsed_already_is_refused():
-    (parsed,) = parse({"completion": [{"role": "assistant", "content": "", "tool_calls": [{}]}]})
-    assert "parsed already" in parsed["error"]
+def tool_loop(model, result="LEDGER"):
+    """A call, its result, an answer, a question and an answer: the prompt, the rest of the ids, and their mask."""
+    call = {"id": "Oslo00000", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": result},
+        {"role": "assistant", "content": "Cold."},
+        {"role": "user", "content": "LEDGER again"},
+        {"role": "assistant", "content": "Colder."},
+    ]
+    talk = model.transcript(messages, [tool("weather", {"city": {"type": "string"}})])
+    start = talk.turns[0].tokens.start
+    return talk.ids[:start], talk.ids[start:], [int(bit) for bit in talk.mask()[start:]]
+
+
+def turns_in(parsed):
+    return [(each["message"]["content"], calls_in(each), each["problems"]) for each in parsed]
+
+
+LOOP = [(None, OSLO, []), ("Cold.", [], []), ("Colder.", [], [])]
+
+
+def test_each_trainers_tool_loop_gives_the_models_turns_alone():
+    model = unspool.load(vocabulary_of(GRANITE))
+    prompt, response, mask = tool_loop(model)
+    bare, spelled = (model.vocabulary.decode(response, skip) for skip in (True, False))
+    records = {
+        "slime": {"tokens": prompt + response, "response_length": len(response), "loss_mask": mask, "response": "x"},
+        "slime, no mask": {"tokens": prompt + response, "response_length": len(response), "loss_mask": None},
+        "slime batch": {"tokens": [prompt + response], "response_lengths": [len(response)], "loss_masks": [mask]},
+        "SkyRL": {"response_ids": [response], "loss_masks": [mask], "stop_reasons": ["max_turns"]},
+        "SkyRL, filtered": {"response_ids": [response], "loss_masks": [[0] * len(mask)], "stop_reasons": ["stop"]},
+        "SkyRL evaluation": {"input_prompt": "Hi", "output_response": spelled, "stop_reason": "stop"},
+        "verl dump": {"input": "Hi", "output": bare},
+        "TRL rollout_func": {"completion": [{"role": "assistant", "content": bare}]},
+        "sequence": {"token_ids": prompt + response, "loss_mask": [0] * len(prompt) + mask},
+    }
+    parsed = parse(*({"writer": writer, **record} for writer, record in records.items()))
+    for writer in records:
+        assert turns_in(each for each in parsed if each["writer"] == writer) == LOOP, writer
+
+
+def test_a_rollout_that_is_cut_in_a_result_has_only_the_call():
+    assert turns_in(parse({"text": f"{CALL}\nuser\n<tool_response>\nLEDG"})) == LOOP[:1]
+
+
+@pytest.mark.parametrize("key", ["text", "output"])
+def test_words_that_only_resemble_another_turn_stay_the_models(key):
+    text = "Roles:\nuser\nsystem\nA result is in <tool_response> tags."
+    assert turns_in(parse({key: text})) == [(text, [], [])]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::unspool.UnspoolWarning")
+def test_on_real_templates_no_result_is_taken_for_the_models_words(tmp_path):
+    for source, name in package_templates("trl")[::4]:
+        model, _ = model_of(source, tmp_path)
+        if model.format.reads_calls:
+            prompt, response, _ = tool_loop(model)
+            records = [{"response_ids": response}, {"response": model.vocabulary.decode(response, False)}]
+            parsed, _ = parse_lines(*(each | {"prompt_ids": prompt} for each in records), flags=(), model=tmp_path)
+            assert "LEDGER" not in json.dumps([each["message"] for each in parsed]), name
+            assert [calls_in(each) for each in parsed] == [OSLO, [], []] * 2, name
+
+
+@pytest.mark.parametrize(
+    ("record", "reasons"),
+    [
+        ({"tokens": [1, 64], "response_length": 1, "status": "truncated"}, ["length"]),
+        ({"tokens": [1, 64], "response_length": 1, "status": "aborted"}, ["length"]),
+        ({"tokens": [1, 64], "response_length": 1, "status": "completed"}, ["stop"]),
+        ({"response_ids": [[64], [64]], "stop_reasons": ["stop", "length"]}, ["stop", "length"]),
+        ({"output_response": "a", "stop_reason": "length"}, ["length"]),
+        ({"text": "a", "status": 200, "stop_reason": 7}, ["stop"]),
+    ],
+)
+def test_the_finish_reasons_of_slime_and_skyrl(record, reasons):
+    assert [(each["message"]["content"], each["finish_reason"]) for each in parse(record)] == [
+        ("a", reason) for reason in reasons
+    ]
+
+
+def test_trls_log_of_a_tool_loop(tmp_path):
+    arrow, parquet = need("pyarrow"), need("pyarrow.parquet")
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    completion = [
+        {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "name": "weather", "content": "LEDGER"},
+        {"role": "assistant", "content": "Cold."},
+    ]
+    texts = arrow.ListArray.from_arrays([0, 3], arrow.array(map(json.dumps, completion), arrow.string()))
+    parquet.write_table(
+        arrow.table({"prompt": [[{"role": "user", "content": "Hi"}]], "completion": texts}), tmp_path / "1"
+    )
+    (tmp_path / "2").write_bytes(json_lines({"completion": completion, "tools": [WEATHER]}))
+    result = run("parse", GRANITE, tmp_path / "1", tmp_path / "2", "--validate")
+    parsed = [json.loads(line) for line in result.out.splitlines()]
+    assert turns_in(parsed[:2]) == LOOP[:2] and parsed[0]["message"]["reasoning_content"] == "Hm."
+    assert (calls_in(parsed[2]), [each["kind"] for each in parsed[2]["problems"]]) == (OSLO, ["invalid"])
+
+
+def test_messages_that_cannot_be_read_are_refused():
+    broken, foreign = parse({"completion": [{"tool_calls": [{}]}]}, {"completion": [{"role": "tool", "content": "1"}]})
+    assert "parsed already" in broken["error"] and "none is the assistant's" in foreign["error"]
+
+
+def test_a_prompt_of_messages_is_rendered_as_the_model_would_have_it(tmp_path):
+    refusal = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('Only first.') }}{% endfor %}"
+    (tmp_path / "template").write_text(refusal + "{% set always_think = true %}" + TEMPLATE)
+    prompt = [{"role": role, "content": "Hi"} for role in ("system", "system", "user")]
+    (parsed,) = parse({"prompt": prompt, "text": "Hm.</think>Yes."}, flags=["--chat-template", tmp_path / "template"])
+    assert parsed["message"] == {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."}
+
+
+def test_an_episodes_export_gives_a_line_for_each_turn():
+    episode, ask = unspool.load(vocabulary_of(GRANITE)).episode(), {"role": "user", "content": "Hi"}
+    reply = episode.add_output(episode.prompt([ask]), ids(CALL + END))
+    episode.add_output(episode.prompt([ask, reply, {"role": "tool", "content": "LEDGER"}]), ids("Cold." + END))
+    assert turns_in(parse(episode.export())) == LOOP[:2]
+
+
+def test_of_several_files_one_that_cannot_be_read_stops_no_other(tmp_path):
+    for name, data in {
+        "a": json_lines({"text": CALL}, {}),
+        "b": b"PK\x03\x04",
+        "c": json_lines({"text": CALL}),
+    }.items():
+        (tmp_path / name).write_bytes(data)
+    result = run("parse", GRANITE, *(tmp_path / name for name in "abc"))
+    first, error, last = map(json.loads, result.out.splitlines())
+    assert (error["file"], error["line"], result.status) == (str(tmp_path / "a"), 2, 1)
+    assert first["message"]["tool_calls"][0]["id"] != last["message"]["tool_calls"][0]["id"]
+    assert f"{tmp_path / 'b'}: it is a zip archive" in result.err
+    missing = run("parse", GRANITE, tmp_path / "c", tmp_path / "d")
+    assert (missing.out, missing.status, "No such file" in missing.err) == ("", 1, True)
 
 
 @pytest.mark.parametrize(

@@ -1,32 +1,33 @@
 """Turning a batch of records into the lines that `unspool parse` writes. Workers run this."""
 
-import re
+import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Final
 
+import msgspec
+
+from unspool.chat.request import ChatMessage
 from unspool.cli import exact_json
-from unspool.cli.records import Record
+from unspool.cli.records import Fields, Record
 from unspool.cli.rollouts import Rollout, RolloutReader
 from unspool.cli.summary import Summary
 from unspool.errors import InputError
-from unspool.message import Message
+from unspool.message import Message, Problem, ToolCall
 from unspool.model import Model, open_generation
 from unspool.parsing.options import Options, is_truncated
 from unspool.parsing.sink import Sink
-from unspool.parsing.tools import as_tools
 
-_MOST_RECORDS = 128
-_MOST_CHARACTERS = 1 << 20
-_REASON = re.compile(r'"finish_reason"\s*:\s*(?:"\w*"|null)\s*([,}])\s*')
-_ESCAPE = re.compile(r"\\u")
-_NO_EVENTS = Sink()
+_MOST_RECORDS: Final = 128
+_MOST_CHARACTERS: Final = 1 << 20
+_NO_EVENTS: Final = Sink()
 
 Batch = list[tuple[int, Record]]
 
 
 def in_batches(records: Iterator[Record], singly: bool) -> Iterator[Batch]:
+    """The records, numbered, in batches of a bounded size."""
     batch: Batch = []
     size = 0
     try:
@@ -43,9 +44,10 @@ def in_batches(records: Iterator[Record], singly: bool) -> Iterator[Batch]:
 
 
 class _Job:
-    """A record on its way through the steps."""
+    """A record on its way through the steps. `raw` has the JSON text of each of its values, if msgspec can read it."""
 
-    fields: dict[str, Any]
+    raw: dict[str, msgspec.Raw] | None
+    fields: Fields
     rollouts: list[Rollout]
     messages: list[Message]
     lines: list[str]
@@ -64,20 +66,35 @@ class BatchParser:
     spans: bool
 
     def __call__(self, batch: Batch) -> tuple[str, int, Summary]:
-        jobs, summary = [_Job(*each) for each in batch], Summary()
+        """The lines for a batch, how many records it had, and their summary."""
+        jobs = [_Job(number, record) for number, record in batch]
         # Taking all the records through one step at a time keeps its code in the processor's cache: a quarter faster.
         for step in (self._read, self._find, self._parse, self._write):
             for job in jobs:
+                if job.failed:
+                    continue
                 try:
-                    if not job.failed:
-                        step(job)
+                    step(job)
                 except (InputError, RecursionError) as error:
-                    job.failed, job.messages, job.lines = True, [], [_error_line(job.record, error)]
+                    job.failed = True
+                    job.messages = []
+                    job.lines = [_error_line(job.record, error)]
+        summary = Summary()
         for job in jobs:
             summary.add_record(job.messages)
         return "".join([line + "\n" for job in jobs for line in job.lines]), len(jobs), summary
 
     def _read(self, job: _Job) -> None:
+        """Decode only the values that have a role."""
+        job.raw = raw = job.record.read_raw()
+        if raw is not None:
+            job.fields = fields = dict(raw)
+            try:
+                for key in self.reader.columns.keys_to_decode(tuple(raw)):
+                    fields[key] = msgspec.json.decode(raw[key])
+                return
+            except msgspec.DecodeError:  # a number that only `json` takes, or of which it says what is wrong
+                pass
         job.fields = job.record.read()
 
     def _find(self, job: _Job) -> None:
@@ -87,77 +104,70 @@ class BatchParser:
         job.messages = [self._message(each, job.number, index) for index, each in enumerate(job.rollouts)]
 
     def _write(self, job: _Job) -> None:
-        job.lines = _written(job.record, job.fields, list(map(self._result, job.rollouts, job.messages)))
+        """The record with each result. To write ids costs more than to parse them, so their own text is copied."""
+        results = list(map(self._result, job.rollouts, job.messages))
+        if job.raw is not None and job.rollouts[0].own is None:
+            job.lines = [exact_json.dumps_plainly({**job.raw, **results[0]})]
+        else:
+            exact = job.record.read(exact_json.loads)
+            job.lines = [exact_json.dumps(exact | result) for result in results]
 
     def _message(self, rollout: Rollout, number: int, index: int) -> Message:
-        output, prompt, tools, finish_reason, _, _ = rollout
+        output, prompt = rollout.output, rollout.prompt
         # With the lengths, the turns of one conversation get different call ids even from files of their own.
         seed = f"{number} {index} {len(prompt)} {len(output)}"
-        generation = open_generation(
-            self.model, _NO_EVENTS, Options(as_tools(tools, self.validate), prompt=prompt, seed=seed)
-        )
+        options = Options(rollout.tools.for_parser(self.validate), prompt=prompt, seed=seed)
+        generation = open_generation(self.model, _NO_EVENTS, options)
         if isinstance(output, str):
             generation.feed_text(output, 0)
         else:
             generation.feed(output)
-        generation.finish(is_truncated(finish_reason))
-        return generation.message(self.spans)
+        generation.finish(is_truncated(rollout.finish_reason))
+        message = generation.message(self.spans)
+        return message if rollout.parsed is None else _as_logged(message, rollout.parsed)
 
-    def _result(self, rollout: Rollout, message: Message) -> dict[str, Any]:
+    def _result(self, rollout: Rollout, message: Message) -> Fields:
         start = rollout.start
-        problems = [
-            {"kind": each.kind, "raw": each.raw, "detail": each.detail}
-            | ({} if each.tokens is None else {"tokens": [start + each.tokens.start, start + each.tokens.stop]})
-            for each in message.problems
-        ]
-        result: dict[str, Any] = {
+        result: Fields = {
             "message": message.to_dict(),
             "finish_reason": message.finish_reason,
-            "problems": problems,
+            "problems": [_problem(each, start) for each in message.problems],
         }
-        if self.spans:
-            spans = [
+        if self.spans and isinstance(rollout.output, str):
+            result["spans"] = None
+        elif self.spans:
+            result["spans"] = [
                 {"field": each.field, "start": start + each.start, "end": start + each.end, "index": each.index}
                 for each in message.spans
             ]
-            result["spans"] = None if isinstance(rollout.output, str) else spans
         return rollout.own | result if rollout.own else result
 
 
-def _written(record: Record, fields: dict[str, Any], results: list[dict[str, Any]]) -> list[str]:
-    """The record with each result. Writing ids costs more than parsing them, so its own text is used if it can be."""
-    text = record.source
-    if (
-        len(results) == 1
-        and "output_index" not in results[0]
-        and isinstance(text, str)
-        and (own := _without(text, fields, results[0]))
-    ):
-        return [f"{exact_json.printable(own)}, {exact_json.dumps_plainly(results[0])[1:]}"]
-    exact = record.read(exact_json.loads)
-    return [exact_json.dumps(exact | result) for result in results]
+def _as_logged(message: Message, logged: ChatMessage) -> Message:
+    """The message with the values that the log has. Written and parsed again, an untyped one could change."""
+    calls = []
+    for index, call in enumerate(logged.calls):
+        made = message.tool_calls[index].id if index < len(message.tool_calls) else call.id
+        arguments = call.arguments or {}
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        calls.append(ToolCall(call.given.get("id") or made, call.name, text))
+    return replace(message, content=logged.text, reasoning=logged.reasoning, tool_calls=calls)
 
 
-def _without(text: str, fields: dict[str, Any], result: dict[str, Any]) -> str:
-    """The object's text less its last brace and the keys of `result`; "" unless that is plain to see."""
-    if text[0] != "{" or "\n" in text or _ESCAPE.search(text):
-        return ""
-    replaced = fields.keys() & result
-    if not replaced:
-        return text[:-1]
-    # Engines give this key, and no other of ours. If it occurs only once, that is the record's own.
-    start = text.rfind("finish_reason") - 1
-    found = _REASON.match(text, start)
-    if replaced != {"finish_reason"} or found is None or text.find("finish_reason", 0, start) >= 0:
-        return ""
-    if found[1] == ",":
-        return text[:start] + text[found.end() : -1]
-    return text[:start].rstrip().removesuffix(",")
+def _problem(problem: Problem, start: int) -> Fields:
+    fields: Fields = {"kind": problem.kind, "raw": problem.raw, "detail": problem.detail}
+    if problem.tokens is not None:
+        fields["tokens"] = [start + problem.tokens.start, start + problem.tokens.stop]
+    return fields
 
 
 def _error_line(record: Record, error: Exception) -> str:
     cause = "the record is nested too deeply" if isinstance(error, RecursionError) else str(error)
-    report = {"error": cause, "line": record.line} | ({"item": record.item} if record.item else {})
+    report: Fields = {"error": cause, "line": record.line}
+    if record.item:
+        report["item"] = record.item
+    if record.file:
+        report["file"] = record.file
     with suppress(InputError, RecursionError):
         return exact_json.dumps(record.read(exact_json.loads) | report)
     return exact_json.dumps(report)

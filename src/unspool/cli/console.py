@@ -50,5 +50,5 @@ def clean_failures() -> Iterator[None]:
 
 
 def _abandon_output() -> None:
-    """Python flushes standard output once more as it exits, and would complain of the same failure."""
+    """Send standard output nowhere. Python flushes it once more as it exits, and would complain again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -28,7 +28,7 @@ _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 def loads_plainly(text: str) -> Any:
-    """With ordinary floats, at twice the speed."""
+    """`loads` with ordinary floats, at twice the speed."""
     try:
         return msgspec.json.decode(text)
     except ValueError:  # it refuses the NaN and the half surrogates that Python programs write
@@ -40,11 +40,8 @@ def dumps(value: Any) -> str:
 
 
 def dumps_plainly(value: Any) -> str:
-    """For a value that holds no float, at three times the speed."""
-    try:
-        return printable(msgspec.json.format(msgspec.json.encode(value), indent=0).decode())
-    except UnicodeError:
-        return dumps(value)
+    """`dumps`, three times as fast, for a value whose floats are all in `msgspec.Raw` and whose text is whole."""
+    return printable(msgspec.json.format(msgspec.json.encode(value), indent=0).decode())
 
 
 def printable(text: str) -> str:

@@ -13,7 +13,7 @@ from unspool.chat.request import ChatRequest
 from unspool.chat.tools import read_tools
 from unspool.cli.console import tell, visible
 from unspool.cli.options import Revision, Template
-from unspool.cli.rollouts import read_tools_file
+from unspool.cli.tools import read_tools_file
 from unspool.decoding import Vocabulary, load_vocabulary
 from unspool.decoding.loaders.reading import decode_file
 from unspool.decoding.loaders.settings import Settings

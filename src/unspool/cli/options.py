@@ -12,19 +12,16 @@ from unspool.formats.lookup import means_own_format
 from unspool.model import Model, load
 
 _CHOICES = "a name from `unspool formats`, a saved format file, or `none`. By default or with `hf`, the model's own."
+_FILES = (
+    "JSON Lines, gzip or Parquet; by default, standard input. A record has `token_ids` or `text`, or is as vLLM, "
+    "SGLang, llama.cpp, TRL, verl, slime or SkyRL write it."
+)
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub id, a model folder, or a tokenizer or GGUF file.")
 ]
-FileArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="FILE",
-        show_default=False,
-        help="JSON Lines, gzip or Parquet; by default, standard input. A record has `token_ids` or `text`, or is as "
-        "vLLM, SGLang, llama.cpp, verl or TRL write it.",
-    ),
-]
+FileArgument = Annotated[str, typer.Argument(metavar="FILE", show_default=False, help=_FILES)]
+FilesArgument = Annotated[list[str] | None, typer.Argument(metavar="[FILE]...", show_default=False, help=_FILES)]
 ToolsFile = Annotated[
     str | None, typer.Option("--tools", metavar="FILE", help="OpenAI tool definitions, for records that have none.")
 ]
@@ -33,7 +30,7 @@ Columns = Annotated[
     typer.Option(
         "--column",
         metavar="ROLE=NAME",
-        help="The key that holds the output, outputs, prompt, tools or finish_reason. A dot leads into an object.",
+        help="The key of the output, outputs, prompt, tools, finish_reason or mask. A dot leads into an object.",
     ),
 ]
 DefaultFinishReason = Annotated[
@@ -81,7 +78,7 @@ def load_model(
 
 
 def _named(value: str | None, half: str) -> Format | None:
-    """A built-in name wins over a file of that name, which `./name` still reaches."""
+    """The format that a flag names. A built-in name wins over a file of that name, which `./name` still reaches."""
     if value is None or means_own_format(value):
         return None
     if _is_off(value):

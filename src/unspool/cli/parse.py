@@ -13,7 +13,7 @@ from unspool.cli import options
 from unspool.cli.batches import BatchParser, in_batches
 from unspool.cli.console import tell
 from unspool.cli.progress import line_writer
-from unspool.cli.records import RecordFile
+from unspool.cli.records import RecordFiles
 from unspool.cli.rollouts import RolloutReader
 from unspool.cli.summary import Summary
 from unspool.cli.workers import in_order
@@ -21,7 +21,7 @@ from unspool.cli.workers import in_order
 
 def parse(
     model: options.ModelArgument,
-    file: options.FileArgument = "-",
+    files: options.FilesArgument = None,
     tool_call_parser: options.ToolCallParser = None,
     reasoning_parser: options.ReasoningParser = None,
     tools: options.ToolsFile = None,
@@ -44,10 +44,10 @@ def parse(
     A bad record gets `error` and `line` instead; the rest still runs, and the exit status is 1.
     """
     total = Summary()
-    with RecordFile(file) as source, ExitStack() as stack:
+    with RecordFiles(files or ["-"]) as source, ExitStack() as stack:
         loaded = options.load_model(model, tool_call_parser, reasoning_parser, revision, chat_template)
-        reader = RolloutReader(loaded.vocabulary.checkpoint, column or (), tools, finish_reason)
-        loaded.stream(reader.tools, validate=validate and bool(tools))  # a fault in --tools is not each record's
+        reader = RolloutReader(loaded, column or (), tools, finish_reason)
+        loaded.stream(reader.tools.definitions, validate=validate)  # a fault in --tools is not each record's
         if summary_json:
             summary_json.touch()  # to fail now, and not after the last record
         gc.freeze()  # or the collector would go through the vocabulary again and again
@@ -58,8 +58,11 @@ def parse(
         for lines, count, part in stack.enter_context(closing(results)):
             write(lines, count)
             total.add(part)
-    tell("\n".join([total.headline(), *(total.details() if summary or sys.stderr.isatty() else ())]))
+    tell(total.headline())
+    if summary or sys.stderr.isatty():
+        for line in total.details():
+            tell(line)
     facts = total.to_dict()
     if summary_json:
         summary_json.write_text(json.dumps(facts, indent=2) + "\n", encoding="utf-8")
-    raise typer.Exit(1 if facts["unreadable"] else 0)
+    raise typer.Exit(1 if facts["unreadable"] or source.unreadable else 0)

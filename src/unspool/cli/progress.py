@@ -4,11 +4,11 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from unspool.cli.records import RecordFile
+from unspool.cli.records import RecordFiles
 
 
 @contextmanager
-def line_writer(source: RecordFile) -> Iterator[Callable[[str, int], None]]:
+def line_writer(source: RecordFiles) -> Iterator[Callable[[str, int], None]]:
     """A function that takes the lines for a number of records."""
     if source.is_terminal or not sys.stderr.isatty():
         yield _write
@@ -37,6 +37,6 @@ def line_writer(source: RecordFile) -> Iterator[Callable[[str, int], None]]:
 
 
 def _write(lines: str, count: int) -> None:
-    """Flushed, so that a program at the other end of two pipes gets each answer before it sends more."""
+    """Write and flush, so that a program behind two pipes gets each answer before it sends more."""
     sys.stdout.write(lines)
     sys.stdout.flush()

@@ -12,9 +12,13 @@ from collections.abc import Callable, Generator, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple, Self, cast
 
+import msgspec
+
 from unspool.cli import exact_json
 from unspool.cli.console import tell
 from unspool.errors import InputError
+
+Fields = dict[str, Any]
 
 # Stands for bytes that are not text. No decoder gives a lone surrogate otherwise.
 _UNDECODABLE = "\udcff"
@@ -24,6 +28,7 @@ _BETWEEN_ITEMS = re.compile(f"[{_BLANK},]*")
 # A first line such as `[1, 2]` is a bad record, and not the start of an array of records.
 _STARTS_DOCUMENT = re.compile(r"\[(.*\{|.*,\s*$|\s*\]?\s*$)|\{\s*$")
 _BLOCK = 1 << 16
+_decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 # If none of this many records at its start can be read, the file is at fault and not they.
 _PATIENCE = 1000
 _OTHER_FILES = {
@@ -48,13 +53,27 @@ class NotARecord(InputError):
 
 
 class Record(NamedTuple):
-    """JSON text that is yet to be read, or a row. It is at `line` and, in an array, the `item`-th; both from 1."""
+    """JSON text that is yet to be read, or a row. It is at `line` and, in an array, the `item`-th; both from 1.
 
-    source: str | dict[str, Any]
+    It names its `file` if there are several.
+    """
+
+    source: str | Fields
     line: int
     item: int | None = None
+    file: str | None = None
 
-    def read(self, loads: Callable[[str], Any] = exact_json.loads_plainly) -> dict[str, Any]:
+    def read_raw(self) -> dict[str, msgspec.Raw] | None:
+        """Each value's JSON text. None if the record is no object, or needs `read`: for NaN, an escape or an error."""
+        if not isinstance(self.source, str) or "\\u" in self.source:
+            return None
+        try:
+            return _decode_raw(self.source)
+        except ValueError:
+            return None
+
+    def read(self, loads: Callable[[str], Any] = exact_json.loads_plainly) -> Fields:
+        """The record's fields."""
         text = self.source
         if not isinstance(text, str):
             return text
@@ -92,16 +111,24 @@ class RecordFile:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._file.close()
 
     def progress(self) -> tuple[int, int | None]:
         """How much has been read, of how much if that is known."""
-        return self._rows or ((0, None) if self.live else (self._file.tell(), os.fstat(self._file.fileno()).st_size))
+        if self._rows:
+            return self._rows
+        if self.live:
+            return 0, None
+        return self._file.tell(), os.fstat(self._file.fileno()).st_size
 
     def records(self, check: Callable[[Record], object]) -> Iterator[Record]:
-        """Raises one error for the file if `check` finds that none of its first records is one."""
+        """The records. If `check` finds that none of the first is one, the file gets a single error instead."""
         one_at_a_time = self.live and self._file.peek().count(b"\n") == 1
-        records, first = self._records(), []
+        records = self._records()
+        first: list[Record] = []
         faults: list[str] = []
         for record in islice(records, 0 if one_at_a_time else _PATIENCE):
             first.append(record)
@@ -148,7 +175,51 @@ class RecordFile:
             raise InputError(f"Cannot read {self.name} as Parquet: {' '.join(str(error).split())}") from None
 
 
+class RecordFiles:
+    """Several files, one after another. One that cannot be read is told of and counted, and the rest still are."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+        self._current = RecordFile(names[0])
+        self._number = 0
+        for name in names[1:]:  # they are opened in turn, as there may be thousands
+            if name != "-" and not os.path.exists(name):
+                self._current.close()
+                raise InputError(f"Cannot read {name}: No such file or directory")
+        self.live = self._current.live
+        self.is_terminal = self._current.is_terminal
+        self.unreadable = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._current.close()
+
+    def progress(self) -> tuple[int, int | None]:
+        """How much has been read, of how much if that is known: as a `RecordFile` tells it, or in files."""
+        return self._current.progress() if len(self._names) == 1 else (self._number, len(self._names))
+
+    def records(self, check: Callable[[Record], object]) -> Iterator[Record]:
+        if len(self._names) == 1:
+            return self._current.records(check)
+        return self._records_of_all(check)
+
+    def _records_of_all(self, check: Callable[[Record], object]) -> Iterator[Record]:
+        for number, name in enumerate(self._names):
+            self._number = number
+            try:
+                if number:
+                    self._current.close()
+                    self._current = RecordFile(name)
+                yield from (record._replace(file=name) for record in self._current.records(check))
+            except InputError as error:
+                tell(f"error: {error}")
+                self.unreadable += 1
+
+
 def _json_records(source: io.BufferedReader) -> Iterator[Record]:
+    """The records of JSON Lines, which may start with an array or with objects that span lines."""
     file = io.TextIOWrapper(source, json.detect_encoding(source.peek(4)[:4]), "unspool.undecodable")
     line = 1
     while (text := file.readline(_BLOCK)) and not text.strip(_BLANK):
@@ -165,10 +236,13 @@ def _json_records(source: io.BufferedReader) -> Iterator[Record]:
 def _items(file: io.TextIOWrapper, text: str, line: int) -> Generator[Record, None, tuple[int, str]]:
     """The values of an array, or objects that span lines, up to the first fault. Returns what follows the array."""
     item = 1 if text[0] == "[" else None
-    start, find_end = item or 0, json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
+    start = 1 if item else 0
+    find_end = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
     while True:
         gap = _BETWEEN_ITEMS.match(text, start)
-        start, line = (gap.end(), line + gap[0].count("\n")) if gap else (start, line)
+        if gap:
+            start = gap.end()
+            line += gap[0].count("\n")
         if item and text.startswith("]", start):
             return line, text[start + 1 :]
         try:
@@ -177,10 +251,14 @@ def _items(file: io.TextIOWrapper, text: str, line: int) -> Generator[Record, No
             if more := file.read(max(_BLOCK, len(text) - start)):
                 text, start = text[start:] + more, 0
                 continue
-            yield from [Record("", line, item)] if item or start < len(text) else []
+            if item or start < len(text):
+                yield Record("", line, item)
             return line, ""
         yield Record(text[start:end], line, item)
-        start, line, item = end, line + text.count("\n", start, end), item and item + 1
+        line += text.count("\n", start, end)
+        start = end
+        if item:
+            item += 1
 
 
 def _open(name: str) -> io.BufferedReader:

@@ -10,7 +10,6 @@ from unspool.model import Model, open_generation
 from unspool.parsing.options import Options
 from unspool.parsing.sink import EventSink
 from unspool.parsing.text import Segment
-from unspool.parsing.tools import as_tools
 from unspool.stream import Stream
 from unspool.stream.spans import tokens_at
 
@@ -30,9 +29,10 @@ class Replay:
 
 
 def replay(model: Model, rollout: Rollout, validate: bool) -> Replay:
+    """Feed a rollout as a server would, and note when each token's text went out."""
     sink = EventSink()
     generation = open_generation(
-        model, sink, Options(as_tools(rollout.tools, validate), prompt=rollout.prompt, hold=512)
+        model, sink, Options(rollout.tools.for_parser(validate), prompt=rollout.prompt, hold=512)
     )
     stream = Stream(generation, sink)
     feeds = [stream.feed_text(token, 1) if isinstance(token, str) else stream.feed(token) for token in rollout.output]
@@ -57,7 +57,7 @@ def replay(model: Model, rollout: Rollout, validate: bool) -> Replay:
 
 
 def _held_in_text(segments: list[Segment], offsets: list[int], sent: list[int]) -> set[int]:
-    """`sent` is how many characters of the field had gone out after each feed."""
+    """The held tokens of one field. `sent` is how many characters of the field had gone out after each feed."""
     held = set()
     before = 0
     for segment in segments:
@@ -70,7 +70,7 @@ def _held_in_text(segments: list[Segment], offsets: list[int], sent: list[int]) 
 
 
 def _held_in_calls(message: Message, feeds: list[list[Event]]) -> set[int]:
-    """A call goes out as JSON and not as written, so a token is held if nothing of its call goes out until later."""
+    """The held tokens of calls. A call goes out as JSON, so a token counts if nothing of its call does until later."""
     sent_at: dict[str, list[int]] = {}
     current: list[int] = []
     for index, feed in enumerate(feeds):

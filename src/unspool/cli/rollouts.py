@@ -1,224 +1,261 @@
-"""Finding the outputs in a record, under the names that engines and trainers give to things."""
+"""Finding the outputs in a record: one for each sample, and for each turn that the model wrote."""
 
-import json
-import math
 import reprlib
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import lru_cache
-from itertools import groupby
-from typing import Any, NamedTuple
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
-import msgspec
-
-from unspool.cli.records import NotARecord, Record, RecordFile
-from unspool.decoding import Checkpoint
+from unspool.chat.history import read_messages
+from unspool.chat.request import ChatMessage
+from unspool.chat.tools import read_tools
+from unspool.cli.columns import ABSENT, Cell, Cells, Columns
+from unspool.cli.records import Fields, Record
+from unspool.cli.tools import OfferedTools, decoded, offered_tools, read_tools_file, without_nulls
+from unspool.conversation.output import FINISH_REASONS, read_finish_reason
 from unspool.decoding.ids import as_ids
-from unspool.errors import InputError, TemplateError
-from unspool.templates import ChatTemplate
+from unspool.errors import InputError
+from unspool.formats.writing import write_turn
+from unspool.model import Model, renderer_of
 
-Fields = dict[str, Any]
+if TYPE_CHECKING:
+    from unspool.cli.speakers import Speakers
 
-# The keys for each thing, best first: ids say more than text. A dot leads into an object.
-_KEYS = {
-    "output": (
-        *("token_ids", "output_ids", "completion_ids", "response_ids", "tokens", "text"),
-        *("responses", "completion", "response", "content", "output"),
-    ),
-    "outputs": ("outputs", "choices"),
-    "prompt": ("prompt_token_ids", "prompt_ids", "prompts", "prompt", "input"),
-    "tools": ("tools",),
-    "finish_reason": ("finish_reason", "stop_type", "meta_info.finish_reason"),
-}
-# Names so common that they count only beside their writer's other key.
-_BESIDE = {"tokens": "content", "prompts": "responses", "input": "output"}
-# In a rollout of several turns, these are 1 for what the model wrote and 0 for the tools' answers.
-_MASKS = {
-    "response_ids": ["response_mask"],
-    "responses": ["response_mask"],
-    "completion_ids": ["tool_mask", "env_mask"],
-}
-_REASONS = {
-    **dict.fromkeys(("stop", "tool_calls", "function_call", "eos", "word"), "stop"),
-    **dict.fromkeys(("length", "limit", "none", "abort", "error", "repetition", "content_filter"), "length"),
-}
-_PADDING = (-100, -1)
-_ABSENT: tuple[str, Any] = ("", None)
+_PADDING: Final = (-100, -1)
+# Engines write these, for one generation. Only a trainer's keys can hold a user's later messages.
+_ENGINE_KEYS: Final = ("token_ids", "output_ids", "text", "content")
+# A prompt that leaves the model outside any reasoning or call.
+_PLAIN_PROMPT: Final = "."
 
 
 class Rollout(NamedTuple):
     """One output. It and its `prompt` are each ids or text, and its ids begin at `start` of the record's.
 
-    Where a record has several outputs, `own` has the keys that tell this one from the others.
+    Where a record has several outputs, `own` has the keys that tell this one from the others. Where it has a message
+    that was `parsed` already, the output is that message as the model would write it.
     """
 
     output: list[int] | str
     prompt: list[int] | str
-    tools: Any
+    tools: OfferedTools
     finish_reason: str | None
     start: int = 0
     own: Fields | None = None
+    parsed: ChatMessage | None = None
 
 
 class RolloutReader:
     """`columns` are like `output=generation`. `tools_file` and `finish_reason` are for records that have none."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, columns: Sequence[str], tools_file: str | None, finish_reason: str | None
-    ) -> None:
-        self._checkpoint = checkpoint
-        self._columns = tuple(columns)
-        self._required: list[str] = []
-        for column in columns:
-            role, _, name = column.partition("=")
-            if role not in _KEYS or not name:
-                raise InputError(f"--column takes ROLE=NAME, where ROLE is one of {', '.join(_KEYS)}; got {column!r}.")
-            self._required.append(name)
-        self.tools = None if tools_file is None else read_tools_file(tools_file)
+    def __init__(self, model: Model, columns: Sequence[str], tools_file: str | None, finish_reason: str | None) -> None:
+        self._model = model
+        self._stop_ids = frozenset(model.stop_ids)
         self._finish_reason = finish_reason
+        self.columns = Columns(columns)
+        self.tools = OfferedTools(None if tools_file is None else read_tools_file(tools_file))
 
     def check(self, record: Record) -> None:
         self.rollouts(record.read())
 
     def rollouts(self, fields: Fields) -> list[Rollout]:
-        values = self._values(fields)
-        key, outputs = values.get("outputs", _ABSENT)
-        if outputs and (key in self._required or "output" not in values) and _is_objects(outputs):
-            shared = {name: value for name, value in fields.items() if name not in (key, "finish_reason")}
-            merged = [shared | _choice(each) for each in outputs]
-            found = [(each, self._in_object(one, self._values(one))) for each, one in zip(outputs, merged, strict=True)]
-            rollouts = [one._replace(own={key: [each], **(one.own or {})}) for each, some in found for one in some]
+        cells = self.columns.cells(fields)
+        key, outputs = cells.get("outputs", ABSENT)
+        if _is_objects(outputs) and (key in self.columns.required or "output" not in cells):
+            rollouts = self._in_outputs(fields, key, outputs)
         else:
-            rollouts = self._in_object(fields, values)
+            rollouts = self._in_object(fields, cells)
         if rollouts[0].own is None:
             return rollouts
-        return [each._replace(own={**(each.own or {}), "output_index": i}) for i, each in enumerate(rollouts)]
+        return [_with_own(each, {"output_index": index}) for index, each in enumerate(rollouts)]
 
-    def _values(self, fields: Fields) -> dict[str, tuple[str, Any]]:
-        """For each role, the best key that has a value, and that value. An empty list will do if nothing else does."""
-        values: dict[str, tuple[str, Any]] = {}
-        for role, key, path in _present(self._columns, tuple(fields)):
-            value: Any = fields
-            for step in path:
-                value = value.get(step) if isinstance(value, dict) else None
-            is_missing = value is None or (type(value) is float and math.isnan(value))  # pandas has NaN for it
-            if not is_missing and (role not in values or values[role][1] == []):
-                values[role] = key, value
-        return values
-
-    def _in_object(self, fields: Fields, values: dict[str, tuple[str, Any]]) -> list[Rollout]:
-        for name in self._required:
-            if name not in fields and name.partition(".")[0] not in fields:
-                raise NotARecord(f"the record has no {name}, only {', '.join(fields)[:200]}")
-        if "output" not in values:
-            hint = f". Name the right one of {', '.join(fields)[:200]} with --column output=NAME."
-            raise NotARecord("the record has neither token_ids nor text", hint)
-        key, output = values["output"]
-        prompt_key, prompt = values.get("prompt", _ABSENT)
-        reason = values.get("finish_reason", _ABSENT)[1]
-        tools = _as_tools(values["tools"][1]) if "tools" in values else self.tools
-        if not _is_batch(output) or (key.endswith(("ids", "tokens")) and isinstance(output[0], str)):
-            return self._turns(fields, key, output, self._prompt(prompt_key, prompt, tools), tools, reason)
-
-        # The samples of one prompt stand together.
-        prompts = prompt if _is_batch(prompt) else [prompt]
-        reasons = reason if isinstance(reason, list) else [reason] * len(output)
-        if len(output) % len(prompts) or len(reasons) != len(output):
-            raise InputError(f"{key} has {len(output)} outputs, which do not pair with the prompts and finish reasons")
+    def _in_outputs(self, fields: Fields, key: str, outputs: list[Fields]) -> list[Rollout]:
+        """The rollouts in a list of objects, which share the record's other keys."""
+        shared = {name: value for name, value in fields.items() if name not in (key, "finish_reason")}
+        # An episode's sequences hold all its turns again, and would be on each turn's line.
+        emptied: Fields = {"sequences": []} if key == "turns" else {}
         rollouts = []
-        for index, each in enumerate(output):
-            prompt = prompts[index * len(prompts) // len(output)]
-            own = {key: [each]} | ({prompt_key: [prompt]} if len(prompts) > 1 else {})
-            masks = {
-                name: fields[name][index]
-                for name in _MASKS.get(key, ())
-                if _is_batch(fields.get(name)) and len(fields[name]) == len(output)
-            }
-            turns = self._turns(masks, key, each, self._prompt(prompt_key, prompt, tools), tools, reasons[index])
-            rollouts += [turn._replace(own=own | {name: [mask] for name, mask in masks.items()}) for turn in turns]
+        for output in outputs:
+            merged = shared | _choice(output)
+            found = self._in_object(merged, self.columns.cells(merged))
+            rollouts += [each._replace(own={key: [output], **emptied, **(each.own or {})}) for each in found]
         return rollouts
 
-    def _turns(
-        self, fields: Fields, key: str, value: Any, prompt: list[int] | str, tools: Any, reason: Any
-    ) -> list[Rollout]:
-        start, output = _ids_or_text(key, _only_content(key, value) if _is_objects(value) else value)
-        ending = self._ending(key, output, reason)
-        masks = [fields[name] for name in _MASKS[key] if fields.get(name) is not None] if key in _MASKS else ()
-        if isinstance(output, str) or not masks:
-            return [Rollout(output, prompt, tools, ending, start)]
-        if not isinstance(masks[0], list) or len(masks[0]) < start + len(output):
-            raise InputError(f"the mask must have a 0 or a 1 for each of {key}")
-        runs = _runs_of_ones(masks[0][start : start + len(output)]) or [(0, len(output))]
-        before = prompt if isinstance(prompt, list) else []
-        return [
-            Rollout(
-                output[first:end],
-                before + output[:first] if first else prompt,
-                tools,
-                ending if end == runs[-1][1] else None,
-                start + first,
-                {} if len(runs) > 1 else None,
-            )
-            for first, end in runs
-        ]
+    def _in_object(self, fields: Fields, cells: Cells) -> list[Rollout]:
+        self.columns.check(fields, cells)
+        tools = offered_tools(cells["tools"].value) if "tools" in cells else self.tools
+        if tools.definitions is None:
+            tools = self.tools
+        if not _is_batch(cells["output"]):
+            return self._in_sample(cells, tools)
 
-    def _ending(self, key: str, output: list[int] | str, reason: Any) -> str | None:
-        if reason is None:
-            # Trainers log no reason, but keep the end token. `token_ids` may well have lost it.
-            usual = "stop" if key == "token_ids" or isinstance(output, str) else "auto"
-            reason = self._finish_reason or usual
-            return None if reason == "auto" else str(reason)
-        name = reason.get("type") if isinstance(reason, dict) else reason
-        if not isinstance(name, str) or name not in _REASONS:
-            raise InputError(f"finish_reason must be one of {', '.join(_REASONS)}, not {reprlib.repr(reason)}")
-        return _REASONS[name]
+        rollouts = []
+        for index in range(len(cells["output"].value)):
+            sample = _sample_of(cells, index)
+            own: Fields = {cell.key: [cell.value] for cell in sample.values() if "." not in cell.key}
+            own["sample_index"] = index
+            rollouts += [_with_own(each, own) for each in self._in_sample(cells | sample, tools)]
+        return rollouts
 
-    def _prompt(self, key: str, value: Any, tools: Any) -> list[int] | str:
-        if not _is_objects(value):
-            return [] if value is None else _ids_or_text(key, value)[1]
-        template = ChatTemplate.of(self._checkpoint, bool(tools))
-        if template is None:
-            raise InputError(f"{key} holds messages, but the model has no chat template to render them")
+    def _in_sample(self, cells: Cells, tools: OfferedTools) -> list[Rollout]:
+        """A rollout for each turn of one sample."""
+        key, value = cells["output"]
+        reason = cells.get("finish_reason", ABSENT)
+        if type(value) is list and (messages := _as_messages(value)):
+            prompt = self._prompt(cells.get("prompt", ABSENT), tools)
+            turns = self._in_messages(key, messages, Rollout("", prompt, tools, self._ending(key, "", reason)))
+        else:
+            start, output = _ids_or_text(key, value)
+            if "output_length" in cells and isinstance(output, list):
+                start = _output_start(cells["output_length"], len(output))
+                prompt, output = output[:start], output[start:]
+                mask = _mask_for(cells, 0, len(output))
+            else:
+                prompt = self._prompt(cells.get("prompt", ABSENT), tools)
+                mask = None if isinstance(output, str) else _mask_for(cells, start, len(output))
+            whole = Rollout(output, prompt, tools, self._ending(key, output, reason), start)
+            turns = _by_mask(whole, mask) if mask else self._by_template(key, whole)
+        return turns if len(turns) == 1 else [_with_own(each, {}) for each in turns]
+
+    def _in_messages(self, key: str, messages: list[Fields], whole: Rollout) -> list[Rollout]:
+        """The assistant's turns in a list of messages, as TRL logs a completion."""
         try:
-            return template.render_request(_without_nulls(value), tools or None)
-        except TemplateError as error:
-            raise InputError(f"{key} holds messages, but {error}") from None
+            read = read_messages([{"role": "assistant"} | without_nulls(each) for each in messages])
+        except InputError as error:
+            raise InputError(f"{key} holds messages that have been parsed already, but wrongly. {error}") from None
+        said = [message for message in read if message.role == "assistant"]
+        if not said:
+            raise InputError(f"{key} holds messages, but none is the assistant's")
+
+        turns = []
+        is_parsed = any(message.calls or message.reasoning for message in said)
+        for message in said:
+            turn = whole._replace(output=message.text, prompt=_PLAIN_PROMPT if is_parsed else whole.prompt)
+            if message is not said[-1]:
+                turn = turn._replace(finish_reason="stop")
+            if message.calls or message.reasoning:
+                turns.append(turn._replace(output=self._as_written(key, message), parsed=message))
+            else:
+                turns += self._by_template(key, turn)
+        return turns
+
+    def _as_written(self, key: str, message: ChatMessage) -> str:
+        format = self._model.format
+        calls: list[tuple[str, Any]] = [(call.name, decoded(call.arguments or {})) for call in message.calls]
+        if calls and not (format.reads_calls and all(isinstance(arguments, dict) for _, arguments in calls)):
+            raise InputError(
+                f"{key} holds calls that have been parsed already, and that this model cannot have written"
+            )
+        return write_turn(format, message.reasoning, message.text, calls)
+
+    def _by_template(self, key: str, whole: Rollout) -> list[Rollout]:
+        """The model's turns in a rollout that has no mask."""
+        output = whole.output
+        if isinstance(output, str):
+            text, offsets = output, None
+        elif self._stop_ids.isdisjoint(output[:-1]):
+            return [whole]
+        else:
+            decoder = self._model.vocabulary.decoder(skip_special_tokens=False)
+            pieces = [decoder.feed(token) for token in output]
+            text, offsets = "".join(pieces), [0, *accumulate(map(len, pieces))]
+
+        own = self._speakers.own_turns(text, has_user_turns=key not in _ENGINE_KEYS)
+        turns = []
+        for start, end, prompt in own:
+            reason = whole.finish_reason if end == len(text) else "stop"
+            if offsets is None:
+                written = text[start:end] if end == len(text) else text[start:end].rstrip()
+                turns.append(whole._replace(output=written, prompt=prompt or whole.prompt, finish_reason=reason))
+            else:
+                last = len(output) if end == len(text) else bisect_left(offsets, end)
+                turns.append(_part_of(whole, bisect_left(offsets, start), last, reason))
+        return turns
+
+    @cached_property
+    def _speakers(self) -> "Speakers":
+        from unspool.cli.speakers import Speakers
+
+        return Speakers(self._model)
+
+    def _ending(self, key: str, output: list[int] | str, reason: Cell) -> str | None:
+        """The finish reason: "stop", "length", or None if the output has to show it."""
+        # SkyRL lets each environment make up reasons of its own.
+        is_made_up = reason.key.startswith("stop_reason") and str(reason.value) not in FINISH_REASONS
+        if reason.value is not None and not is_made_up:
+            return read_finish_reason(reason.value)
+        if self._finish_reason is not None:
+            return None if self._finish_reason == "auto" else self._finish_reason
+        # Trainers log no reason, but keep the end token. `token_ids` may well have lost it.
+        return "stop" if key == "token_ids" or isinstance(output, str) else None
+
+    def _prompt(self, cell: Cell, tools: OfferedTools) -> list[int] | str:
+        key, value = cell
+        if value is None:
+            return []
+        messages = _as_messages(value) if type(value) is list else None
+        if not messages:
+            return _ids_or_text(key, value)[1]
+        definitions = tools.definitions if isinstance(tools.definitions, list) else []
+        functions = [tool for tool in definitions if isinstance(tool, dict) and tool["type"] == "function"]
+        try:
+            return renderer_of(self._model).text(read_messages(without_nulls(messages)), read_tools(functions), {})
+        except InputError as error:
+            raise InputError(f"{key} holds messages that cannot be rendered. {error}") from None
 
 
-@lru_cache(maxsize=64)
-def _present(columns: tuple[str, ...], keys: tuple[str, ...]) -> list[tuple[str, str, list[str]]]:
-    """Where to look for each role in a record with these keys, which a file's records nearly always share."""
-    partners = () if "text" in keys or "token_ids" in keys else keys
-    usual = {role: [name for name in names if _BESIDE.get(name) in (None, *partners)] for role, names in _KEYS.items()}
-    chosen = {role: [name] for role, _, name in (column.partition("=") for column in columns)}
-    paths = [
-        (role, name, [name] if name in keys else name.split("."))
-        for role, names in (usual | chosen).items()
-        for name in names
-    ]
-    return [each for each in paths if each[2][0] in keys]
+def _with_own(rollout: Rollout, keys: Fields) -> Rollout:
+    return rollout._replace(own={**(rollout.own or {}), **keys})
 
 
 def _choice(fields: Fields) -> Fields:
     """A chat completion's choice has its text in a message. Arrow's nulls must not hide the record's own keys."""
     own = {name: value for name, value in fields.items() if value is not None}
-    return {"completion": [own["message"]], **own} if isinstance(own.get("message"), dict) else own
-
-
-def _is_batch(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], list | str)
+    if isinstance(own.get("message"), dict):
+        return {"completion": [own["message"]], **own}
+    return own
 
 
 def _is_objects(value: Any) -> bool:
-    return (
-        isinstance(value, list) and bool(value) and type(value[0]) is dict and all(type(each) is dict for each in value)
-    )
+    return type(value) is list and bool(value) and all(type(each) is dict for each in value)
 
 
-def _only_content(key: str, value: Any) -> Any:
-    if len(value) > 1 or any(value[0].get(name) for name in ("tool_calls", "reasoning_content", "reasoning")):
-        raise InputError(f"{key} holds messages that have been parsed already; log the token ids or the raw text")
-    return value[0].get("content") or ""
+def _as_messages(values: list[Any]) -> list[Fields] | None:
+    """The messages in a list, if that is what it holds. TRL's tables have each as JSON text."""
+    if not values or type(values[0]) is int:
+        return None
+    if _is_objects(values):
+        return values
+    messages = [decoded(each) for each in values]
+    if _is_objects(messages) and all("role" in each for each in messages):
+        return messages
+    return None
+
+
+def _is_batch(cell: Cell) -> bool:
+    """Whether a value is a list of outputs or of prompts, and not one."""
+    key, value = cell
+    if type(value) is not list or not value:
+        return False
+    if isinstance(value[0], str):
+        return not key.endswith(("ids", "tokens")) and _as_messages(value) is None
+    return isinstance(value[0], list)
+
+
+def _sample_of(cells: Cells, index: int) -> Cells:
+    """Of the cells that have a value for each output of a batch, those of one."""
+    key, outputs = cells["output"]
+    sample = {"output": Cell(key, outputs[index])}
+    for role in ("prompt", "mask", "finish_reason", "output_length"):
+        cell = cells.get(role, ABSENT)
+        if not (_is_batch(cell) if role == "prompt" else type(cell.value) is list):
+            continue
+        # The samples of one prompt stand together.
+        count = len(cell.value)
+        if count != len(outputs) and (role != "prompt" or len(outputs) % count):
+            raise InputError(f"{key} has {len(outputs)} outputs, which do not pair with the {count} of {cell.key}")
+        sample[role] = Cell(cell.key, cell.value[index * count // len(outputs)])
+    return sample
 
 
 def _ids_or_text(key: str, value: Any) -> tuple[int, list[int] | str]:
@@ -233,11 +270,10 @@ def _ids_or_text(key: str, value: Any) -> tuple[int, list[int] | str]:
         return 0, value
     if key == "text":
         raise InputError(f"text must be a string, not {reprlib.repr(value)}; token ids go in token_ids")
-    value = _decoded(value)
+    value = decoded(value)
     if not isinstance(value, list):
-        raise InputError(
-            f"{key} must be a list of token ids{'' if wants_ids else ' or a string'}, not {reprlib.repr(value)}"
-        )
+        wanted = "a list of token ids" if wants_ids else "a list of token ids or a string"
+        raise InputError(f"{key} must be {wanted}, not {reprlib.repr(value)}")
     kept = [index for index, token in enumerate(value) if token not in _PADDING]
     start, end = (kept[0], kept[-1] + 1) if kept else (0, 0)
     for index in range(start, end):
@@ -246,63 +282,34 @@ def _ids_or_text(key: str, value: Any) -> tuple[int, list[int] | str]:
     return start, value[start:end]
 
 
-def _runs_of_ones(mask: list[Any]) -> list[tuple[int, int]]:
-    runs = (list(indices) for written, indices in groupby(range(len(mask)), lambda i: bool(mask[i])) if written)
-    return [(run[0], run[-1] + 1) for run in runs]
+def _output_start(length: Cell, size: int) -> int:
+    """Where the output begins in slime's `tokens`, which hold the prompt too."""
+    if type(length.value) is not int or not 0 <= length.value <= size:
+        raise InputError(f"{length.key} must be a number from 0 to {size}, not {reprlib.repr(length.value)}")
+    return size - length.value
 
 
-def read_tools_file(file: str) -> list[Any]:
-    """A list of tools, a tool a line, or a request with its `tools`."""
-
-    def tools_in(fields: Fields) -> Iterator[Any]:
-        yield from fields["tools"] if isinstance(fields.get("tools"), list) else [fields]
-
-    with RecordFile(file) as source:
-        records = list(source.records(Record.read))
-    try:
-        tools: list[Any] = _as_tools([tool for record in records for tool in tools_in(record.read())])
-    except InputError as error:
-        raise InputError(f"Cannot read tools from {file}: {error}") from None
-    return tools
+def _mask_for(cells: Cells, start: int, size: int) -> list[Any] | None:
+    """For each of the output's ids, whether the model wrote it. A mask of zeros only says not to train on any."""
+    if "mask" not in cells:
+        return None
+    key, mask = cells["mask"].key, decoded(cells["mask"].value)
+    if mask is None:
+        return None
+    if not isinstance(mask, list) or len(mask) < start + size:
+        raise InputError(f"{key} must have a 0 or a 1 for each of {cells['output'].key}")
+    mask = mask[start : start + size]
+    return mask if any(mask) else None
 
 
-def _as_tools(value: Any) -> Any:
-    """Tables cannot hold a schema as it is: they store JSON text, or give each tool the others' keys, as nulls."""
-    try:
-        return _cached_tools(msgspec.json.encode(value))
-    except UnicodeError:
-        raise InputError("tools holds half of a surrogate pair, which is not text") from None
+def _by_mask(whole: Rollout, mask: list[Any]) -> list[Rollout]:
+    runs = [list(run) for is_own, run in groupby(range(len(mask)), lambda index: bool(mask[index])) if is_own]
+    return [_part_of(whole, run[0], run[-1] + 1, whole.finish_reason if run is runs[-1] else None) for run in runs]
 
 
-@lru_cache(maxsize=256)
-def _cached_tools(text: bytes) -> Any:
-    tools = _decoded(json.loads(text))
-    return [_as_tool(_decoded(tool)) for tool in tools] if isinstance(tools, list) else tools
-
-
-def _as_tool(tool: Any) -> Any:
-    function = tool.get("function") or tool if isinstance(tool, dict) else None
-    if not isinstance(function, dict):
-        return tool
-    parameters = _decoded(function.get("parameters"))
-    if isinstance(parameters, str):
-        raise InputError(f"the parameters of the tool {function.get('name')!r} are text that is not JSON")
-    function = _without_nulls(function | {"parameters": parameters})
-    return {"type": tool.get("type") or "function", "function": function}
-
-
-def _decoded(value: Any) -> Any:
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {
-            key: item if type(item) is str else _without_nulls(item)
-            for key, item in value.items()
-            if item is not None or (key == "const" and len(value) == 1)
-        }
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _part_of(whole: Rollout, start: int, end: int, finish_reason: str | None) -> Rollout:
+    """The turn that is these ids of a rollout's."""
+    prompt = whole.prompt
+    if start:
+        prompt = [*(prompt if isinstance(prompt, list) else ()), *whole.output[:start]]
+    return Rollout(whole.output[start:end], prompt, whole.tools, finish_reason, whole.start + start)

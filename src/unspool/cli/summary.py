@@ -14,14 +14,14 @@ _OTHERS = "(others)"
 
 
 class Summary:
-    """`counts` is by path, such as ("problems", kind, cause). A worker sends back its own to be added."""
+    """Counts of what was seen, by a path such as ("problems", kind, cause). A worker sends back its own."""
 
     def __init__(self) -> None:
         self.counts: Counter[tuple[str, ...]] = Counter()
         self._names: Counter[str] = Counter()
 
     def add_record(self, messages: list[Message]) -> None:
-        """One that could not be read has no messages."""
+        """Count a record's messages. One that could not be read has none."""
         self._add(("records",) if messages else ("unreadable",))
         for message in messages:
             self._add(("finish_reasons", str(message.finish_reason)))
@@ -54,11 +54,11 @@ class Summary:
 
     def headline(self) -> str:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in self._under("problems").items())
-        line = f"Parsed {counted(self.counts['records',], 'record')}. " + (
-            f"Problems: {kinds}." if kinds else "No problems."
-        )
-        bad = self.counts["unreadable",]
-        return line + (f' Could not read {counted(bad, "record")}; see "error" in the output.' if bad else "")
+        sentences = [f"Parsed {counted(self.counts['records',], 'record')}."]
+        sentences.append(f"Problems: {kinds}." if kinds else "No problems.")
+        if unreadable := self.counts["unreadable",]:
+            sentences.append(f'Could not read {counted(unreadable, "record")}; see "error" in the output.')
+        return " ".join(sentences)
 
     def details(self) -> Iterator[str]:
         facts = self.to_dict()
@@ -70,7 +70,8 @@ class Summary:
             rows = list(table.items())
             if rest := rows[_ROWS_SHOWN:]:
                 rows[_ROWS_SHOWN:] = [(f"({len(rest):,} more)", sum(count for _, count in rest))]
-            yield from [title] if rows else []
+            if rows:
+                yield title
             yield from (f"{count:>9,}  {visible(name)}" for name, count in rows)
 
     def _add(self, path: tuple[str, ...], count: int = 1) -> None:

@@ -44,7 +44,7 @@ def trace(
     status = 0
     with RecordFile(file) as source:
         loaded = options.load_model(model, tool_call_parser, reasoning_parser, revision, chat_template)
-        reader = RolloutReader(loaded.vocabulary.checkpoint, column or (), tools, finish_reason)
+        reader = RolloutReader(loaded, column or (), tools, finish_reason)
         records = source.records(reader.check)
         if request_id is not None:
             records = iter(_of_request(records, request_id.strip(), source.name))

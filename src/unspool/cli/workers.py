@@ -14,6 +14,7 @@ _work: list[Callable[[Any], Any]] = []  # a worker's function, which is sent onc
 
 
 def in_order(work: Callable[[Batch], Result], batches: Iterable[Batch], workers: int) -> Generator[Result, None, None]:
+    """The result for each batch. An error in reading the batches comes after the results of those before it."""
     if workers == 1:
         yield from map(work, batches)
         return
