@@ -1,19 +1,30 @@
 """Awkward tools with arguments that fit them, and the two things to prove of a grammar."""
 
 import json
+import os
+from contextlib import suppress
+from functools import cache
 
 import jsonschema
 
 import unspool
-from tests.grammars.matchers import refusal
+from tests.grammars.matchers import SPECIAL, refusal
+from tests.support.real_templates import BOS, EOS, package_templates
 from tests.support.turns import FORMATS as USUAL_FORMATS
 from tests.support.turns import tool
 from unspool.formats import NestedXml, catalog
 from unspool.formats.writing import spelling, usual_syntax, write_turn
+from unspool.templates import ChatTemplate
+
+# Multiplies the random walks and the drawn values.
+EFFORT = int(os.environ.get("GRAMMAR_EFFORT", 1))
 
 FORMATS = USUAL_FORMATS | {
     f"hermes+{name}": unspool.get_format("hermes", name) for name in catalog.REASONING if name not in catalog.CALLS
 }
+
+# One for each reader, and each way to frame a turn.
+VARIED = ["hermes", "qwen3_coder", "pythonic", "llama3_json", "gemma4", "harmony", "deepseek_v32", "minimax_m3"]
 
 TEXT = {"type": "string"}
 TREE = {
@@ -25,11 +36,12 @@ PETS = [
     {"type": "object", "properties": {"kind": {"const": kind}, key: schema}, "required": ["kind", key]}
     for kind, key, schema in [("cat", "lives", {"type": "integer", "maximum": 9}), ("cow", "loud", {"type": "boolean"})]
 ]
+COUNTS = {"type": "object", "additionalProperties": {"type": "integer"}}
 CODE = 'if a < b:\n\tprint("it\'s", x["y"], "\\n")  # naïve 🦀\n'
 
 # Each tool, and arguments that it must admit.
 CASES = [
-    (tool("now"), [{}]),
+    (tool("now", additionalProperties=False), [{}]),
     (
         tool("note", {"text": TEXT, "title": TEXT | {"minLength": 2, "maxLength": 16}}, required=["text"]),
         [{"text": CODE}, {"title": "a<b [c]", "text": ""}, {"text": " <div> 12 </div> "}],
@@ -74,7 +86,7 @@ CASES = [
         [{"c": True, "f": False}, {"a": False, "c": True, "e": True, "f": False, "h": True}],
     ),
     (
-        tool("tally", {"name": TEXT, "by": {"additionalProperties": {"type": "integer"}}}, additionalProperties=TEXT),
+        tool("tally", {"name": TEXT, "by": COUNTS}, additionalProperties=TEXT),
         [{"by": {"x": 1, "y": 2}, "name": "n", "names": "m"}],
     ),
 ]
@@ -103,29 +115,37 @@ REQUESTS = [
 ]
 
 
+def violations(schema, text, unenforced):
+    """How JSON text breaks a schema, other than by one of the `unenforced` keywords."""
+    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    validator = kind(schema, format_checker=jsonschema.FormatChecker(["date", "email", "ipv4", "uuid"]))
+    return [error.message for error in validator.iter_errors(json.loads(text)) if error.validator not in unenforced]
+
+
 def fault(model, request, ids, finished, prompt=()):
     """What is wrong with an output that the request's grammar admitted, or None; and the message."""
+    listed = model.grammar(**request, prompt=prompt).unenforced
     is_json, choice = "response_format" in request, request.get("tool_choice", "auto")
     reason = "stop" if finished else "length"
     message = model.parse(ids, request["tools"], prompt, finish_reason=reason, json_answer=is_json)
     names = [call.name for call in message.tool_calls]
-    # A grammar cannot compare one key of the model's own choice with another, and says so in `unenforced`.
-    problems = [each for each in message.problems if not (each.kind == "invalid" and "tally" in each.raw)]
+    # Where a key can come twice, `unenforced` says so.
+    repeats = {name for name, _, keyword in listed if keyword in ("properties", "additionalProperties")}
+    problems = [each for each in message.problems if not (each.kind == "invalid" and repeats.intersection(names))]
+    # Under a length or a pattern, llama.cpp and xgrammar cannot keep a special token out.
+    if any('"title"' in call.arguments for call in message.tool_calls) or not finished:
+        problems = [each for each in problems if each.raw not in SPECIAL]
     # Prose is free to quote a tool's name with arguments, which rule 21 notes.
     problems = [each for each in problems if not (each.kind == "stray" and each.raw[:1] in ("(", "{"))]
     if not finished and "```" in message.content:  # a call in an open fence stays text if the turn is cut (rule 13)
         return None, message
     if problems and (finished or {each.kind for each in problems} != {"truncated"}):
         return problems, message
-    values = [(SCHEMAS[call.name], call.arguments) for call in message.tool_calls]
-    values += [(ANSWER, message.content)] if is_json and finished and not names else []
-    for schema, text in values:
-        try:
-            jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker()).validate(
-                json.loads(text)
-            )
-        except (ValueError, jsonschema.ValidationError) as error:
-            return str(error)[:200], message
+    values = [(call.name, SCHEMAS[call.name], call.arguments) for call in message.tool_calls]
+    values += [(None, ANSWER, message.content)] if is_json and finished and not names else []
+    for name, schema, text in values:
+        if found := violations(schema, text, {keyword for tool, _, keyword in listed if tool == name}):
+            return found, message
     if isinstance(choice, dict):
         tools = choice["allowed_tools"]["tools"] if "allowed_tools" in choice else [choice]
         if len(names) > 1 or not all(named(name) in tools for name in names):
@@ -147,7 +167,7 @@ def turns(format):
     calls = [(each["function"]["name"], arguments) for each, examples in CASES for arguments in examples]
     thought = "Hm: a < b, so [x].\nThen {go}." if format.reasoning or format.channels else ""
     must = thought if format.reasoning and format.reasoning.starts_open else ""
-    answer = json.dumps({"pet": {"kind": "cat", "lives": 9}, "name": "a < b"})
+    answer = json.dumps({"name": "a < b", "pet": {"kind": "cat", "lives": 9}})
     plans = [((must, "", [call]), [0, 1]) for call in calls]
     plans += [((thought, "", calls[1:4]), [0, 1, 4]), ((thought, "", calls[1:2]), [2]), ((must, "", calls[:1]), [3, 4])]
     plans += [
@@ -172,3 +192,13 @@ def refusals(matcher, world, model, format, indices=None):
         found += [refusal(matcher, world, world.encode(text)) for text, requests in written if index in requests]
     assert found
     return list(filter(None, found))
+
+
+@cache
+def real_templates():
+    """For each distinct format with calls among llama.cpp's and trl's templates, one of its templates."""
+    found = {}
+    for source, _ in package_templates("llama.cpp") + package_templates("trl"):
+        with suppress(unspool.UnspoolError):
+            found.setdefault(unspool.derive_format(source, BOS, EOS), ChatTemplate(source, BOS, EOS))
+    return {format: template for format, template in found.items() if format.reads_calls}

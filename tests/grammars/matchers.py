@@ -1,18 +1,18 @@
 """The engines' own matchers, on a made-up vocabulary in which a random walk soon meets every marker and half of one."""
 
+import ctypes
 import re
 import shutil
 import tempfile
-from contextlib import contextmanager
-from json import loads
+from functools import cache
 from pathlib import Path
 
 import numpy
+import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models
 
 import unspool
 from tests.support.needs import lacking, need
-from tests.support.serving import fetch, free_port, running
 
 EOS = "<|the_end|>"
 SPECIAL = ["<|reserved_7|>", "<image>", "[INST]"]
@@ -132,6 +132,94 @@ class Xgrammar:
         return self._matcher.accept_token(token)
 
 
+class _Candidates(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("size", ctypes.c_size_t),
+        ("selected", ctypes.c_int64),
+        ("sorted", ctypes.c_bool),
+    )
+
+
+class _ModelParameters(ctypes.Structure):
+    """Only handed back to the library, so it just has to be large enough."""
+
+    _fields_ = (("opaque", ctypes.c_uint64 * 32),)
+
+
+_CANDIDATE = numpy.dtype([("id", "i4"), ("logit", "f4"), ("p", "f4")])
+_IGNORE_LOG = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(lambda *line: None)
+
+
+@cache
+def _libllama():
+    """The library that the llama-server on PATH is built on."""
+    server = shutil.which("llama-server")
+    folders = [Path(server).resolve().parent / place for place in (".", "../lib")] if server else []
+    paths = [path for folder in folders for path in sorted(folder.glob("libllama.*"))]
+    if not paths:
+        lacking("llama-server is not on PATH, with libllama beside it")
+    library, pointer, text = ctypes.CDLL(paths[0]), ctypes.c_void_p, ctypes.c_char_p
+    for name, result, *arguments in [
+        ("llama_model_default_params", _ModelParameters),
+        ("llama_model_load_from_file", pointer, text, _ModelParameters),
+        ("llama_model_get_vocab", pointer, pointer),
+        ("llama_sampler_init_grammar", pointer, pointer, text, text),
+        ("llama_sampler_clone", pointer, pointer),
+        ("llama_sampler_apply", None, pointer, pointer),
+        ("llama_sampler_accept", None, pointer, ctypes.c_int32),
+        ("llama_sampler_free", None, pointer),
+    ]:
+        getattr(library, name).restype, getattr(library, name).argtypes = result, arguments
+    library.llama_log_set(_IGNORE_LOG, None)
+    library.llama_backend_init()
+    return library
+
+
+class LlamaCpp:
+    """llama.cpp's own grammar sampler, over the vocabulary of a model that has no weights to speak of."""
+
+    def __init__(self, world):
+        self._library = library = _libllama()
+        with tempfile.TemporaryDirectory() as folder:
+            _write_blank_model(path := Path(folder, "blank.gguf"), world)
+            model = library.llama_model_load_from_file(bytes(path), library.llama_model_default_params())
+        assert model
+        self._vocabulary, self._size = library.llama_model_get_vocab(model), len(world.tokens)
+        self._start = self._sampler = None
+
+    def load(self, grammar):
+        self._library.llama_sampler_free(self._start)
+        self._start = self._library.llama_sampler_init_grammar(self._vocabulary, grammar.gbnf().encode(), b"root")
+        assert self._start, "llama.cpp cannot load the grammar"
+        return self
+
+    def reset(self):
+        self._library.llama_sampler_free(self._sampler)
+        self._sampler = self._library.llama_sampler_clone(self._start)
+
+    def allowed(self):
+        return self._allows(range(self._size))
+
+    def accept(self, token):
+        if is_allowed := self._allows([token])[0]:
+            self._library.llama_sampler_accept(self._sampler, token)
+        return is_allowed
+
+    def _allows(self, tokens):
+        table = numpy.zeros(len(tokens), _CANDIDATE)
+        table["id"] = tokens
+        self._library.llama_sampler_apply(self._sampler, ctypes.byref(_Candidates(table.ctypes.data, len(tokens), -1)))
+        return table["logit"] == 0
+
+
+ENGINES = [Llguidance, Xgrammar, LlamaCpp]
+# The other two take seconds to import or to set up.
+each_engine = pytest.mark.parametrize(
+    "engine", [Llguidance, *(pytest.param(engine, marks=pytest.mark.slow) for engine in ENGINES[1:])]
+)
+
+
 def walk(matcher, world, weights, rng, longest=600):
     """Random ids under the matcher's mask, and whether they came to an end."""
     matcher.reset()
@@ -151,30 +239,6 @@ def refusal(matcher, world, ids):
         if not matcher.accept(token):
             return world.text([*ids, world.eos][: index + 1])
     return None
-
-
-@contextmanager
-def llama_cpp(world):
-    """A function that walks under a GBNF: llama-server runs a model to which all tokens are alike."""
-    if not shutil.which("llama-server"):
-        lacking("llama-server is not on PATH")
-    port = free_port()
-
-    def walk(grammar, weights, seed, longest=600):
-        # The server leaves out of its reply each token that ends inside a character.
-        whole = [len(token) > 1 or token[0] < 128 for token in world.tokens]
-        bias = [[token, float(numpy.log(weight)) if whole[token] else False] for token, weight in enumerate(weights)]
-        body = {"prompt": [65], "grammar": grammar.gbnf(), "logit_bias": bias, "n_predict": longest, "seed": seed}
-        body |= {"samplers": [], "return_tokens": True, "response_fields": ["tokens", "stop_type"]}
-        status, reply = fetch(f"http://127.0.0.1:{port}/completion", body)
-        assert status == 200, reply[:2000]
-        return loads(reply)["tokens"], loads(reply)["stop_type"] == "eos"
-
-    with tempfile.TemporaryDirectory() as folder:
-        _write_blank_model(Path(folder, "blank.gguf"), world)
-        command = ["llama-server", "-m", Path(folder, "blank.gguf"), "--host", "127.0.0.1", "--port", port]
-        with running([*command, "--no-webui", "--offline", "-t", 1, "-np", 1, "-c", 1024, "--cache-ram", 0], port):
-            yield walk
 
 
 def _write_blank_model(path, world, width=32):

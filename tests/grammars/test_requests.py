@@ -73,18 +73,18 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("request_", "message"),
     [
-        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice: it must be"),
         ({"tools": TOOLS, "tool_choice": named("gong")}, "'gong', which is not among"),
         ({"tool_choice": "required"}, "no tool to call"),
-        ({"tools": [{"type": "function"}]}, "no function name"),
-        ({"tools": [{"name": "f", "parameters": "text"}]}, "must be a JSON Schema"),
+        ({"tools": [{"type": "function"}]}, "name is required"),
+        ({"tools": [{"name": "f", "parameters": "text"}]}, "parameters: expected an object"),
         ({"tools": [tool("f", {"a": object()})]}, "must be JSON"),
-        ({"response_format": {"type": "yaml"}}, "response_format must"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "bogus"}}}}, "'bogus'"),
         ({"tools": TOOLS, "prompt": '<tool_call>\n{"name": "gong'}, "prompt ends in"),
         ({"tools": [tool("f", {"a": nested(130)})]}, "128 levels"),
         ({"tools": [tool("f", {"a": nested(5000)})]}, "128 levels"),
-        ({"tools": [tool("f", {"a": {"enum": list(range(200_000))}})]}, "1048576 bytes"),
+        ({"tools": [tool("f", {"a": {"const": "x" * 5_000_000}})]}, "4194304 bytes"),
         ({"tools": [tool("f", {"a": {"allOf": [{"anyOf": [{"minimum": 1}, {"maximum": 9}]}] * 40}})]}, "multiplied"),
     ],
 )
@@ -104,7 +104,7 @@ def test_references_may_be_deeper_than_the_stack_and_shared_ones_are_printed_onc
 
 def test_the_cache_keeps_what_is_in_use_and_is_bounded(model):
     def large(index):
-        return model.grammar([tool(f"f{index}", description="x" * 300_000)])
+        return model.grammar([tool(f"f{index}", **{"x-notes": "x" * 600_000})])
 
     first, kept = large(0), model.grammar(TOOLS)
     assert large(0) is first

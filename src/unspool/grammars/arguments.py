@@ -1,75 +1,108 @@
 """A call's arguments, as each of the parser's readers takes them."""
 
-import json
 import re
 from collections.abc import Callable
+from typing import Protocol
 
-from unspool.formats import Brace, CallSyntax, Format, HeaderJson, NestedXml, Pythonic, Tagged
-from unspool.formats.writing import spelling, usual_syntax
-from unspool.grammars.lists import items, members, other_key
-from unspool.grammars.literals import COMMA, KEY_CHARACTERS, Braces, Json, Python
-from unspool.grammars.markers import NAME, Speller, shortest, stem
-from unspool.grammars.nodes import EMPTY, NEVER, Node, Rule, Without, choice, lexeme, rule, sequence
+from unspool.formats import Brace, CallSyntax, HeaderJson, JsonObject, NestedXml, Pythonic, Tagged, patterns
+from unspool.formats.arguments import Arguments
+from unspool.grammars.lists import free_key, items, members_in_any_order
+from unspool.grammars.literals import ANY_KEY, COMMA, Braces, Json, Python, keyword_spellings, report_inexact
+from unspool.grammars.markers import NAME, NAME_CHARACTERS, WHITESPACE, Speller, shortest
+from unspool.grammars.nodes import (
+    ANY_TEXT,
+    ASCII,
+    EMPTY,
+    NEVER,
+    Chars,
+    Node,
+    Rule,
+    chars,
+    choice,
+    lexeme,
+    raw_text,
+    repeat,
+    rule,
+    sequence,
+)
 from unspool.grammars.shapes import (
     ANYTHING,
+    NUMBER,
     Array,
     Constant,
+    Keyword,
     Number,
     Object,
     Shape,
     String,
     Value,
-    type_of_shape,
+    of_types,
     unrestricted_types,
 )
 from unspool.grammars.work import Work
 from unspool.parsing.arguments.untyped import TYPE_BY_FIRST_CHARACTER
-from unspool.parsing.schema import ARRAY, BOOLEAN, FRACTION, INTEGER, NULL, OBJECT, STRING, Schema
+from unspool.parsing.schema import ANY, ARRAY, BOOLEAN, NULL, OBJECT, STRING, Schema
 
-# The parser's view of the schema goes along with each value, since that decides how raw text is typed.
-Writer = Callable[[Object, Value, Schema], Node]
-
-_TAGGED_KEY = re.compile(r"[^\s<>]([^\n<>]{0,126}[^\s<>])?")
+_TAGGED_KEY = re.compile(r"[^\s<>/]([^\n<>]{0,254}[^\s<>])?")
+_KEYWORD_CHARACTERS = NAME_CHARACTERS | ~ASCII - WHITESPACE
 _TYPE_NAMES = {
     BOOLEAN: ["boolean"],
-    INTEGER | FRACTION: ["number", "integer"],
+    NUMBER: ["number", "integer"],
     NULL: ["null"],
     ARRAY: ["array"],
     OBJECT: ["object"],
 }
+_CDATA_OPEN, _CDATA_CLOSE = "<![CDATA[", "]]>"
 
 
-def arguments_writer(format: Format, speller: Speller, work: Work) -> Writer:
-    match syntax := spelling(format).arguments:
-        case HeaderJson():
-            literals = Json(work)
-            return lambda shape, value, schema: literals.any_of([shape], value)
-        case Pythonic():
-            return _Keywords(work).write
-        case Brace():
-            return _Braced(syntax, speller, work).write
-        case Tagged():
-            return _Tagged(syntax, usual_syntax(format), speller, work).write
-        case NestedXml():
-            return _Nested(syntax, usual_syntax(format), speller, work).write
-
-    def nothing(shape: Object, value: Value, schema: Schema) -> Node:
-        _writable(shape, value, lambda key: False, work)
-        return EMPTY
-
-    return nothing
+class ArgumentsWriter(Protocol):
+    def write(self, shape: Object, schema: Schema) -> Node:
+        """The arguments of one shape. The parser's view of the schema decides how it types raw text."""
 
 
-def _writable(shape: Object, value: Value, fits: Callable[[str], object], work: Work) -> dict[str, Value]:
-    """The members whose keys the format can write."""
-    kept = {key: member for key, member in shape.members.items() if fits(key)}
-    if not shape.required <= kept.keys():
-        work.unenforced[value.unenforced("required")] = None
+def arguments_writer(arguments: Arguments, call: CallSyntax | None, speller: Speller, work: Work) -> ArgumentsWriter:
+    """The writer for one syntax of arguments. Those with tags need to know the markers of their `call`."""
+    match arguments, call:
+        case HeaderJson() | JsonObject(), _:
+            return _JsonArguments(work)
+        case Pythonic(), _:
+            return _Keywords(work)
+        case Brace() as brace, _:
+            return _Braced(brace, speller, work)
+        case Tagged() as tagged, CallSyntax() as call:
+            return _Tagged(tagged, call, speller, work)
+        case NestedXml() as nested, CallSyntax() as call:
+            return _Nested(nested, call, speller, work)
+    return _NoArguments(work)
+
+
+def _writable(shape: Object, fits: Callable[[str], object], work: Work) -> dict[str, Value]:
+    """The members whose keys the format can write. The others are reported."""
+    kept = {}
+    for key, member in shape.members.items():
+        if fits(key):
+            kept[key] = member
+        else:
+            work.report(shape.place, "required" if key in shape.required else "properties")
     return kept
 
 
-def _free_key(shape: Object, work: Work) -> Node:
-    return rule("key", lexeme(other_key(shape, KEY_CHARACTERS, work)))
+class _NoArguments:
+    def __init__(self, work: Work) -> None:
+        self._work = work
+
+    def write(self, shape: Object, schema: Schema) -> Node:
+        if shape.required:
+            self._work.report(shape.place, "required")
+        return EMPTY
+
+
+class _JsonArguments:
+    def __init__(self, work: Work) -> None:
+        self._literals = Json(work)
+
+    def write(self, shape: Object, schema: Schema) -> Node:
+        return self._literals.any_of([shape])
 
 
 class _Keywords:
@@ -77,87 +110,90 @@ class _Keywords:
         self._work = work
         self._literals = Python(work)
 
-    def write(self, shape: Object, value: Value, schema: Schema) -> Node:
-        kept = _writable(shape, value, NAME.fullmatch, self._work)
-        declared = {key: sequence(key, "=", self._literals.value(member)) for key, member in kept.items()}
-        free = sequence(_free_key(shape, self._work), "=", self._literals.value(shape.rest)) if shape.rest else NEVER
-        return sequence("(", members(shape, declared, free, COMMA, self._work), ")")
+    def write(self, shape: Object, schema: Schema) -> Node:
+        kept = _writable(shape, NAME.fullmatch, self._work)
+        declared = {key: self._member(key, value) for key, value in kept.items()}
+        free = []
+        for keys in shape.free:
+            key = free_key(shape, keys, _KEYWORD_CHARACTERS, _KEYWORD_CHARACTERS, self._work)
+            free.append(self._member(lexeme(key), keys.value))
+        return sequence("(", members_in_any_order(shape, declared, choice(*free), COMMA, self._work), ")")
+
+    def _member(self, key: Node | str, value: Value) -> Node:
+        return sequence(key, "=", self._literals.value(value))
 
 
-class _Raw:
-    """Values as raw text, which holds none of `words`: a string as it is, and all else as JSON."""
+class _RawValues:
+    """Values as raw text that holds none of `words`: a string as it is, and all else as JSON or Python."""
 
     def __init__(self, work: Work, words: tuple[str, ...], cdata: bool = False) -> None:
         self.words = words
-        self.json = Json(work, words)
+        self.literals = Python(work, words)
         self._work = work
         self._cdata = cdata
-        self._scalars: dict[tuple[Value, int], Node] = {}
-        self._literals: dict[tuple[Value, int], Node] = {}
-        self._checked: set[tuple[Value, int]] = set()
+        self._scalars: dict[tuple[Shape, ...], Node] = {}
 
-    def write(self, value: Value, schema: Schema, closer: Node) -> Node:
-        self.check(value, schema)
-        return choice(sequence(self.scalars(value), closer), sequence(self.literals(value, ARRAY | OBJECT), closer))
+    def closed(self, value: Value, schema: Schema, closer: Node) -> Node:
+        """A value whose type only the schema tells, and its closer."""
+        self.report_mistakable(value, schema)
+        containers = self.literals.any_of(of_types(value, ARRAY | OBJECT))
+        return choice(sequence(self.scalars(value), closer), sequence(containers, closer))
 
-    def literals(self, value: Value, types: int) -> Node:
-        """The values of these types, as JSON."""
-        if (value, types) not in self._literals:
-            shapes = [shape for shape in value.shapes if type_of_shape(shape) & types]
-            self._literals[value, types] = rule("value", self.json.any_of(shapes, value))
-        return self._literals[value, types]
+    def scalars(self, value: Value, types: int = ANY & ~ARRAY & ~OBJECT) -> Node:
+        """The value's scalars of these types. A lexer needs to find the closer in the same sequence."""
+        report_inexact(value, self.words, self._work)
+        shapes = tuple(of_types(value, types))
+        if shapes not in self._scalars:
+            self._scalars[shapes] = lexeme(rule("raw", choice(*map(self._scalar, shapes))), self.words)
+        return self._scalars[shapes]
 
-    def scalars(self, value: Value, types: int = ~0) -> Node:
-        if (value, types) not in self._scalars:
-            found = choice(*(self._scalar(shape, value) for shape in value.shapes if type_of_shape(shape) & types))
-            self._scalars[value, types] = lexeme(rule("raw", found), self.words)
-        return self._scalars[value, types]
-
-    def check(self, value: Value, schema: Schema) -> None:
-        """A string that looks like a literal is read as one (rule 18), which the schema may then not allow."""
-        if not schema.known() or (value, schema.types()) in self._checked:
+    def report_mistakable(self, value: Value, schema: Schema) -> None:
+        """Report a string that may look like a literal which the schema restricts, and is then read as one."""
+        restricted = schema.types() & ~STRING & ~unrestricted_types(value)
+        if not schema.known() or not restricted:
             return
-        self._checked.add((value, schema.types()))
-        risky = schema.types() & ~STRING & ~unrestricted_types(value)
-        for shape in value.shapes if risky else ():
-            text = shape.value if isinstance(shape, Constant) else None
-            looks_like = TYPE_BY_FIRST_CHARACTER.get(text.lstrip()[:1], 0) if isinstance(text, str) else 0
-            if isinstance(shape, String) or looks_like & risky:
-                self._work.unenforced[value.unenforced("type")] = None
+        for shape in of_types(value, STRING):
+            looks_like = ANY
+            if isinstance(shape, Constant):
+                looks_like = TYPE_BY_FIRST_CHARACTER.get(shape.text.lstrip()[:1], 0)
+            if looks_like & restricted:
+                self._work.report(value.place, "type")
 
-    def _scalar(self, shape: Shape, value: Value) -> Node:
+    def _scalar(self, shape: Shape) -> Node:
         match shape:
             case Number():
                 return shape.digits
-            case Constant(str(text)):
-                if any(word in text for word in self.words):
-                    self._work.unenforced[value.unenforced("enum")] = None
-                return choice(text, self._in_cdata(sequence(text)) if "]]>" not in text else NEVER)
-            case Constant(constant):
-                # Templates that print a value with no filter have taught their models Python's spelling.
-                return choice(*dict.fromkeys([json.dumps(constant), repr(constant)]))
+            case Keyword():
+                return keyword_spellings(shape)
+            case Constant(text) if self._cdata:
+                inside = text.replace(_CDATA_CLOSE, f"]]{_CDATA_CLOSE}{_CDATA_OPEN}>")
+                return choice(text, _CDATA_OPEN + inside + _CDATA_CLOSE)
+            case Constant(text):
+                return sequence(text)
+            case String(text) if self._cdata:
+                section = rule(
+                    "cdata", sequence(_CDATA_OPEN, raw_text(text, (*self.words, _CDATA_CLOSE)), _CDATA_CLOSE)
+                )
+                # XML spells `]]>` by closing the section inside it and opening another.
+                sections = repeat(section, 1) if text is ANY_TEXT else section
+                return choice(raw_text(text, (*self.words, _CDATA_OPEN)), sections)
             case String(text):
-                plain = Without(text, (*self.words, "<![CDATA[") if self._cdata else self.words)
-                return choice(plain, self._in_cdata(Without(text, (*self.words, "]]>"))))
+                return raw_text(text, self.words)
         return NEVER
-
-    def _in_cdata(self, text: Node) -> Node:
-        return sequence("<![CDATA[", text, "]]>") if self._cdata else NEVER
 
 
 class _Braced:
     def __init__(self, syntax: Brace, speller: Speller, work: Work) -> None:
         self._quote = speller.marker(syntax.quote)
         self._literals = Braces(work, self._quote, (syntax.quote,))
-        self._raw = _Raw(work, (syntax.quote,)) if syntax.quotes_all else None
+        self._raw = _RawValues(work, (syntax.quote,)) if syntax.quotes_all else None
 
-    def write(self, shape: Object, value: Value, schema: Schema) -> Node:
+    def write(self, shape: Object, schema: Schema) -> Node:
         def member(key: str, value: Value) -> Node:
             if self._raw is None:
                 return self._literals.value(value)
-            bare: list[Shape] = [each for each in value.shapes if type_of_shape(each) != STRING]
-            quoted = sequence(self._quote, self._raw.write(value, schema.member(key), self._quote))
-            return choice(quoted, self._literals.any_of(bare, value))
+            quoted = sequence(self._quote, self._raw.closed(value, schema.member(key), self._quote))
+            return choice(quoted, self._literals.any_of(of_types(value, ~STRING)))
 
         return sequence("{", self._literals.members(shape, member), "}")
 
@@ -166,91 +202,127 @@ class _Tags:
     """What the two syntaxes with tags share."""
 
     def __init__(self, syntax: Tagged | NestedXml, call: CallSyntax, speller: Speller, work: Work) -> None:
-        ender = call.tail.strip() or call.close
-        # Right after an opener its last tag would count as doubled.
-        last = re.findall(r"<[^<>{}]+>(?=\s*\Z)", syntax.open)
-        words = shortest([*last, *(stem(pattern) for pattern in (syntax.open, syntax.close, ender))])
-        self._raw = _Raw(work, words, isinstance(syntax, Tagged) and syntax.cdata)
         self._speller = speller
         self._work = work
-        # No key holds the sign that ends it, or makes a tag that is one of the call's own.
-        self._after_key = syntax.open.partition("{key}")[2].strip()[:1]
-        self._own_tags = {each.strip() for each in (call.open, call.tail, call.close)}
         self._tags = (syntax.open, syntax.close)
+        self._call_tags = {each.strip() for each in (call.open, call.tail, call.close)}
+        self._after_key = syntax.open.partition("{key}")[2].strip()[:1]
+        # Right after an opener, its last tag would count as doubled.
+        words = re.findall(r"<[^<>{}]+>(?=\s*\Z)", syntax.open)
+        for marker in (syntax.open, syntax.close, call.tail.strip() or call.close):
+            words += _first_words(marker)
+        self._raw = _RawValues(work, shortest(words), cdata=isinstance(syntax, Tagged) and syntax.cdata)
 
     def _fits(self, key: str) -> bool:
-        is_own = any("{key}" in tag and tag.replace("{key}", key).strip() in self._own_tags for tag in self._tags)
-        return bool(_TAGGED_KEY.fullmatch(key)) and self._after_key not in key and key[0] != "/" and not is_own
+        """Whether a key can be written. It cannot hold the sign that ends it, or make one of the call's own tags."""
+        tags = {tag.replace("{key}", key).strip() for tag in self._tags if "{key}" in tag}
+        return bool(_TAGGED_KEY.fullmatch(key)) and self._after_key not in key and tags.isdisjoint(self._call_tags)
+
+    def _free_members(self, shape: Object, write: Callable[[Node, Value], Node]) -> Node:
+        alphabet: Chars = ~chars("\n<>" + self._after_key)
+        start = alphabet - WHITESPACE - chars("/")
+        members = []
+        for keys in shape.free:
+            key = rule("key", lexeme(free_key(shape, keys, start, alphabet, self._work)))
+            members.append(write(key, keys.value))
+        return choice(*members)
+
+
+def _first_words(marker: str) -> list[str]:
+    """How a marker starts. `<parameter name=` starts with a word and a space, so `<parameters>` is not like it."""
+    lead = patterns.lead(marker)
+    if lead[-1:].isalnum() and marker.partition(lead)[2][:1].isspace():
+        return [lead + space for space in " \n\t"]
+    return [lead]
 
 
 class _Tagged(_Tags):
     def __init__(self, syntax: Tagged, call: CallSyntax, speller: Speller, work: Work) -> None:
         super().__init__(syntax, call, speller, work)
         self._syntax = syntax
+        self._separator = speller.marker(syntax.separator)
+        self._values: dict[tuple[object, ...], Node] = {}
 
-    def write(self, shape: Object, value: Value, schema: Schema) -> Node:
-        kept = _writable(shape, value, lambda key: self._fits(self._escaped(key)), self._work)
+    def write(self, shape: Object, schema: Schema) -> Node:
+        kept = _writable(shape, lambda key: self._fits(self._escaped(key)), self._work)
         declared = {key: self._member(self._escaped(key), each, schema.member(key)) for key, each in kept.items()}
-        free = self._member(_free_key(shape, self._work), shape.rest, schema.member("\0")) if shape.rest else NEVER
-        return members(shape, declared, free, self._speller.marker(self._syntax.separator), self._work)
+        free = self._free_members(shape, lambda key, value: self._member(key, value, schema.member(ANY_KEY)))
+        return members_in_any_order(shape, declared, free, self._separator, self._work)
 
     def _escaped(self, key: str) -> str:
-        return key.replace("&", "&amp;").replace('"', "&quot;") if self._syntax.escaped_keys else key
+        if self._syntax.escaped_keys:
+            return key.replace("&", "&amp;").replace('"', "&quot;")
+        return key
 
     def _member(self, key: Node | str, value: Value, schema: Schema) -> Node:
         syntax, raw = self._syntax, self._raw
-        closer = sequence(syntax.padding, self._speller.marker(syntax.close.lstrip(), key=key))
-
-        def opener(kind: Node | str = "") -> Node:
-            return sequence(self._speller.marker(syntax.open.rstrip(), key=key, type=kind), syntax.padding)
-
+        closer = self._closer(key)
+        if syntax.quoted_strings:
+            return sequence(self._opener(key), self._shared(value, closer, sequence(raw.literals.value(value), closer)))
         if not syntax.string_type:
-            quoted = syntax.quoted_strings
-            return sequence(
-                opener(), sequence(raw.json.value(value), closer) if quoted else raw.write(value, schema, closer)
-            )
-        found = [sequence(opener(syntax.string_type), raw.scalars(value, STRING), closer)]
-        for types, names in {~STRING: ["false"]}.items() if syntax.string_type == "true" else _TYPE_NAMES.items():
-            if (literal := raw.literals(value, types)) is not NEVER:
-                found.append(sequence(opener(choice(*names)), literal, closer))
-        return choice(*found)
+            return sequence(self._opener(key), self._shared(value, closer, raw.closed(value, schema, closer)))
+
+        string = self._shared(value, closer, sequence(raw.scalars(value, STRING), closer))
+        ways = [sequence(self._opener(key, syntax.string_type), string)]
+        type_names = {~STRING: ["false"]} if syntax.string_type == "true" else _TYPE_NAMES
+        for types, names in type_names.items():
+            if shapes := of_types(value, types):
+                ways.append(sequence(self._opener(key, choice(*names)), raw.literals.any_of(shapes), closer))
+        return choice(*ways)
+
+    def _opener(self, key: Node | str, type_name: Node | str = "") -> Node:
+        return sequence(self._speller.marker(self._syntax.open.rstrip(), key=key, type=type_name), self._syntax.padding)
+
+    def _closer(self, key: Node | str) -> Node:
+        which = (key,) if "{key}" in self._syntax.close else ()
+        if which not in self._values:
+            closer = self._speller.marker(self._syntax.close.lstrip(), key=key)
+            self._values[which] = rule("closer", sequence(self._syntax.padding, closer))
+        return self._values[which]
+
+    def _shared(self, value: Value, closer: Node, closed: Node) -> Node:
+        """One rule for all equal values with their closers."""
+        return self._values.setdefault((closer, *value.shapes), rule("value", closed))
 
 
 class _Nested(_Tags):
     def __init__(self, syntax: NestedXml, call: CallSyntax, speller: Speller, work: Work) -> None:
         super().__init__(syntax, call, speller, work)
-        self._syntax = syntax
+        self._item_key = syntax.item
         self._children: dict[Value, Node] = {}
 
-    def write(self, shape: Object, value: Value, schema: Schema) -> Node:
-        kept = _writable(shape, value, self._fits, self._work)
+    def write(self, shape: Object, schema: Schema) -> Node:
+        kept = _writable(shape, self._fits, self._work)
         declared = {key: self._element(key, each, schema.member(key)) for key, each in kept.items()}
-        free = self._element(_free_key(shape, self._work), shape.rest, schema.member("\0")) if shape.rest else NEVER
-        return members(shape, declared, free, EMPTY, self._work)
+        free = self._free_members(shape, lambda key, value: self._element(key, value, schema.member(ANY_KEY)))
+        return members_in_any_order(shape, declared, free, EMPTY, self._work)
 
     def _element(self, key: Node | str, value: Value, schema: Schema) -> Node:
-        self._raw.check(value, schema)
+        self._raw.report_mistakable(value, schema)
         opener, closer = (self._speller.marker(tag, key=key) for tag in self._tags)
         # Text may start here too, so the first child's tag has to be one piece for a lexer.
-        children = sequence(lexeme(EMPTY, self._raw.words), self._nested(value, schema), closer)
+        children = sequence(lexeme(EMPTY, self._raw.words), self._children_of(value, schema), closer)
         # As a rule of its own, the inside is not unrolled along with the opener when that is joined to a lexeme.
         inside = rule("inside", choice(sequence(self._raw.scalars(value), closer), children))
         return rule("element", sequence(opener, inside))
 
-    def _nested(self, value: Value, schema: Schema) -> Node:
-        def written(shape: Shape) -> Node:
-            if isinstance(shape, Array):
-                return items(
-                    shape, lambda index, each: self._element(self._syntax.item, each, schema.item(index)), EMPTY
-                )
-            return self.write(shape, value, schema) if isinstance(shape, Object) else NEVER
-
+    def _children_of(self, value: Value, schema: Schema) -> Node:
+        containers = [shape for shape in value.shapes if isinstance(shape, Array | Object)]
+        if not containers:
+            return NEVER
         if value not in self._children:
-            kinds = {type_of_shape(shape) for shape in value.shapes} & {ARRAY, OBJECT}
-            self._children[value] = found = Rule("children", EMPTY) if kinds else NEVER
-            if kinds:
-                self._work.defer(lambda: setattr(found, "body", choice(*map(written, value.shapes))))
+            self._children[value] = children = Rule("children", EMPTY)
+            self._work.defer(lambda: self._fill(children, containers, schema))
             # An element with nothing in it can be any of the three.
-            if kinds and value is not ANYTHING and (schema.types() & (STRING | ARRAY | OBJECT)).bit_count() > 1:
-                self._work.unenforced[value.unenforced("type")] = None
+            if value is not ANYTHING and (schema.types() & (STRING | ARRAY | OBJECT)).bit_count() > 1:
+                self._work.report(value.place, "type")
         return self._children[value]
+
+    def _fill(self, children: Rule, containers: list[Array | Object], schema: Schema) -> None:
+        def item(index: int, value: Value) -> Node:
+            return self._element(self._item_key, value, schema.item(index))
+
+        ways = [
+            items(each, item, EMPTY) if isinstance(each, Array) else self.write(each, schema) for each in containers
+        ]
+        children.body = choice(*ways)

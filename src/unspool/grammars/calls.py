@@ -1,111 +1,141 @@
-"""The grammar of a section of calls, in the format's own spelling."""
+"""The grammar of a turn's calls: sections of them, in each of the format's forms."""
 
 import json
-import re
-from dataclasses import replace
+from typing import NamedTuple
 
-from unspool.formats import HeaderJson, Spelling, patterns
-from unspool.formats.call_ids import ID_HOLE
-from unspool.formats.writing import spelling, usual_syntax
-from unspool.grammars.arguments import arguments_writer
-from unspool.grammars.markers import GAP, NAME, Speller
-from unspool.grammars.nodes import (
-    DIGIT,
-    EMPTY,
-    NEVER,
-    Lexeme,
-    Node,
-    Sequence,
-    Token,
-    chars,
-    choice,
-    optional,
-    repeat,
-    rule,
-    sequence,
-)
-from unspool.grammars.schemas import SchemaReader
+from unspool.formats import HeaderJson, JsonObject, NestedXml, NoArguments, Tagged
+from unspool.grammars.arguments import ArgumentsWriter, arguments_writer
+from unspool.grammars.forms import Form, forms
+from unspool.grammars.frames import INDEX, Frames, can_name, gap_after
+from unspool.grammars.markers import Speller
+from unspool.grammars.nodes import EMPTY, NEVER, Node, Token, choice, items_of, optional, repeat, rule, sequence
+from unspool.grammars.schemas import read_schema
 from unspool.grammars.shapes import ANY_OBJECT, Object
-from unspool.grammars.work import Unenforced, Work
-from unspool.parsing.scanner import MAX_NAME_LENGTH
+from unspool.grammars.work import Place, Work
+from unspool.parsing.rules import is_marker
 from unspool.parsing.schema import Schema
 from unspool.stream.roles import TokenRoles
 
-_INDEX = Lexeme(repeat(DIGIT, 1, 4))
-_ID = Lexeme(repeat(chars("_-", "az", "AZ", "09"), 1, 40))
-_UNFINISHED = re.compile(r"(<[^>]*|\w)\Z")
+# With more tools, arguments are written only in the usual syntax and after the name. Others multiply the grammar.
+MOST_TOOLS_IN_ANY_SYNTAX = 128
+
+
+class Section(NamedTuple):
+    """Calls between the same markers. `opening` and `closings` are the patterns with which it starts and can end.
+
+    It is `chainable` if another such section can follow it.
+    """
+
+    node: Node
+    opening: str
+    closings: tuple[str, ...]
+    is_chainable: bool
+
+
+class _Tool(NamedTuple):
+    """The shapes of a tool's arguments, and the parser's view of its schema."""
+
+    shapes: list[Object]
+    schema: Schema
 
 
 class Calls:
-    """`opening` and `closing` are the patterns with which a section starts and ends."""
+    """Writes the calls of some tools, given as the parameters of each by its name."""
 
-    def __init__(self, roles: TokenRoles, speller: Speller, work: Work) -> None:
-        self._format, self._engine_ends = roles.format, roles.vocabulary.end_ids
-        self._marker, self._work = speller.marker, work
-        self._form = form = _with_whole_tags(spelling(roles.format))
-        self._arguments = arguments_writer(roles.format, speller, work)
-        self._close = self._whole_close(form)
-        self.opening, self.closing = form.open + form.head, form.tail + self._close
+    def __init__(self, roles: TokenRoles, speller: Speller, work: Work, tools: dict[str, object]) -> None:
+        self._format = roles.format
+        self._engine_ends = roles.vocabulary.end_ids
+        self._speller = speller
+        self._work = work
 
-    def section(self, tools: dict[str, object], parallel: bool) -> Node:
-        """NEVER if the format can write none of the tools' names."""
-        form, name = self._form, choice(*tools)
-        call = rule("call", choice(*(self._call(*tool) for tool in tools.items())))
-        opener = self._marker(form.open.lstrip(), name=name, index=_INDEX)
-        after_call = _gap(form.tail) if form.tail else GAP
-        separator = sequence(after_call, self._marker(form.separator, name=name), _gap(form.separator.strip()))
-        more = repeat(sequence(separator, call)) if parallel else EMPTY
-        return sequence(opener, _gap(form.open), call, more, after_call, self._closer(name), _gap(self._close))
+        self._forms = forms(roles.format)
+        has_few_tools = len(tools) <= MOST_TOOLS_IN_ANY_SYNTAX
+        if not has_few_tools:
+            self._forms = [form for form in self._forms if _writer_key(form) == _writer_key(self._forms[0])]
+        self._frames = Frames(roles.format, speller, arguments_first=has_few_tools)
+        self._writers: dict[object, ArgumentsWriter] = {}
+        self._arguments: dict[tuple[ArgumentsWriter, str], Node] = {}
 
-    def _call(self, name: str, parameters: object) -> Node:
-        form = self._form
-        in_json = isinstance(form.arguments, HeaderJson) and re.fullmatch(
-            r'[^{]*\{(?!name\}).*"\{name\}"[^{]*', form.head, re.DOTALL
-        )
-        if len(name) > MAX_NAME_LENGTH or not (in_json or NAME.fullmatch(name)):
-            self._work.unenforced[Unenforced(name, "", "name")] = None
-            return NEVER
-        value = SchemaReader(parameters, name, self._work).read()
-        shapes = [shape for shape in value.shapes if isinstance(shape, Object)]
+        self._tools: dict[str, _Tool] = {}
+        for name, parameters in tools.items():
+            if any(can_name(form, name) for form in self._forms):
+                self._tools[name] = self._read(name, parameters)
+            else:
+                work.report(Place(name, ""), "name")
+
+    def sections(self, parallel: bool) -> list[Section]:
+        """Each kind of section that can hold a call of some tool. Without `parallel` it holds only one."""
+        groups: dict[tuple[str, str, str, bool], list[Form]] = {}
+        for form in self._forms:
+            groups.setdefault((form.open, form.separator, form.close, is_marker(form.open + form.head)), []).append(
+                form
+            )
+        sections = [self._section(group, parallel) for group in groups.values()]
+        return [section for section in sections if section.node is not NEVER]
+
+    def _read(self, name: str, parameters: object) -> _Tool:
+        shapes = [shape for shape in read_schema(parameters, name, self._work).shapes if isinstance(shape, Object)]
         if not shapes:
-            self._work.unenforced[Unenforced(name, "", "type")] = None
-        schema = Schema([parameters], parameters, {})
-        arguments = choice(*(self._arguments(shape, value, schema) for shape in shapes or [ANY_OBJECT]))
-        spelled = json.dumps(name, ensure_ascii=False)[1:-1]
-        holes: dict[str, Node | str] = {"name": spelled, "_": spelled, "index": _INDEX, "id": self._id(name)}
-        return rule("call", sequence(self._marker(form.head, **holes), arguments, self._marker(form.tail, **holes)))
+            self._work.report(Place(name, ""), "type")
+        return _Tool(shapes or [ANY_OBJECT], Schema([parameters], parameters, {}))
 
-    def _id(self, name: str) -> Node:
-        if "{name}" not in self._format.call_id:
-            return _ID
-        pattern = ID_HOLE.sub(lambda hole: "{id}" if hole[2] else hole[0], self._format.call_id)
-        return self._marker(pattern, name=name, index=_INDEX, id=_ID)
+    def _section(self, group: list[Form], parallel: bool) -> Section:
+        form = group[0]
+        call = rule("call", choice(*map(self._call, group)))
+        opener = sequence(self._marker(form.open.lstrip()), gap_after(form.open))
+        closer = self._marker(form.close.rstrip())
 
-    def _whole_close(self, form: Spelling) -> str:
-        """A spelling stops where the end of the turn starts, which may be before the marker that closes a call."""
-        channels = self._format.channels
-        if channels and channels.namespace:
-            needed = channels.ends[-1]
-        else:
-            syntax = usual_syntax(self._format)
-            needed = "".join((syntax.close.strip() or syntax.tail).split()[-1:])
-        return form.close if needed in form.tail + form.close or patterns.holes(needed) else form.close + needed
+        # An engine allows one of its end tokens only once the grammar is complete.
+        *before_last, last = items_of(closer) or (EMPTY,)
+        ends_turn = isinstance(last, Token) and last.id in self._engine_ends
+        if ends_turn:
+            closer = sequence(*before_last, optional(last))
+        ends_turn = ends_turn or form.close.strip().endswith(tuple(end.strip() for end in self._format.noise))
+        is_chainable = parallel and is_marker(form.open + form.head) and not ends_turn and not self._format.channels
 
-    def _closer(self, name: Node) -> Node:
-        """An engine allows one of its end tokens only once the grammar is complete."""
-        node = self._marker(self._close.rstrip(), name=name)
-        *first, last = node.items if isinstance(node, Sequence) and node.items else [node]
-        return sequence(*first, optional(last)) if isinstance(last, Token) and last.id in self._engine_ends else node
+        more: Node = EMPTY
+        if parallel and not (is_chainable and not form.open + form.separator + form.close):
+            separator = sequence(self._marker(form.separator.strip()), gap_after(form.separator.strip()))
+            if form.separator != form.separator.strip():
+                separator = choice(separator, self._marker(form.separator))
+            if not form.close and not form.is_written and not self._format.channels:
+                separator = optional(separator) if form.separator.strip() else EMPTY
+            more = repeat(sequence(separator, call))
+        node = rule("section", sequence(opener, call, more, closer, gap_after(form.close)))
+        return Section(node, form.open + form.head, tuple(each.tail + each.close for each in group), is_chainable)
+
+    def _marker(self, pattern: str) -> Node:
+        """A marker of a section, which may name any of the tools."""
+        if "{name}" not in pattern:
+            return self._speller.marker(pattern, index=INDEX)
+        quoted = choice(*(json.dumps(name, ensure_ascii=False) for name in self._tools))
+        return self._speller.marker(pattern, name=choice(*self._tools), quoted_name=quoted, index=INDEX)
+
+    def _call(self, form: Form) -> Node:
+        arguments = {}
+        for name, tool in self._tools.items():
+            needs_arguments = all(shape.required or not shape.may_be_empty for shape in tool.shapes)
+            is_left_to_others = isinstance(form.arguments, NoArguments) and needs_arguments and len(self._forms) > 1
+            if can_name(form, name) and not is_left_to_others:
+                arguments[name] = self._arguments_of(name, form)
+        return self._frames.call(form, arguments)
+
+    def _arguments_of(self, name: str, form: Form) -> Node:
+        """The rule for a tool's arguments, which forms with the same syntax for them share."""
+        key = _writer_key(form)
+        if key not in self._writers:
+            self._writers[key] = arguments_writer(form.arguments, form.syntax, self._speller, self._work)
+        writer = self._writers[key]
+        if (writer, name) not in self._arguments:
+            shapes, schema = self._tools[name]
+            self._arguments[writer, name] = rule("arguments", choice(*(writer.write(each, schema) for each in shapes)))
+        return self._arguments[writer, name]
 
 
-def _with_whole_tags(form: Spelling) -> Spelling:
-    """A derived spelling may be cut into its parts in the middle of a tag, which may be one token."""
-    rest = form.head[: form.head.find(">") + 1]
-    if form.separator or not (rest and "<" not in rest and form.close.startswith(rest)):
-        return form
-    size = len(rest)
-    return replace(form, open=form.open + rest, head=form.head[size:], tail=form.tail + rest, close=form.close[size:])
-
-
-def _gap(before: str) -> Node:
-    return EMPTY if not before or _UNFINISHED.search(before) else GAP
+def _writer_key(form: Form) -> object:
+    """A key that is equal for forms whose arguments are written alike."""
+    if isinstance(form.arguments, JsonObject):
+        return HeaderJson()
+    if isinstance(form.arguments, Tagged | NestedXml) and form.syntax:
+        return form.arguments, form.syntax.tail, form.syntax.close
+    return form.arguments

@@ -1,15 +1,20 @@
-"""llguidance's dialect of Lark. Rules are in lower case, and terminals, which its lexer takes whole, in upper case."""
+"""Printing a grammar in llguidance's dialect of Lark.
+
+Rules are in lower case, and terminals in upper case. The lexer takes a terminal whole, is greedy and never backs up. So
+free text is one terminal together with the word that ends it.
+"""
 
 import json
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import TypeGuard
+from typing import NamedTuple
 
 from unspool.grammars.nodes import (
     Chars,
     Choice,
     Lexeme,
     Node,
+    Regular,
     Repeat,
     Rule,
     Sequence,
@@ -27,54 +32,53 @@ _ANYTHING = "/(?s:.*)/"
 _BEFORE_A_WORD = 32  # as much as `[{"name": ` before the name of a tool
 
 
-def print_lark(root: Node) -> str:
-    printer = Printer(": ")
+class Lark:
+    """Prints one grammar."""
 
-    def show(node: Node) -> str:
+    def __init__(self) -> None:
+        self._printer = Printer(": ")
+
+    def print(self, root: Node) -> str:
+        return self._printer.print("start", lambda: alternatives(root, self._in_rule))
+
+    def _in_rule(self, node: Node) -> str:
         match node:
+            case Rule(_, Lexeme(item, ())):  # a rule for it would only use up a symbol
+                return self._printer.name(node, node.name.upper(), lambda: alternatives(item, self._in_terminal))
             case Rule():
-                return printer.name(node, node.name, lambda: alternatives(node.body, show))
+                return self._printer.name(node, node.name, lambda: alternatives(node.body, self._in_rule))
             case Lexeme():
-                return terminal(node.item)
-            case Sequence() if any(map(_is_open, node.items[:-1])):
-                return printer.name(node, "joined", lambda: joined(node.items))
-        return _show(node, show)
+                body = alternatives(node.item, self._in_terminal)
+                return self._printer.name(body, "T", lambda: body)
+            case Sequence():
+                return _show(_with_free_text_joined(node), self._in_rule)
+        return _show(node, self._in_rule)
 
-    def joined(items: tuple[Node, ...]) -> str:
-        index, text = next((index, item) for index, item in enumerate(items) if _is_open(item))
-        endings: dict[str, list[Node]] = {}
-        for ending, onward in _endings(items[index + 1 :], text.until):
-            endings.setdefault(ending, []).append(onward)
-        if list(endings) == [""]:
-            endings[""] = [sequence(*items[index + 1 :])]
-        ways = [sequence(lexeme(sequence(text.item, ending)), choice(*onward)) for ending, onward in endings.items()]
-        return alternatives(sequence(*items[:index], choice(*ways)), show)
-
-    def terminal(node: Node) -> str:
-        body = alternatives(node, within)
-        return printer.name(body, "T", lambda: body)
-
-    def within(node: Node) -> str:
+    def _in_terminal(self, node: Node) -> str:
         match node:
             case Rule():
-                return printer.name((node, "terminal"), node.name.upper(), lambda: alternatives(node.body, within))
-            case Without(item, ()):
-                return within(item)
-            case Without(item, words):
-                holding = printer.name(
-                    words, "HOLDING", lambda: f"{_ANYTHING} ({' | '.join(map(_literal, words))}) {_ANYTHING}"
-                )
-                return printer.name((item, words), "TEXT", lambda: f"({within(item)}) & ~{holding}")
-        return _show(node, within)
+                key = (node, "terminal")
+                return self._printer.name(key, node.name.upper(), lambda: alternatives(node.body, self._in_terminal))
+            case Without(item, ()) | Lexeme(item):
+                return self._in_terminal(item)
+            case Without(item, words, _, rivals):
+                return self._printer.name((item, words, rivals), "TEXT", lambda: self._text(node))
+        return _show(node, self._in_terminal)
 
-    return printer.print("start", lambda: alternatives(root, show))
+    def _text(self, node: Without) -> str:
+        holding = self._printer.name(node.words, "HOLDING", lambda: f"{_ANYTHING} {_any_of(node.words)} {_ANYTHING}")
+        text = f"({self._in_terminal(node.item)}) & ~{holding}"
+        if node.rivals:
+            text += f" & ~(/[ \\n]*/ {_any_of(node.rivals)} {_ANYTHING})"
+        return text
 
 
-def _is_open(node: Node) -> TypeGuard[Lexeme]:
-    return isinstance(node, Lexeme) and bool(node.until)
+def _any_of(words: tuple[str, ...]) -> str:
+    return f"({' | '.join(map(_literal, words))})"
 
 
 def _show(node: Node, show: Show) -> str:
+    """Print what is written alike in a rule and in a terminal."""
     match node:
         case Text():
             return _literal(node.text)
@@ -82,48 +86,78 @@ def _show(node: Node, show: Show) -> str:
             return " ".join(map(show, node.items)) or '""'
         case Choice():
             return f"({alternatives(node, show)})"
+        case Repeat(Sequence() | Repeat() | Without() | Lexeme()):
+            return f"({show(node.item)}){suffix(node)}"
         case Repeat():
-            item = show(node.item)
-            return (f"({item})" if isinstance(node.item, Sequence | Repeat | Without) else item) + suffix(node)
+            return show(node.item) + suffix(node)
         case Chars():
             return _class(node)
         case Token():
             return f"<[{node.id}]>"
-    raise TypeError(node)
+    return show(node)
 
 
-def _endings(rest: tuple[Node, ...], words: tuple[str, ...]) -> Iterator[tuple[str, Node]]:
+class _Ending(NamedTuple):
+    """What is joined to free text: the nodes that are `taken` as they are, and then fixed `text`."""
+
+    taken: tuple[Node | str, ...] = ()
+    text: str = ""
+
+
+def _with_free_text_joined(node: Sequence) -> Node:
+    """The sequence, in which the first lexeme of free text has taken in each way that the rest can start."""
+    for index, item in enumerate(node.items[:-1]):
+        if not isinstance(item, Lexeme) or not item.until:
+            continue
+        rest = node.items[index + 1 :]
+        onwards: dict[_Ending, list[Node]] = {}
+        for ending, onward in _endings(rest, item.until):
+            onwards.setdefault(ending, []).append(onward)
+        if list(onwards) == [_Ending()]:
+            onwards[_Ending()] = [sequence(*rest)]
+        ways = []
+        for ending, onward_ways in onwards.items():
+            ways.append(sequence(lexeme(sequence(item.item, *ending.taken, ending.text)), choice(*onward_ways)))
+        return sequence(*node.items[:index], Rule("joined", choice(*ways)))
+    return node
+
+
+def _endings(rest: tuple[Node, ...], words: tuple[str, ...]) -> Iterator[tuple[_Ending, Node]]:
     """Each way in which the nodes start: their fixed text up to the end of one of the words, and what comes after."""
-    ending_in: dict[str, list[str]] = {}
-    for word in words:
-        ending_in.setdefault(word[-1], []).append(word)
+    whole_words = frozenset(words)
+    lengths = {len(word) for word in words}
     # Where no word comes, the search must not go on through all that can follow.
-    reach = max(map(len, words)) + _BEFORE_A_WORD
-    waiting = [("", rest)]
+    reach = max(lengths) + _BEFORE_A_WORD
+    waiting = [(_Ending(), rest)]
     while waiting:
-        text, rest = waiting.pop()
-        match rest[0] if rest and len(text) < reach else None:
-            case Text(more):
-                whole = text + more
-                sizes = range(len(text) + 1, len(whole) + 1)
-                cut = next(
-                    (size for size in sizes if whole.endswith(tuple(ending_in.get(whole[size - 1], ())), 0, size)), 0
-                )
-                if cut:
-                    yield whole[:cut], sequence(whole[cut:], *rest[1:])
+        ending, rest = waiting.pop()
+        if not rest or len(ending.text) >= reach:
+            yield ending, sequence(*rest)
+            continue
+        first, later = rest[0], rest[1:]
+        match first:
+            case Text():
+                text = ending.text + first.text
+                for end in range(len(ending.text) + 1, len(text) + 1):
+                    if any(text[end - length : end] in whole_words for length in lengths if length <= end):
+                        yield _Ending(ending.taken, text[:end]), sequence(text[end:], *later)
+                        break
                 else:
-                    waiting.append((whole, rest[1:]))
-            case Sequence(items):
-                waiting.append((text, items + rest[1:]))
-            case Choice(items):
-                waiting += [(text, (item, *rest[1:])) for item in reversed(items)]
-            case Rule(_, body):
-                waiting.append((text, (body, *rest[1:])))
-            case Repeat(item, least, int()) as node:
-                waiting += [] if least else [(text, rest[1:])]
-                waiting.append((text, (item, after_one(node), *rest[1:])))
+                    waiting.append((_Ending(ending.taken, text), later))
+            case Sequence():
+                waiting.append((ending, first.items + later))
+            case Choice():
+                waiting += [(ending, (item, *later)) for item in reversed(first.items)]
+            case Regular():
+                waiting.append((_Ending((*ending.taken, ending.text, first)), later))
+            case Rule() if not ending.taken:
+                waiting.append((ending, (first.body, *later)))
+            case Repeat(item, least, int()):
+                if not least:
+                    waiting.append((ending, later))
+                waiting.append((ending, (item, after_one(first), *later)))
             case _:
-                yield text, sequence(*rest)
+                yield ending, sequence(*rest)
 
 
 def _literal(text: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from functools import cache
 
 from unspool.grammars.nodes import (
+    ANY_TEXT,
     EMPTY,
     NEVER,
     Chars,
@@ -16,76 +17,123 @@ from unspool.grammars.nodes import (
     rule,
     sequence,
 )
-from unspool.grammars.shapes import Array, Object, Value
-from unspool.grammars.work import Work
+from unspool.grammars.shapes import Array, FreeKeys, Object, Value
+from unspool.grammars.work import Budget, Work
 
-# Any order takes a rule for each set of keys.
-MOST_IN_ANY_ORDER = 6
-_COMPARED = 12  # so many characters tell a free key from the declared ones
+# To know which keys have come takes a rule for each set of them.
+MOST_TRACKED = 6
+_ALWAYS_TRACKED = 2
+_COMPARED = 32  # so many characters tell a free key from the declared ones
 
 
 def items(shape: Array, write: Callable[[int, Value], Node], separator: Node) -> Node:
-    first = shape.first or ([shape.rest] if shape.rest and shape.most != 0 else [])
+    """What stands between an array's brackets. `write` gives the item at an index."""
+    first = shape.first
     rest: Node = EMPTY
-    if shape.rest and first:
+    if shape.rest:
+        first = first or [shape.rest]
+        least = max(shape.least - len(first), 0)
         most = None if shape.most is None else shape.most - len(first)
-        rest = repeat(sequence(separator, write(len(first), shape.rest)), max(shape.least - len(first), 0), most)
+        rest = repeat(sequence(separator, write(len(first), shape.rest)), least, most)
     for index in reversed(range(len(first))):
-        onward = sequence(separator if index else EMPTY, write(index, first[index]), rest)
-        onward = onward if index < shape.least else optional(onward)
-        rest = rule("items", onward) if index else onward
+        rest = sequence(separator if index else EMPTY, write(index, first[index]), rest)
+        if index >= shape.least:
+            rest = optional(rest)
+        if index:
+            rest = rule("items", rest)
     return rest
 
 
-def members(shape: Object, declared: dict[str, Node], free: Node, separator: Node, work: Work) -> Node:
-    """Each of the `declared` at most once, and then any number of `free` ones.
-
-    A model that has passed over a key in a fixed order cannot come back to it, so few keys can come in any order.
-    """
-    nodes = [rule("member", node) for node in declared.values()]
-    needed = [key in shape.required for key in declared]
+def members_in_order(shape: Object, declared: dict[str, Node], free: Node, separator: Node) -> Node:
+    """An answer's members: the `declared` ones in the schema's order, and then any number of `free` ones."""
     free = rule("member", free)
-    others = rule("members", sequence(free, repeat(sequence(separator, free))))
+    found = rule("members", sequence(free, repeat(sequence(separator, free))))
+    is_needed = False
+    for key, member in reversed(declared.items()):
+        onward = sequence(separator, found) if is_needed else optional(separator, found)
+        skipped = NEVER if key in shape.required else found
+        found = rule("members", choice(sequence(member, onward), skipped))
+        is_needed = is_needed or key in shape.required
+    return _or_none(found, shape, is_needed)
 
-    def then(onward: Node, is_needed: bool) -> Node:
-        return sequence(separator, onward) if is_needed else optional(separator, onward)
+
+def members_in_any_order(shape: Object, declared: dict[str, Node], free: Node, separator: Node, work: Work) -> Node:
+    """A call's members. A model that has passed over a key in a fixed order could never come back to it.
+
+    With few keys, each comes at most once. With more, only the required ones are tracked, and the others may come
+    anywhere and again. Many required keys come in the schema's order, or sorted, as some templates write them.
+    """
+    tracked = list(declared)
+    if not _can_track(tracked, work.for_unique_keys):
+        tracked = [key for key in declared if key in shape.required]
+        if len(tracked) < len(declared):
+            work.report(shape.place, "properties")
+    nodes = {key: rule("member", declared[key]) for key in tracked}
+    untracked = rule("member", choice(*(member for key, member in declared.items() if key not in nodes), free))
+    any_untracked = rule("members", repeat(sequence(separator, untracked)))
+
+    def then(next_tracked: Node, is_needed: bool) -> Node:
+        """What follows a member."""
+        onward = sequence(separator, next_tracked)
+        if is_needed:
+            return sequence(any_untracked, onward)
+        return rule("members", choice(any_untracked, sequence(any_untracked, onward)))
 
     @cache
-    def one_of(left: tuple[int, ...]) -> Node:
-        starts = [sequence(nodes[index], after(tuple(each for each in left if each != index))) for index in left]
-        return rule("members", choice(*starts, NEVER if any(needed[index] for index in left) else others))
+    def one_of(left: frozenset[str]) -> Node:
+        return rule("members", choice(*(sequence(nodes[key], after(left - {key})) for key in nodes if key in left)))
 
     @cache
-    def after(left: tuple[int, ...]) -> Node:
-        return then(one_of(left), any(needed[index] for index in left))
+    def after(left: frozenset[str]) -> Node:
+        return then(one_of(left), is_needed=bool(left & shape.required))
 
-    if len(nodes) <= MOST_IN_ANY_ORDER and work.affords(1 << len(nodes)):
-        found = one_of(tuple(range(len(nodes))))
+    def in_order(keys: tuple[str, ...]) -> Node:
+        found: Node = NEVER
+        for key in reversed(keys):
+            found = rule("members", sequence(nodes[key], then(found, is_needed=found is not NEVER)))
+        return found
+
+    are_all_required = shape.required.issuperset(tracked)
+    if not are_all_required or _can_track(tracked, work.for_required_keys):
+        first = one_of(frozenset(tracked))
     else:
-        found, later = others, False
-        for node, is_needed in zip(reversed(nodes), reversed(needed), strict=True):
-            found = rule("members", choice(sequence(node, then(found, later)), NEVER if is_needed else found))
-            later = later or is_needed
-    return optional(found) if found is NEVER or (shape.may_be_empty and not any(needed)) else found
+        orders = dict.fromkeys([tuple(tracked), tuple(sorted(tracked, key=str.lower))])
+        first = rule("members", choice(*map(in_order, orders)))
+    is_needed = not shape.required.isdisjoint(tracked)
+    return _or_none(choice(first, sequence(untracked, then(first, is_needed))), shape, is_needed)
 
 
-def other_key(shape: Object, alphabet: Chars, work: Work, longest: int | None = 48) -> Node:
-    """A key that the object does not declare. The parser limits the length of one that is not quoted."""
-    if shape.names is not None:
-        return respelled(shape.names, lambda allowed: allowed & alphabet)
-    rest = rule("key", repeat(alphabet, 0, longest))
-    # Short of room, a free key must differ from the declared ones in its first character.
-    compared = _COMPARED if work.affords(sum(len(key[:_COMPARED]) for key in shape.members)) else 0
+def _can_track(keys: list[str], budget: Budget) -> bool:
+    return len(keys) <= _ALWAYS_TRACKED or (len(keys) <= MOST_TRACKED and budget.take(2 ** len(keys)))
 
-    def unlike(keys: Collection[str], depth: int) -> Node:
-        by_start: dict[str, list[str]] = {}
-        for key in filter(None, keys):
-            by_start.setdefault(key[0], []).append(key[1:])
-        shared = [char for char in by_start if char in alphabet and depth < compared]
-        return choice(
-            sequence(alphabet - chars(by_start), rest),
-            *(sequence(char, unlike(by_start[char], depth + 1)) for char in shared),
-            EMPTY if depth and "" not in keys else NEVER,
-        )
 
-    return unlike(shape.members, 0)
+def _or_none(members: Node, shape: Object, is_needed: bool) -> Node:
+    if members is NEVER or (shape.may_be_empty and not is_needed):
+        return optional(members)
+    return members
+
+
+def free_key(shape: Object, keys: FreeKeys, start: Chars, alphabet: Chars, work: Work) -> Node:
+    """The characters of a key that the object does not declare. The first is in `start`, and the rest in `alphabet`."""
+    if keys.names is not ANY_TEXT:
+        return respelled(keys.names, lambda allowed: allowed & alphabet)
+    rest = repeat(alphabet)
+    starts = {key[:size] for key in shape.members for size in range(min(len(key), _COMPARED))}
+    if not starts or not work.for_free_keys.take(len(starts)):
+        return sequence(start, rest)
+
+    def unlike(endings: Collection[str], allowed: Chars, depth: int) -> Node:
+        """The rest of a key that has so far been the same as those with these endings."""
+        if depth == _COMPARED:
+            return rest
+        by_first: dict[str, list[str]] = {}
+        for ending in endings:
+            if ending and ending[0] in allowed:
+                by_first.setdefault(ending[0], []).append(ending[1:])
+        ways = [sequence(allowed - chars(by_first), rest)]
+        ways += [sequence(chars(char), unlike(later, alphabet, depth + 1)) for char, later in by_first.items()]
+        if depth and "" not in endings:
+            ways.append(EMPTY)
+        return choice(*ways)
+
+    return unlike(shape.members, start, 0)

@@ -2,169 +2,184 @@
 
 import json
 import re
-from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
 
-from unspool.grammars.lists import items, members, other_key
+from unspool.grammars.lists import free_key, items, members_in_any_order, members_in_order
+from unspool.grammars.markers import BLANK, WHITESPACE
 from unspool.grammars.nodes import (
     ANY,
+    ANY_TEXT,
     EMPTY,
-    NEVER,
-    Chars,
-    Lexeme,
     Node,
     Rule,
-    Without,
     chars,
     choice,
     lexeme,
-    optional,
-    repeat,
-    respelled,
+    raw_text,
     rule,
     sequence,
 )
-from unspool.grammars.shapes import ANY_STRING, Array, Constant, Number, Object, Shape, String, Value
+from unspool.grammars.quoting import JSON_STRING, PYTHON_STRINGS, json_spellings, python_spellings
+from unspool.grammars.shapes import ANY_STRING, Array, Constant, FreeKeys, Keyword, Number, Object, Shape, String, Value
+from unspool.grammars.texts import is_exact
 from unspool.grammars.work import Work
 
-# One space at most, since with more a model can fill its whole output.
-COMMA = rule("comma", sequence(",", optional(" ")))
-COLON = rule("colon", sequence(":", optional(" ")))
-# What a key of the model's own choice is made of, where keys are not quoted.
-KEY_CHARACTERS = chars("_-", "az", "AZ", "09", "ÀÖ", "Øö", "øɏ", "Ая", "ぁゖ", "一龥")
+COMMA = sequence(",", BLANK)
+COLON = sequence(":", BLANK)
+# Stands for a key that the model chooses.
+ANY_KEY = "\0"
 
-_CONTROLS = chars("", "\0\x1f")
-_HEX = chars("", "09", "af", "AF")
-_BASIC_PLANE = sequence(
-    "u", choice(sequence(_HEX - chars("dD"), _HEX), sequence(chars("dD"), chars("", "07"))), _HEX, _HEX
-)
-_SURROGATES = sequence(
-    "u", chars("dD"), chars("89abAB"), _HEX, _HEX, "\\u", chars("dD"), chars("", "cf", "CF"), _HEX, _HEX
-)
-_ASTRAL = sequence("U000", _HEX - chars("0"), repeat(_HEX, 4, 4))
-_BARE_KEY = re.compile(r"(?!r?['\"])[^\s:,{}\[\]<=]([^\n:,{}\[\]<=]{0,254}[^\s:,{}\[\]<=])?")
+_BARE_KEY = re.compile(r"(?!r?['\"])[^\s:,{}\[\]<]([^\n:,{}\[\]<]{0,254}[^\s:,{}\[\]<])?")
+_BARE_KEY_CHARACTERS = ~chars('\n:,{}[]<"')
+_BARE_KEY_STARTS = _BARE_KEY_CHARACTERS - WHITESPACE - chars("'")
 
 
-class Escapes(NamedTuple):
-    """After a backslash, each of `letters` stands for one of `characters`, and `codes` for any."""
+def report_inexact(value: Value, words: tuple[str, ...], work: Work) -> None:
+    """Report what a value's strings are not held to, in a place where they cannot hold the words."""
+    for shape in value.shapes:
+        if isinstance(shape, Constant) and any(word in shape.text for word in words):
+            work.report(value.place, "enum")
+        elif isinstance(shape, String) and shape.keywords and not is_exact(shape.text, words):
+            for place, keyword in shape.keywords:
+                work.report(place, keyword)
 
-    characters: str
-    letters: str
-    codes: Node
+
+def keyword_spellings(shape: Keyword) -> Node:
+    """`true` and `True`. Templates that print a value with no filter have taught their models Python's spelling."""
+    return choice(json.dumps(shape.value), repr(shape.value))
 
 
 class Json:
-    """`words` may not stand in a string: JSON between tags is unquoted text to the parser."""
+    """Writes values as JSON. `words` may not stand in a string: JSON between tags is unquoted text to the parser.
 
-    quotes = '"'
-    escapes = Escapes('"\\/\b\f\n\r\t', '"\\/bfnrt', choice(_BASIC_PLANE, _SURROGATES))
+    With `keeps_order`, an object's keys come in the schema's order.
+    """
 
-    def __init__(self, work: Work, words: tuple[str, ...] = ()) -> None:
+    def __init__(self, work: Work, words: tuple[str, ...] = (), keeps_order: bool = False) -> None:
         self._work = work
         self._words = words
-        self._nodes: dict[Value | Shape, Node] = {}
+        self._keeps_order = keeps_order
+        # Equal values share their rules, also between tools.
+        self._rules: dict[Hashable, Node] = {}
 
     def value(self, value: Value) -> Node:
-        if value not in self._nodes:
-            self._nodes[value] = found = Rule("value", EMPTY)
-            self._work.defer(lambda: setattr(found, "body", self.any_of(value.shapes, value)))
-        return self._nodes[value]
+        """The rule for a value."""
+        report_inexact(value, self._words, self._work)
+        return self.any_of(value.shapes)
 
-    def any_of(self, shapes: list[Shape], value: Value) -> Node:
-        constants = [shape.value for shape in shapes if isinstance(shape, Constant)]
-        texts = [each for each in constants if isinstance(each, str)]
-        if any(word in text for text in texts for word in self._words):
-            self._work.unenforced[value.unenforced("enum")] = None
-        scalars = lexeme(choice(*(self._scalar(each) for each in constants if not isinstance(each, str))))
-        others = (self._shape(shape) for shape in shapes if not isinstance(shape, Constant))
-        return choice(self._texts(texts), scalars, *others)
+    def any_of(self, shapes: list[Shape]) -> Node:
+        """The rule for some of a value's shapes."""
+        key = tuple(shapes)
+        if key not in self._rules:
+            texts = [shape.text for shape in shapes if isinstance(shape, Constant)]
+            others = [self._shape(shape) for shape in shapes if not isinstance(shape, Constant)]
+            self._rules[key] = rule("value", choice(self._constants(texts), *others))
+        return self._rules[key]
 
-    def _shape(self, shape: String | Number | Array | Object) -> Node:
-        if shape not in self._nodes:
+    def _shape(self, shape: Keyword | String | Number | Array | Object) -> Node:
+        key = _sharing_key(shape)
+        if key not in self._rules:
             match shape:
+                case Keyword():
+                    self._rules[key] = self._keyword(shape)
                 case String():
-                    node = rule("string", self._string(shape.text))
+                    self._rules[key] = rule("string", self._string(shape.text))
                 case Number():
-                    node = rule("number", Lexeme(shape.digits))
-                case Array():
-                    node = rule("array", sequence("[", items(shape, lambda _, item: self.value(item), COMMA), "]"))
-                case Object():
-                    node = rule("object", sequence("{", self.members(shape, lambda _, member: self.value(member)), "}"))
-            self._nodes[shape] = node
-        return self._nodes[shape]
+                    self._rules[key] = rule("number", lexeme(shape.digits))
+                case Array() | Object():
+                    self._rules[key] = container = Rule("array" if isinstance(shape, Array) else "object", EMPTY)
+                    self._work.defer(lambda: self._fill(container, shape))
+        if isinstance(shape, Array) and shape.rest and key is not shape:
+            report_inexact(shape.rest, self._words, self._work)
+        return self._rules[key]
+
+    def _fill(self, container: Rule, shape: Array | Object) -> None:
+        if isinstance(shape, Array):
+            container.body = sequence("[", items(shape, lambda index, item: self.value(item), COMMA), "]")
+        else:
+            container.body = sequence("{", self.members(shape, lambda key, member: self.value(member)), "}")
 
     def members(self, shape: Object, write: Callable[[str, Value], Node]) -> Node:
+        """What stands between an object's braces. `write` gives the value for a key."""
         declared = {key: sequence(self._key(key), COLON, write(key, value)) for key, value in shape.members.items()}
-        free = sequence(self._free_key(shape), COLON, write("\0", shape.rest)) if shape.rest else NEVER
-        return members(shape, declared, free, COMMA, self._work)
+        free = choice(
+            *(sequence(self._free_key(shape, each), COLON, write(ANY_KEY, each.value)) for each in shape.free)
+        )
+        if self._keeps_order:
+            return members_in_order(shape, declared, free, COMMA)
+        return members_in_any_order(shape, declared, free, COMMA, self._work)
 
     def _key(self, key: str) -> Node:
-        return self._texts([key])
+        return self._constants([key])
 
-    def _free_key(self, shape: Object) -> Node:
-        if shape.members:
-            return self._string(other_key(shape, ~(_CONTROLS | chars("\"'\\<[")), self._work, None))
-        return self._string(shape.names) if shape.names else self._shape(ANY_STRING)
+    def _free_key(self, shape: Object, keys: FreeKeys) -> Node:
+        if keys.names is ANY_TEXT and not shape.members:
+            return self._shape(ANY_STRING)
+        if not is_exact(keys.names, self._words):
+            self._work.report(shape.place, "additionalProperties")
+        names = free_key(shape, keys, ANY, ANY, self._work)
+        if keys.names is ANY_TEXT and "" not in shape.members:
+            names = choice(names, EMPTY)
+        return rule("key", self._string(names))
 
-    def _scalar(self, value: float | bool | None) -> Node:
-        return sequence(json.dumps(value))
+    def _keyword(self, shape: Keyword) -> Node:
+        return sequence(json.dumps(shape.value))
 
-    def _texts(self, texts: list[str]) -> Node:
-        found = choice(*(json.dumps(text, ensure_ascii=False) for text in texts))
-        return lexeme(found) if len(texts) > 1 else found
+    def _constants(self, texts: list[str]) -> Node:
+        return _one_lexeme([spelling for text in texts for spelling in json_spellings(text)])
 
     def _string(self, text: Node) -> Node:
-        quoted = (
-            sequence(quote, Without(respelled(text, partial(_character, self.escapes, quote)), self._words), quote)
-            for quote in self.quotes
-        )
-        return lexeme(choice(*quoted))
+        return lexeme(JSON_STRING.string(text, self._words))
 
 
 class Python(Json):
-    """Models mix in JSON's spellings, and the parser takes both."""
+    """Writes values as Python. Models mix in JSON's spellings, and the parser takes both."""
 
-    quotes = "\"'"
-    escapes = Escapes("\"'\\\b\f\n\r\t", "\"'\\bfnrt", choice(_BASIC_PLANE, sequence("x", _HEX, _HEX), _ASTRAL))
+    def _keyword(self, shape: Keyword) -> Node:
+        return keyword_spellings(shape)
 
-    def _scalar(self, value: float | bool | None) -> Node:
-        return choice(*dict.fromkeys([repr(value), json.dumps(value)]))
+    def _constants(self, texts: list[str]) -> Node:
+        return _one_lexeme([spelling for text in texts for spelling in python_spellings(text)])
 
-    def _texts(self, texts: list[str]) -> Node:
-        spellings = (each for text in texts for each in (repr(text), json.dumps(text, ensure_ascii=False)))
-        return lexeme(choice(*dict.fromkeys(spellings)))
+    def _string(self, text: Node) -> Node:
+        return lexeme(choice(*(quoting.string(text, self._words) for quoting in PYTHON_STRINGS)))
 
 
 class Braces(Json):
-    """Keys are bare, and strings stand unescaped between two `quote`."""
+    """Writes values in the brace syntax. Strings stand unescaped between two `quote`, and keys may do without."""
 
     def __init__(self, work: Work, quote: Node, words: tuple[str, ...]) -> None:
         super().__init__(work, words)
         self._quote = quote
 
     def _key(self, key: str) -> Node:
-        return sequence(key) if _BARE_KEY.fullmatch(key) else self._texts([key])
+        if _BARE_KEY.fullmatch(key):
+            return choice(key, self._constants([key]))
+        return self._constants([key])
 
-    def _free_key(self, shape: Object) -> Node:
-        return lexeme(other_key(shape, KEY_CHARACTERS, self._work))
+    def _free_key(self, shape: Object, keys: FreeKeys) -> Node:
+        bare = free_key(shape, keys, _BARE_KEY_STARTS, _BARE_KEY_CHARACTERS, self._work)
+        return rule("key", choice(lexeme(bare), super()._free_key(shape, keys)))
 
-    def _texts(self, texts: list[str]) -> Node:
+    def _keyword(self, shape: Keyword) -> Node:
+        return keyword_spellings(shape)
+
+    def _constants(self, texts: list[str]) -> Node:
         return sequence(self._quote, lexeme(choice(*texts), self._words), self._quote)
 
     def _string(self, text: Node) -> Node:
-        return sequence(self._quote, lexeme(Without(text, self._words), self._words), self._quote)
+        return sequence(self._quote, lexeme(raw_text(text, self._words), self._words), self._quote)
 
 
-@lru_cache(maxsize=1024)
-def _character(escapes: Escapes, quote: str, allowed: Chars) -> Node:
-    """One of these characters in a string: as it is, or escaped."""
-    plain = allowed - _CONTROLS - chars(quote + "\\")
-    if allowed == ANY:
-        return rule(
-            "char", choice(plain, sequence("\\", rule("escape", choice(chars(escapes.letters), escapes.codes))))
-        )
-    pairs = zip(escapes.characters, escapes.letters, strict=True)
-    short = chars(letter for char, letter in pairs if char in allowed and char not in plain)
-    escaped = sequence("\\", short if short or plain else f"u{allowed.ranges[0][0]:04x}")
-    return plain if escaped is NEVER else rule("char", choice(plain, escaped))
+def _sharing_key(shape: Shape) -> Hashable:
+    """A key that is equal for shapes that are written alike. A plain list of scalars is like any other such list."""
+    if not isinstance(shape, Array) or shape.first or not shape.rest:
+        return shape
+    if any(isinstance(each, Array | Object) for each in shape.rest.shapes):
+        return shape
+    return Array, tuple(shape.rest.shapes), shape.least, shape.most
+
+
+def _one_lexeme(spellings: list[str]) -> Node:
+    found = choice(*spellings)
+    return lexeme(found) if len(spellings) > 1 else found

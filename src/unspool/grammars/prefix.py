@@ -21,7 +21,7 @@ from unspool.grammars.nodes import (
 
 
 def after(node: Node, text: str) -> Node:
-    """NEVER if the grammar does not start so."""
+    """What can follow the text, or NEVER if the grammar does not start with it."""
     ways = [node]
     for end in range(1, len(text) + 1):
         ways = list({_identity(rest): rest for way in ways for rest in _rests(way, text[:end])}.values())
@@ -29,7 +29,7 @@ def after(node: Node, text: str) -> Node:
 
 
 def _identity(node: Node) -> tuple[object, ...]:
-    """Ways that differ only in what came before are one."""
+    """A key that is equal for ways that differ only in what came before."""
     match node:
         case Sequence():
             return tuple(map(_identity, node.items))
@@ -54,9 +54,16 @@ def _rests(node: Node, seen: str) -> list[Node]:
         case Rule():
             return _rests(node.body, seen)
         case Without():
-            return [] if seen.endswith(node.words) else [Without(each, node.words) for each in _rests(node.item, seen)]
+            if seen.endswith(node.words):
+                return []
+            return [Without(rest, node.words, node.alphabet) for rest in _rests(node.item, seen)]
         case Lexeme():
             return [lexeme(rest, node.until) for rest in _rests(node.item, seen)]
+        case Sequence():
+            return _sequence_rests(node, seen)
+
+
+def _sequence_rests(node: Sequence, seen: str) -> list[Node]:
     found: list[Node] = []
     for index, item in enumerate(node.items):
         found += [sequence(rest, *node.items[index + 1 :]) for rest in _rests(item, seen)]

@@ -10,7 +10,7 @@ Show = Callable[[Node], str]
 
 
 class Printer:
-    """Names never hold a caller's text."""
+    """Prints rules, each once. Their names never hold a caller's text."""
 
     def __init__(self, assignment: str) -> None:
         self._assignment = assignment
@@ -18,6 +18,7 @@ class Printer:
         self._pending: deque[tuple[str, Callable[[], str]]] = deque()
 
     def print(self, name: str, body: Callable[[], str]) -> str:
+        """The first rule, and all that are named while it and they are printed."""
         self._pending.append((name, body))
         lines = []
         while self._pending:
@@ -27,6 +28,7 @@ class Printer:
         return "".join(lines)
 
     def name(self, key: object, stem: str, body: Callable[[], str]) -> str:
+        """The name of the rule for a key. If the rule is new, it is printed later."""
         if key not in self._names:
             self._names[key] = f"{stem}{len(self._names)}"
             self._pending.append((self._names[key], body))
@@ -35,12 +37,23 @@ class Printer:
 
 def alternatives(node: Node, show: Show) -> str:
     """A rule's body, which needs no parentheses."""
-    return " | ".join(map(show, node.items)) if isinstance(node, Choice) else show(node)
+    if isinstance(node, Choice):
+        return " | ".join(map(show, node.items))
+    return show(node)
 
 
 def suffix(node: Repeat) -> str:
-    usual = {(0, 1): "?", (0, None): "*", (1, None): "+"}.get((node.least, node.most))
-    return usual or f"{{{node.least},{'' if node.most is None else node.most}}}"
+    """The operator after a repeated item."""
+    match node.least, node.most:
+        case 0, 1:
+            return "?"
+        case 0, None:
+            return "*"
+        case 1, None:
+            return "+"
+        case least, None:
+            return f"{{{least},}}"
+    return f"{{{node.least},{node.most}}}"
 
 
 def ranges(node: Chars, escape: Callable[[int], str]) -> str:

@@ -3,39 +3,47 @@
 from dataclasses import dataclass, field
 
 from unspool.grammars.nodes import ANY_TEXT, Node
-from unspool.grammars.numbers import number
-from unspool.grammars.work import Unenforced
+from unspool.grammars.numbers import Interval, number
+from unspool.grammars.work import Place
 from unspool.parsing.schema import ARRAY, BOOLEAN, FRACTION, INTEGER, NULL, OBJECT, STRING
+
+NOWHERE = Place(None, "")
 
 
 @dataclass(eq=False)
 class Value:
-    """One of its shapes. `tool` and `path` say where its schema is."""
+    """One of several shapes."""
 
-    tool: str | None
-    path: str
+    place: Place
     shapes: list["Shape"] = field(default_factory=list)
 
-    def unenforced(self, keyword: str) -> Unenforced:
-        return Unenforced(self.tool, self.path, keyword)
+
+@dataclass(frozen=True)
+class Keyword:
+    """`true`, `false` or `null`."""
+
+    value: bool | None
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class Constant:
-    value: str | float | bool | None
+    """One fixed string."""
+
+    text: str
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class String:
-    """`text` is of the characters themselves, before any escaping."""
+    """`text` is of the characters themselves, before any escaping. `keywords` are those that it was made from."""
 
     text: Node
+    keywords: tuple[tuple[Place, str], ...] = field(default=(), compare=False)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class Number:
     digits: Node
-    whole: bool
+    is_whole: bool
 
 
 @dataclass(eq=False)
@@ -48,48 +56,70 @@ class Array:
     most: int | None = None
 
 
+@dataclass(frozen=True)
+class FreeKeys:
+    """Members whose keys the model chooses among `names`."""
+
+    value: Value
+    names: Node = ANY_TEXT
+
+
 @dataclass(eq=False)
 class Object:
-    """`rest` is the value of a key that is not among the members, and `names` the texts that such a key can be."""
+    """The declared `members`, in the schema's order, and any number of `free` ones."""
 
+    place: Place
     members: dict[str, Value]
     required: frozenset[str] = frozenset()
-    rest: Value | None = None
-    names: Node | None = None
+    free: tuple[FreeKeys, ...] = ()
     may_be_empty: bool = True
 
 
-Shape = Constant | String | Number | Array | Object
+Shape = Keyword | Constant | String | Number | Array | Object
 
 ANY_STRING = String(ANY_TEXT)
-ANY_INTEGER = Number(number(None, None, True), True)
-ANY_NUMBER = Number(number(None, None, False), False)
-NONE, TRUE, FALSE = Constant(None), Constant(True), Constant(False)
-ANYTHING = Value(None, "")
-ANY_ARRAY, ANY_OBJECT = Array([], ANYTHING), Object({}, rest=ANYTHING)
+ANY_INTEGER = Number(number(Interval(), is_whole=True), is_whole=True)
+ANY_NUMBER = Number(number(Interval(), is_whole=False), is_whole=False)
+NONE, TRUE, FALSE = Keyword(None), Keyword(True), Keyword(False)
+ANYTHING = Value(NOWHERE)
+ANY_ARRAY = Array([], ANYTHING)
+ANY_OBJECT = Object(NOWHERE, {}, free=(FreeKeys(ANYTHING),))
 ANYTHING.shapes += [ANY_STRING, ANY_NUMBER, TRUE, FALSE, NONE, ANY_ARRAY, ANY_OBJECT]
 
+NUMBER = INTEGER | FRACTION
 _TYPES = {str: STRING, bool: BOOLEAN, int: INTEGER, float: FRACTION, list: ARRAY, dict: OBJECT}
+_WHOLE_TYPES: set[Shape] = {ANY_STRING, ANY_INTEGER, ANY_NUMBER, NONE, ANY_ARRAY, ANY_OBJECT}
 
 
 def type_of(value: object) -> int:
-    """As the parser's bit for it."""
-    return INTEGER if isinstance(value, float) and value.is_integer() else _TYPES.get(type(value), NULL)
+    """The parser's bit for the type of a JSON value."""
+    if isinstance(value, float) and value.is_integer():
+        return INTEGER
+    return _TYPES.get(type(value), NULL)
 
 
 def type_of_shape(shape: Shape) -> int:
     match shape:
-        case Constant():
+        case Keyword():
             return type_of(shape.value)
         case Number():
-            return INTEGER if shape.whole else INTEGER | FRACTION
-    return STRING if isinstance(shape, String) else ARRAY if isinstance(shape, Array) else OBJECT
+            return INTEGER if shape.is_whole else NUMBER
+        case Constant() | String():
+            return STRING
+        case Array():
+            return ARRAY
+        case Object():
+            return OBJECT
+
+
+def of_types(value: Value, types: int) -> list[Shape]:
+    """Those of a value's shapes that have one of the types."""
+    return [shape for shape in value.shapes if type_of_shape(shape) & types]
 
 
 def unrestricted_types(value: Value) -> int:
     """The types of which every value is allowed."""
-    whole = [ANY_STRING, ANY_INTEGER, ANY_NUMBER, NONE, ANY_ARRAY, ANY_OBJECT]
     types = BOOLEAN if TRUE in value.shapes and FALSE in value.shapes else 0
-    for shape in value.shapes:
-        types |= type_of_shape(shape) if shape in whole else 0
+    for shape in _WHOLE_TYPES.intersection(value.shapes):
+        types |= type_of_shape(shape)
     return types

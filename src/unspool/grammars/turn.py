@@ -7,29 +7,31 @@ before calls.
 """
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from unspool.errors import RequestError
-from unspool.formats import JsonObject, Pythonic, patterns
+from unspool.formats import Channels, JsonObject, Pythonic, patterns
 from unspool.formats.writing import text_header
-from unspool.grammars.calls import Calls
+from unspool.grammars.calls import MOST_TOOLS_IN_ANY_SYNTAX, Calls
 from unspool.grammars.literals import Json
 from unspool.grammars.markers import GAP, SPACE, Speller, marker_words, shortest
 from unspool.grammars.nodes import (
     ANY_TEXT,
+    EMPTY,
     NEVER,
     Node,
     Token,
-    Without,
     chars,
     choice,
     lexeme,
     optional,
+    raw_text,
     repeat,
     rule,
     sequence,
 )
-from unspool.grammars.schemas import SchemaReader
+from unspool.grammars.schemas import read_schema
 from unspool.grammars.work import Work
 from unspool.parsing.rules import is_marker
 from unspool.stream.roles import TokenRoles
@@ -57,90 +59,122 @@ class Turn:
     """
 
     def __init__(self, roles: TokenRoles, speller: Speller, spec: TurnSpec, work: Work) -> None:
-        self._roles, self._format, self._rules = roles, roles.format, roles.rules(bool(spec.tools))
-        self._marker, self._spec, self._work = speller.marker, spec, work
-        self._calls = Calls(roles, speller, work) if spec.callable else None
+        self._roles = roles
+        self._format = roles.format
+        self._rules = roles.rules(bool(spec.tools))
+        self._speller = speller
+        self._spec = spec
+        self._work = work
+
         words = marker_words(self._rules, spec.tools)
-        self._words = shortest([*words, *self._unmarked_words()])
+        self._prose_words = shortest([*words, *self._unmarked_words()])
         self._has_prose = spec.answer is None and not spec.forced
         # Where prose can start as well, a marker has to be one piece for a lexer.
-        self._gap = lexeme(GAP, self._words) if self._has_prose else GAP
+        self._gap = lexeme(GAP, self._prose_words) if self._has_prose else GAP
+        self._calls = self._calls_by_opening()
 
         openers, closers = self._reasoning_markers()
-        self.reply = self._reply(closers[0] if closers else "")
-        closer = choice(*(self._marker(each.lstrip()) for each in closers))
-        self.reasoning = rule("reasoning", sequence(lexeme(Without(ANY_TEXT, words), words), closer, self.reply))
-        self.thinking = sequence(self._gap, choice(*(self._marker(each.strip()) for each in openers)), self.reasoning)
+        self.reply = self._reply(closers[:1])
+        closer = self._any_marker(each.lstrip() for each in closers)
+        self.reasoning = rule("reasoning", sequence(lexeme(raw_text(ANY_TEXT, words), words), closer, self.reply))
+        self.thinking = sequence(self._gap, self._any_marker(each.strip() for each in openers), self.reasoning)
         self.start = choice(self.thinking, self.reply)
         work.finish()
 
+    def _any_marker(self, found: Iterable[str]) -> Node:
+        return choice(*map(self._speller.marker, found))
+
     def _reasoning_markers(self) -> tuple[list[str], list[str]]:
+        """The openers and the closers of reasoning."""
         channels, reasoning = self._format.channels, self._format.reasoning
         if channels and channels.reasoning:
-            return [text_header(channels, channels.reasoning[0])], [channels.ends[0] + channels.start]
+            return [text_header(channels, channels.reasoning[0])], [_next_message(channels)]
         if reasoning is None:
             return [], []
         # After a closer that is only the start of the usual one, a lexer would take the rest of that for prose.
         closers = [each for each in reasoning.also_close if not reasoning.close.startswith(each)]
         return [reasoning.open, *reasoning.also_open], [reasoning.close, *closers]
 
-    def _reply(self, before: str) -> Node:
-        """`before` closes the reasoning."""
-        channels, opening = self._format.channels, self._calls.opening if self._calls else ""
-        calls, end = self._section(), sequence(self._noise(), self._end())
+    def _reply(self, closers: list[str]) -> Node:
+        """All that comes after the reasoning, which ends in one of the closers."""
+        channels = self._format.channels
+        answer = content = self._prose() if self._has_prose else self._json()
+        if not self._has_prose:  # some formats open and close the content even if it is empty
+            content = choice(answer, sequence(GAP, self._calls_after_content(self._calls)))
+
+        openers = list(self._format.content_open)
         if channels:
-            openers = [
-                text_header(channels, name) for name in dict.fromkeys([channels.content, channels.calls]) if name
-            ]
-            onward = sequence(self._marker(channels.ends[0] + channels.start), GAP, calls)
-        else:
-            openers, onward = list(self._format.content_open), sequence(self._noise(after=opening), calls)
+            openers = [text_header(channels, name) for name in (channels.content, channels.calls) if name]
+        opener = self._any_marker(dict.fromkeys(each.lstrip() for each in openers))
+        marked = [sequence(self._noise(closers), opener, content)]
+        marked += [sequence(self._noise(closers, opening), calls) for opening, calls in self._calls.items()]
+        return rule("reply", choice(sequence(self._gap, choice(*marked)), NEVER if channels else answer))
 
-        if self._has_prose:
-            prose = Without(ANY_TEXT, self._words)
-            alone = lexeme(prose, self._words)
-            if channels or not opening or is_marker(opening):
-                answer = sequence(alone, choice(onward, end))
+    def _prose(self) -> Node:
+        """Prose, and then calls or the end."""
+        words = self._prose_words
+        marked, unmarked = {}, {}
+        for opening, calls in self._calls.items():
+            if self._format.channels or is_marker(opening):
+                marked[opening] = calls
             else:
-                answer = choice(sequence(alone, end), sequence(lexeme(sequence(prose, _APART), self._words), onward))
-            content = answer = rule("content", answer)
-        else:
-            answer = rule("answer", sequence(GAP, self._json(), GAP, end))
-            content = choice(answer, sequence(GAP, onward))  # some formats open and close it even if it is empty
-
-        opener = choice(*(self._marker(each.lstrip()) for each in openers))
-        marked = choice(sequence(self._noise(before), opener, content), sequence(self._noise(before, opening), calls))
-        return rule("reply", choice(sequence(self._gap, marked), NEVER if channels else answer))
+                unmarked[opening] = calls
+        prose = raw_text(ANY_TEXT, words, rivals=self._unnamed_starts())
+        onward = choice(self._calls_after_content(marked), sequence(self._noise(), self._end()))
+        apart = sequence(lexeme(sequence(prose, _APART), words), self._calls_after_content(unmarked))
+        return rule("content", choice(sequence(lexeme(prose, words), onward), apart))
 
     def _json(self) -> Node:
+        """An answer in JSON, and then the end."""
         if self._spec.forced:
             return NEVER
-        return Json(self._work).value(SchemaReader(self._spec.answer, None, self._work).read())
+        value = Json(self._work, keeps_order=True).value(read_schema(self._spec.answer, None, self._work))
+        return rule("answer", sequence(GAP, value, GAP, self._noise(), self._end()))
 
-    def _section(self) -> Node:
-        spec, calls = self._spec, self._calls
-        if calls is None:
-            return NEVER
-        section = calls.section({name: spec.tools[name] for name in spec.callable}, spec.parallel)
-        if section is NEVER and spec.forced:
+    def _calls_after_content(self, calls: dict[str, Node]) -> Node:
+        if channels := self._format.channels:
+            return sequence(self._speller.marker(_next_message(channels)), GAP, choice(*calls.values()))
+        return choice(*(sequence(self._noise(before=opening), node) for opening, node in calls.items()))
+
+    def _calls_by_opening(self) -> dict[str, Node]:
+        """The calls and then the end, by the pattern with which the first of them starts."""
+        spec = self._spec
+        if not spec.callable:
+            return {}
+        tools = {name: spec.tools[name] for name in spec.callable}
+        sections = Calls(self._roles, self._speller, self._work, tools).sections(spec.parallel)
+        if spec.forced and not sections:
             raise RequestError("This model's format cannot write the name of any tool that may be called.", "tools")
-        return rule("calls", sequence(section, self._noise(calls.closing), self._end()))
 
-    def _noise(self, before: str = "", after: str = "") -> Node:
+        closings = [closing for section in sections for closing in section.closings]
+        end = rule("end", sequence(self._noise(closings), self._end()))
+        more = repeat(choice(*(section.node for section in sections if section.is_chainable)))
+        found: dict[str, Node] = {}
+        for section in sections:
+            calls = sequence(section.node, more if section.is_chainable else EMPTY, end)
+            found[section.opening] = rule("calls", choice(found.get(section.opening, NEVER), calls))
+        return found
+
+    def _noise(self, after: Iterable[str] = (), before: str = "") -> Node:
         """Markers that mean nothing, each at most once. Next to itself, one would be a doubled tag."""
         openers = {marker.pattern.strip() for marker in self._rules.reasoning_open}
-        noise = dict.fromkeys(each for marker in self._rules.noise if (each := marker.pattern.strip()) not in openers)
-        kept = [each for each in noise if not before.rstrip().endswith(each) and not after.lstrip().startswith(each)]
-        return sequence(*(optional(self._marker(each), GAP) for each in kept))
+        markers = []
+        for noise in dict.fromkeys(marker.pattern.strip() for marker in self._rules.noise):
+            is_doubled = before.lstrip().startswith(noise) or any(each.rstrip().endswith(noise) for each in after)
+            if noise not in openers and not is_doubled:
+                markers.append(optional(self._speller.marker(noise), GAP))
+        return sequence(*markers)
 
     def _end(self) -> Node:
-        """The engine adds its own end tokens, which need not be all that end this model's turn."""
+        """What ends this model's turn. The engine adds its own end tokens, which need not be all of them."""
         added = self._roles.vocabulary.added_tokens
         ends = [marker.pattern.strip() for marker in self._rules.ends]
-        return optional(choice(*(Token(added[end], end) if end in added else self._marker(end) for end in ends)))
+        return optional(
+            choice(*(Token(added[end], end) if end in added else self._speller.marker(end) for end in ends))
+        )
 
     def _unmarked_words(self) -> list[str]:
-        """A call with no marker is told from prose by its tool's name."""
+        """The words by which a call with no marker is told from prose. Each has a tool's name."""
         found: list[str] = []
         for syntax in self._format.calls:
             start = (syntax.open + syntax.head).lstrip()
@@ -149,6 +183,22 @@ class Turn:
             if isinstance(syntax.arguments, JsonObject):
                 found += [json.dumps(name, ensure_ascii=False) for name in self._spec.tools]
             elif patterns.holes(start) == ["name"]:
-                start += "(" if isinstance(syntax.arguments, Pythonic) else ""
+                if isinstance(syntax.arguments, Pythonic):
+                    start += "("
                 found += [patterns.fill(start, name=name) for name in self._spec.tools]
         return found
+
+    def _unnamed_starts(self) -> tuple[str, ...]:
+        """How a call with no marker starts if its arguments come before the name that would tell it from prose."""
+        if not 0 < len(self._spec.callable) <= MOST_TOOLS_IN_ANY_SYNTAX:
+            return ()
+        starts = []
+        for syntax in self._format.calls:
+            start = (syntax.open + syntax.head).lstrip()
+            if isinstance(syntax.arguments, JsonObject) and syntax.arguments.name_key and not is_marker(start):
+                starts += [f'{start}{{"{key}":' for key in syntax.arguments.arguments_keys]
+        return tuple(starts)
+
+
+def _next_message(channels: Channels) -> str:
+    return channels.ends[0] + channels.start
