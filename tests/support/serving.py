@@ -9,6 +9,8 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
+from email.message import Message
+from typing import NamedTuple
 
 from tests.support.needs import need
 
@@ -73,16 +75,27 @@ def running(command, port, **options):
                 process.wait()
 
 
-def fetch(url, body=None, headers=None):
-    """The status and the text of the reply. A body that is not bytes is sent as JSON."""
+class Reply(NamedTuple):
+    status: int
+    text: str
+    headers: Message
+
+
+def exchange(url, body=None, headers=None, method=None):
+    """The reply to a request. A body that is not bytes is sent as JSON."""
     data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with opener.open(urllib.request.Request(url, data, headers or {}), timeout=60) as response:
-            return response.status, response.read().decode()
+        with opener.open(urllib.request.Request(url, data, headers or {}, method=method), timeout=60) as response:
+            return Reply(response.status, response.read().decode(), response.headers)
     except urllib.error.HTTPError as error:
         with error:
-            return error.code, error.read().decode()
+            return Reply(error.code, error.read().decode(), error.headers)
+
+
+def fetch(url, body=None, headers=None):
+    """The status and the text of the reply."""
+    return exchange(url, body, headers)[:2]
 
 
 def metric(url, name):
