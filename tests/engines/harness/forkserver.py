@@ -24,6 +24,8 @@ def main(module):
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.setsid()
             os.environ.update(environment)
+            if "PYTHONPATH" in environment:
+                sys.path.append(environment["PYTHONPATH"])
             for stream in (1, 2):
                 os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
             return engine.main(arguments)

@@ -53,8 +53,11 @@ class Launcher(ExitStack):
         self._forkservers = {}
 
     @contextmanager
-    def start(self, kind, *flags, model=CHAT_MODEL, port=None):
-        """`kind` is "vllm", "vllm-rs" for its Rust frontend, "vllm-core" for none, or "sglang"."""
+    def start(self, kind, *flags, model=CHAT_MODEL, port=None, site=None):
+        """`kind` is "vllm", "vllm-rs" for its Rust frontend, "vllm-core" for none, or "sglang".
+
+        `site` is a folder of packages that are installed beside this one server.
+        """
         name, port, scheme = kind.removesuffix("-rs"), port or free_port(), "http"
         if kind == "vllm-core":
             scheme = "tcp"
@@ -69,6 +72,8 @@ class Launcher(ExitStack):
         log.touch()
         arguments = [str(each) for each in [folder, "--port", port, "--served-model-name", "base", *flags]]
         environment = {VARIABLE: str(stage.folder), "VLLM_USE_RUST_FRONTEND": str(int(kind != name))}
+        if site:
+            environment["PYTHONPATH"] = str(site)
         package = name.removesuffix("-core")
         forkserver = self._forkserver(package)
         print(json.dumps([arguments, environment, str(log)]), file=forkserver.stdin, flush=True)

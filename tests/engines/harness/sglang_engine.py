@@ -57,6 +57,7 @@ from sglang.srt.entrypoints.http_server import launch_server
 from sglang.srt.managers import io_struct as messages
 from sglang.srt.managers.incremental_detokenize import DetokenizeHeader
 from sglang.srt.managers.utils import get_request_length_limits
+from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
 from tests.engines.harness.script import ALTERNATIVES, LOGPROB, VECTOR, Stage, take_a_step
@@ -214,6 +215,8 @@ def main(arguments):
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *arguments, **options: None
     flags = ["--model-path", *arguments, "--host", "127.0.0.1", "--device", "cpu", "--skip-server-warmup"]
+    sys.argv[1:] = flags
+    load_plugins()
     launch_server(prepare_server_args(flags), run_scheduler_process_func=run_scheduler)
 
 
