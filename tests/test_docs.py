@@ -22,6 +22,8 @@ def python_in(page):
         "docs/prompts.md",
         "docs/protocols.md",
         "docs/custom-formats.md",
+        "docs/derivation.md",
+        "docs/postprocessor.md",
         "docs/tokenizers.md",
         "docs/integrations/streamers.md",
     ],
@@ -30,6 +32,12 @@ def test_the_examples_hold(page):
     code = python_in(page)
     assert "assert " in code
     exec(code, {})
+
+
+def test_the_servers_example_makes_an_app():
+    names = {}
+    exec(python_in("docs/server.md"), names)
+    assert callable(names["app"])
 
 
 def test_the_readme_prints_what_the_model_did(capsys, monkeypatch):

@@ -23,9 +23,11 @@ Logprobs: TypeAlias = Checked[SupportsFloat | TokenLogprobs | Iterable[SupportsF
 
 
 def as_logprobs(logprobs: Any, count: int) -> list[TokenLogprobs]:
-    """One float or `TokenLogprobs` for each of `count` tokens, checked."""
+    """Check one float or `TokenLogprobs` for each of `count` tokens, and return them as `TokenLogprobs`."""
     try:
-        items = logprobs if type(logprobs) is list or not hasattr(logprobs, "tolist") else logprobs.tolist()
+        items = logprobs
+        if type(items) is not list and hasattr(items, "tolist"):
+            items = items.tolist()
         if type(items) is not list and isinstance(items, (TokenLogprobs, float, int)):
             items = [items]
         checked = [_checked(item) for item in items]
@@ -44,7 +46,10 @@ def _checked(item: Any) -> TokenLogprobs:
 
 
 def _is_clean(item: tuple[Any, ...]) -> bool:
-    """As nearly all are. The annotations spare the compiled code an iterator for each pair."""
+    """Whether an item needs no conversion, as nearly all do.
+
+    The annotations spare the compiled code an iterator for each pair.
+    """
     if type(item[1]) is not list or not _is_finite(item[0]):
         return False
     top: list[Any] = item[1]
@@ -62,13 +67,15 @@ def _is_finite(value: Any) -> bool:
 
 
 def for_text(logprobs: Any) -> list[TokenLogprobs]:
-    """Text has no token boundaries, so it gets one item, with the sum of what the engine gave for its tokens."""
+    """Sum what the engine gave for a text's tokens into one item, since text has no token boundaries."""
     items = as_logprobs(logprobs, len(logprobs) if isinstance(logprobs, list) else 1)
-    return items if len(items) < 2 else [TokenLogprobs(sum(item.logprob for item in items), [])]
+    if len(items) < 2:
+        return items
+    return [TokenLogprobs(sum(item.logprob for item in items), [])]
 
 
 def spell(token: bytes) -> str:
-    """A token as text or, if it holds part of a character, in OpenAI's notation: `bytes:\\xf0\\x9f`."""
+    """Write a token as text or, if it holds part of a character, in OpenAI's notation: `bytes:\\xf0\\x9f`."""
     try:
         return token.decode()
     except UnicodeDecodeError:

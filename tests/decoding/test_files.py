@@ -181,6 +181,21 @@ def test_a_rank_file_takes_its_special_tokens_from_the_config(tmp_path):
     assert (len(vocabulary), vocabulary.end_ids, vocabulary.decode([1, 17, 2, 20], False)) == (21, {20}, "é[EOS]")
 
 
+@pytest.mark.parametrize(
+    ("added", "chosen"),
+    [(["[THINK]", "</s>", "<SPECIAL_2>"], "tekken.json"), (["[THINK]", "</s>", "<|im_end|>"], "tokenizer.json")],
+)
+def test_a_tekken_file_is_preferred_unless_a_fine_tune_has_added_tokens(tmp_path, added, chosen):
+    document = tokenizer_json([*added, "a", "b"], None)
+    document["added_tokens"] = [{"id": id, "content": text, "special": True} for id, text in enumerate(added)]
+    converted = write_json(tmp_path / "tokenizer.json", document)
+    write_json(tmp_path / "tekken.json", TEKKEN)
+    assert load_vocabulary(tmp_path).checkpoint.tokenizer_file.name == chosen
+    assert load_vocabulary(converted).checkpoint.tokenizer_file == converted
+    (tmp_path / "tekken.json").write_bytes(LFS_POINTER)
+    assert load_vocabulary(tmp_path).checkpoint.tokenizer_file == converted
+
+
 def test_a_tekken_file_that_names_its_control_tokens(tmp_path):
     vocabulary = load_vocabulary(write_json(tmp_path / "any.name", TEKKEN))
     assert (vocabulary.decode(range(6), False), vocabulary.end_ids) == ("[THINK]</s><SPECIAL_2>ab", {1})

@@ -123,10 +123,11 @@ def test_a_revision_is_pinned_online_and_offline(tmp_path, hub):
 
 
 @pytest.mark.parametrize("has_listing", [True, False])
-def test_a_cache_with_only_the_tokenizer_is_a_warning_offline(tmp_path, hub, has_listing):
+@pytest.mark.parametrize("kept", [["tokenizer.json"], ["tokenizer.json", "tokenizer_config.json"]], ids="+".join)
+def test_a_cache_with_only_the_tokenizer_is_a_warning_offline(tmp_path, hub, has_listing, kept):
     assert load(tmp_path, hub.server_port, "org/configured") == [LOADED]
     for path in list(tmp_path.glob("hub/*/snapshots/*/**/*.*")):
-        if path.name != "tokenizer.json":
+        if path.name not in kept:
             path.unlink()
     if not has_listing:
         for folder in tmp_path.glob("hub/*/trees"):

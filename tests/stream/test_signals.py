@@ -1,9 +1,7 @@
 """Rule 21, and the other signals that a reward rests on, on Granite's tokenizer."""
 
-import http.server
 import json
 import random
-import threading
 from pathlib import Path
 
 import pytest
@@ -13,7 +11,6 @@ from tests.support.marked_models import marked_model
 from tests.support.turns import essence, random_cuts, run, tool
 from tests.support.vocabularies import GRANITE, hub_tokenizer, vocabulary_of
 from unspool.formats.writing import write_turn
-from unspool.openai import ChatStream
 
 END, PAD = "<|end_of_text|>", "<|pad|>"
 TIDE = tool(
@@ -147,51 +144,6 @@ def test_validation(model, arguments, cause):
     ] * bool(cause)
     assert (len(message.tool_calls), model.parse(ids, [TIDE]).problems) == (1, [])
     assert len(unspool.parse(call(arguments), model.format, [TIDE], validate=True).problems) == bool(cause)
-
-
-def strict_details(model, schema, *values):
-    function = {"name": "tide", "strict": True, "parameters": {"properties": {"a": schema}}}
-    stream = ChatStream(model, {"tools": [{"type": "function", "function": function}]}, [])
-    stream.feed_text("".join(call(json.dumps({"a": value})) for value in values))
-    stream.finish()
-    assert len(stream.message().tool_calls) == len(values)
-    return [problem.detail for problem in stream.message().problems]
-
-
-def test_a_strict_tools_items_are_unique_as_json_schema_has_it(model):
-    distinct = [[1, True, "1", [1], [True], {"a": 1}, {"a": True}, 0, False, None], [{"a": n} for n in range(3000)]]
-    assert strict_details(model, {"uniqueItems": True}, *distinct) == []
-    details = strict_details(model, {"uniqueItems": True}, [1, 1.0], [{"a": [1], "b": 2}, {"b": 2, "a": [1]}])
-    assert ["uniqueItems" in detail for detail in details] == [True, True]
-
-
-def test_no_strict_schema_is_checked_for_ever(model):
-    nested = {"type": "object"}
-    for _ in range(30):
-        nested = {"allOf": [nested], "unevaluatedProperties": False}
-    for schema, value in [(nested, {}), ({"pattern": "^(a|aa)+$"}, "a" * 80 + "b")]:
-        assert ["takes too long" in detail for detail in strict_details(model, schema, value, value)] == [True, True]
-
-
-def test_a_remote_reference_is_not_fetched(model):
-    asked = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            self.send_error(404)
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        remote = tool("tide", {"port": {"$ref": f"http://127.0.0.1:{server.server_port}/port.json"}})
-        (problem,) = model.parse(encode(call('{"port": 1}')), [remote], validate=True).problems
-        server.shutdown()
-    assert (asked, "cannot be checked" in problem.detail) == ([], True)
-
-
-def test_a_wrong_schema_is_the_callers_fault(model):
-    with pytest.raises(unspool.InputError, match="'tide' are not a JSON Schema"):
-        model.stream([tool("tide", required="port")], validate=True)
 
 
 def test_a_seed_makes_call_ids_repeatable(model):

@@ -3,6 +3,7 @@
 import copy
 import json
 import multiprocessing
+import pickle
 import random
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -258,6 +259,19 @@ def test_parts_keep_the_order_of_messages():
         kind(each[1]) for kind, each in zip(kinds, said, strict=True)
     ]
     assert unspool.Message("b", "a").parts == [unspool.Reasoning("a"), Content("b")]
+
+
+def test_a_model_made_by_hand_ends_its_turn_where_its_template_does():
+    template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<file_sep>\n{% endfor %}"
+    template += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    vocabulary = unspool.load_vocabulary(SMOLLM, chat_template=template)
+    end = vocabulary.added_tokens["<file_sep>"]
+    assert end not in vocabulary.end_ids
+    made = unspool.Model(vocabulary, HERMES)
+    for model in (made, pickle.loads(pickle.dumps(made)), unspool.load(vocabulary, HERMES)):
+        message = model.parse([*ordinary("Hi"), end], finish_reason=None)
+        assert (message.content, message.finish_reason, message.problems) == ("Hi", "stop", [])
+        assert end in model.stop_ids
 
 
 def test_a_turn_starts_where_its_format_says():

@@ -16,8 +16,8 @@ from unspool.cli.options import Revision, Template
 from unspool.cli.tools import read_tools_file
 from unspool.decoding import Vocabulary, load_vocabulary
 from unspool.decoding.loaders.reading import decode_file
-from unspool.decoding.loaders.settings import Settings
-from unspool.decoding.rules import Rules
+from unspool.decoding.loaders.settings import TokenizerSettings
+from unspool.decoding.rules import DecodingRules
 from unspool.derivation.derive import examine, is_unreadable
 from unspool.derivation.seams import Seams
 from unspool.derivation.search import search
@@ -79,7 +79,7 @@ def inspect(
 
 
 def _without_tokens(template: str) -> Vocabulary:
-    return Settings(chat_templates={"default": template}).vocabulary(Rules([]), None)
+    return TokenizerSettings(chat_templates={"default": template}).vocabulary(DecodingRules([]), None)
 
 
 def _print_grammar(model: Model, dialect: str, tools: list[Any]) -> None:

@@ -5,14 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-Value = TypeVar("Value")
+T = TypeVar("T")
 
 
-class FrozenMap(Mapping[str, Value]):
-    def __init__(self, items: Mapping[str, Value] | None = None) -> None:
+class FrozenMap(Mapping[str, T]):
+    """A mapping that cannot be changed and, unlike `MappingProxyType`, can be pickled."""
+
+    def __init__(self, items: Mapping[str, T] | None = None) -> None:
         self._items = dict(items or {})
 
-    def __getitem__(self, key: str) -> Value:
+    def __getitem__(self, key: str) -> T:
         return self._items[key]
 
     def __iter__(self) -> Iterator[str]:

@@ -4,7 +4,7 @@ from typing import Any, Final, SupportsIndex, final
 
 from unspool.decoding.filters import EchoFilter, Filter, feed_filters, finish_filters, open_filters
 from unspool.decoding.ids import as_id, as_ids, last_ids, negative_id
-from unspool.decoding.rules import Rules
+from unspool.decoding.rules import DecodingRules
 from unspool.signatures import Checked, Ids
 
 REPLACEMENT: Final = "\ufffd"
@@ -28,6 +28,7 @@ class Utf8Reader:
         self._high = 0
 
     def feed(self, data: bytes) -> str:
+        """Take bytes, and return the characters that they complete."""
         text = ""
         for position in range(len(data)):
             byte = data[position]
@@ -51,31 +52,47 @@ class Utf8Reader:
         return text
 
     def finish(self) -> str:
-        """Gives up on the open character, if there is one."""
+        """Give up on the open character, if there is one, and return its replacement."""
         pending = self.pending
         if not pending:
             return ""
         self.pending = 0
-        return REPLACEMENT * pending if self._per_byte else REPLACEMENT
+        if self._per_byte:
+            return REPLACEMENT * pending
+        return REPLACEMENT
 
     def _open(self, lead: int) -> None:
+        """Start a character of several bytes."""
         self.pending = 1
-        self._length = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
+        if lead < 0xE0:
+            self._length = 2
+        elif lead < 0xF0:
+            self._length = 3
+        else:
+            self._length = 4
         self._code = lead & (0x7F >> self._length)
-        self._low = 0xA0 if lead == 0xE0 else 0x90 if lead == 0xF0 else 0x80
-        self._high = 0x9F if lead == 0xED else 0x8F if lead == 0xF4 else 0xBF
+        self._low = 0x80
+        self._high = 0xBF
+        if lead == 0xE0:
+            self._low = 0xA0
+        elif lead == 0xF0:
+            self._low = 0x90
+        elif lead == 0xED:
+            self._high = 0x9F
+        elif lead == 0xF4:
+            self._high = 0x8F
 
 
 @final
-class Table:
-    """What decoders share. In mid-text, a token is one of three kinds:
+class TokenTable:
+    """Each token's text, which all decoders of a vocabulary share. In mid-text, a token is one of three kinds:
 
     - whole characters: `texts` has them;
     - bytes that are not whole characters: `fragments` has them;
     - neither, because some rule applies to it.
     """
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: DecodingRules) -> None:
         self.rules: Final = rules
         self.texts: Final[list[str | None]] = []
         self.fragments: Final[list[bytes | None]] = []
@@ -103,7 +120,7 @@ class Decoder:
     A decoder belongs to one stream, and so to one thread at a time.
     """
 
-    def __init__(self, table: Table, skip_special_tokens: bool, keep: frozenset[int]) -> None:
+    def __init__(self, table: TokenTable, skip_special_tokens: bool, keep: frozenset[int]) -> None:
         self._table: Final = table
         self._texts: Final = table.texts
         self._fragments: Final = table.fragments
@@ -113,8 +130,8 @@ class Decoder:
         self._filters = open_filters(table.rules.edits)
         self._first = True
         self._plain = False  # past the start, and no rule but UTF-8 applies to ordinary tokens
-        self._group = -1
-        self._run: list[Filter] | None = None
+        self._group = -1  # the last token's, among `repeat_groups`
+        self._run: list[Filter] | None = None  # the filters of an open run of byte tokens
         # How the latest token ends if another one follows, and if none does.
         self._if_more = b""
         self._if_last = b""
@@ -126,21 +143,21 @@ class Decoder:
 
     @property
     def holding(self) -> bool:
-        """Whether anything is held back: part of a character, or text that the tokenizer may still clean up."""
+        """Whether anything is buffered: part of a character, or text that the tokenizer may still clean up."""
         if self._utf8.pending or self._if_last:
             return True
-        return any(stage.held for stage in self._filters) or any(stage.held for stage in self._run or [])
+        return any(stage.buffer for stage in self._filters) or any(stage.buffer for stage in self._run or [])
 
     def step(self, token_id: Checked[SupportsIndex]) -> str:
-        """The text that is ready after one more token: "" if there is none yet."""
-        return self.advance(token_id if type(token_id) is int else as_id(token_id))
+        """Take one token, and return the text that is ready: "" if there is none yet."""
+        return self._advance(token_id if type(token_id) is int else as_id(token_id))
 
     def feed(self, ids: Ids) -> str:
-        """The text that is ready after these tokens. If one is not an id, none is taken."""
-        return "".join([self.advance(token_id) for token_id in as_ids(ids)])
+        """Take tokens, and return the text that is ready. If one is not an id, none is taken."""
+        return "".join([self._advance(token_id) for token_id in as_ids(ids)])
 
     def finish(self) -> str:
-        """Ends the text and gives what was held. The next token starts a new one."""
+        """End the text, and return what was buffered. The next token starts a new one."""
         text = self._utf8.feed(self._if_last)
         text = finish_filters(self._filters, text + self._end_run())
         self._filters = open_filters(self._table.rules.edits)
@@ -152,7 +169,7 @@ class Decoder:
         return text
 
     def reset(self, prompt: Ids = ()) -> None:
-        """Drops what is held and starts a new text, which goes on from `prompt`."""
+        """Drop what is buffered and start a new text, which goes on from `prompt`."""
         context = self._context(prompt)
         self.finish()
         self.feed(context)
@@ -162,12 +179,14 @@ class Decoder:
             self._filters.append(EchoFilter(echo))
             self._plain = False
 
-    def advance(self, token_id: int) -> str:
-        """`step` for a plain int."""
+    def _advance(self, token_id: int) -> str:
+        """Take one token whose id is a plain int."""
         if self._plain and 0 <= token_id < len(self._texts):
             text = self._texts[token_id]
             if text is not None:
-                return self._utf8.finish() + text if self._utf8.pending else text
+                if self._utf8.pending:
+                    return self._utf8.finish() + text
+                return text
             fragment = self._fragments[token_id]
             if fragment is not None:
                 return self._utf8.feed(fragment)
@@ -178,7 +197,7 @@ class Decoder:
         return text
 
     def _read(self, token_id: int) -> str:
-        """The characters that a token completes, by all the rules but the edits to the whole text."""
+        """Return the characters that a token completes, by all the rules but the edits to the whole text."""
         rules = self._table.rules
         text = self._end_run() if token_id in rules.barrier_ids else ""
         if self._is_absent(token_id):
@@ -196,13 +215,14 @@ class Decoder:
         return text + self._utf8.feed(self._take_bytes(token_id))
 
     def _take_bytes(self, token_id: int) -> bytes:
-        """The bytes that become certain with this token, given its place in the text."""
+        """Return the bytes that become certain with this token, given its place in the text."""
         rules = self._table.rules
         pieces, last_pieces = rules.pieces, rules.last_pieces
         if self._first and rules.first_pieces is not None:
             pieces, last_pieces = rules.first_pieces, rules.only_pieces
         piece = pieces[token_id]
-        self._first = self._first and rules.first_until_text and not piece
+        if piece or not rules.first_until_text:
+            self._first = False
         if last_pieces is None:
             return piece
         as_last = last_pieces[token_id]
@@ -215,18 +235,22 @@ class Decoder:
         return certain
 
     def _end_run(self) -> str:
+        """End the open character and any run of byte tokens, and return their text."""
         run, self._run = self._run, None
         text = self._utf8.finish()
-        return text if run is None else finish_filters(run, text)
+        if run is None:
+            return text
+        return finish_filters(run, text)
 
     def _is_absent(self, token_id: int) -> bool:
+        """Whether a token is passed over: it is unknown, unused, or special and skipped."""
         rules = self._table.rules
         if token_id >= len(self._texts) or token_id in rules.unused_ids:
             return True
         return self._skip_special_tokens and token_id in rules.special_ids and token_id not in self._keep
 
     def _context(self, prompt: Any) -> list[int]:
-        """As much of the prompt's end as leaves the decoder in the state that all of it would."""
+        """Find as much of the prompt's end as leaves the decoder in the state that all of it would."""
         pieces = self._table.rules.pieces
         # Where no rule looks at a token's neighbours, nothing before a whole word matters.
         forgets = not (self._table.contextual or self._table.rules.edits)

@@ -1,4 +1,4 @@
-"""Edits made to text while it streams. Each filter holds only what a later character could still change."""
+"""Edits made to text while it streams. Each filter buffers only what a later character could still change."""
 
 from typing import final
 
@@ -6,20 +6,26 @@ from unspool.decoding.rules import Replace, Separate, StreamEdit
 
 
 class Filter:
+    """One edit, applied to text that comes in pieces."""
+
     def __init__(self) -> None:
-        self.held = ""
+        self.buffer = ""
         self.spent = False  # from now on, text passes untouched
 
     def feed(self, text: str) -> str:
+        """Take the next text, and return what is certain."""
         raise NotImplementedError
 
     def finish(self) -> str:
-        held, self.held = self.held, ""
-        return held
+        """End the text, and return what was buffered."""
+        text, self.buffer = self.buffer, ""
+        return text
 
 
 @final
 class ReplaceFilter(Filter):
+    """Applies a `Replace`. It buffers an end of the text that could become a match."""
+
     def __init__(self, old: str, new: str) -> None:
         super().__init__()
         self._old = old
@@ -27,7 +33,7 @@ class ReplaceFilter(Filter):
 
     def feed(self, text: str) -> str:
         old = self._old
-        text = self.held + text
+        text = self.buffer + text
         replaced = ""
         if old in text:
             parts = text.split(old)
@@ -37,14 +43,16 @@ class ReplaceFilter(Filter):
         while cut >= 0 and not old.startswith(text[cut:]):
             cut = text.find(old[0], cut + 1)
         if cut < 0:
-            self.held = ""
+            self.buffer = ""
             return replaced + text
-        self.held = text[cut:]
+        self.buffer = text[cut:]
         return replaced + text[:cut]
 
 
 @final
 class StripFilter(Filter):
+    """Applies a `Strip`. It buffers the characters that would be stripped if the text ended here."""
+
     def __init__(self, character: str, start: int, stop: int) -> None:
         super().__init__()
         self._character = character
@@ -59,18 +67,20 @@ class StripFilter(Filter):
         if not self._stop:
             self.spent = not self._start
             return text
-        text = self.held + text
+        text = self.buffer + text
         cut = max(len(text.rstrip(self._character)), len(text) - self._stop)
-        self.held = text[cut:]
+        self.buffer = text[cut:]
         return text[:cut]
 
     def finish(self) -> str:
-        self.held = ""
+        self.buffer = ""
         return ""
 
 
 @final
 class SeparateFilter(Filter):
+    """Applies a `Separate`. It buffers the start of the text while that could become the prefix."""
+
     def __init__(self, prefix: str) -> None:
         super().__init__()
         self._prefix = prefix
@@ -78,11 +88,13 @@ class SeparateFilter(Filter):
     def feed(self, text: str) -> str:
         if self.spent:
             return text
-        self.held += text
-        if self.held.startswith(self._prefix):
+        self.buffer += text
+        if self.buffer.startswith(self._prefix):
             self.spent = True
             return self.finish()[len(self._prefix) :]
-        return "" if self._prefix.startswith(self.held) else self.finish()
+        if self._prefix.startswith(self.buffer):
+            return ""
+        return self.finish()
 
     def finish(self) -> str:
         space = "" if self.spent else " "
@@ -92,7 +104,7 @@ class SeparateFilter(Filter):
 
 @final
 class EchoFilter(Filter):
-    """Drops the end of a prompt, which earlier stages were still holding, when they let go of it.
+    """Drops the end of a prompt, which earlier stages were still buffering, when they let go of it.
 
     They may have deleted some of it by then (a space before a full stop) or replaced it (the start of a character).
     """
@@ -122,7 +134,7 @@ def _open_filter(edit: StreamEdit) -> Filter:
 
 
 def feed_filters(filters: list[Filter], text: str) -> str:
-    """Passes `text` through each in turn, and takes spent ones off the end of the list."""
+    """Pass `text` through each in turn, and take spent ones off the end of the list."""
     for stage in filters:
         if not text:
             break
@@ -133,7 +145,7 @@ def feed_filters(filters: list[Filter], text: str) -> str:
 
 
 def finish_filters(filters: list[Filter], text: str) -> str:
-    """Passes the last `text` through each in turn, and empties the list."""
+    """Pass the last `text` through each in turn, and empty the list."""
     for stage in filters:
         text = stage.feed(text)
         text += stage.finish()

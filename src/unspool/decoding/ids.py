@@ -9,7 +9,7 @@ from unspool.errors import InputError
 
 
 def as_id(value: Any) -> int:
-    """One id: an int, a NumPy integer, or an array or tensor that holds one."""
+    """Check one id: an int, a NumPy integer, or an array or tensor that holds one."""
     try:
         number = value.item() if hasattr(value, "item") else value
         token_id = operator.index(number)
@@ -23,7 +23,7 @@ def as_id(value: Any) -> int:
 
 
 def as_ids(ids: Any) -> list[int]:
-    """One id, or any sequence, array or tensor of them. A plain list of ids is returned as it is."""
+    """Check one id, or any sequence, array or tensor of them. A plain list of ids is returned as it is."""
     if type(ids) is list:
         return _checked(ids)
     if type(ids) is int:
@@ -40,7 +40,7 @@ def as_ids(ids: Any) -> list[int]:
 
 
 def last_ids(ids: Any, count: int) -> list[int]:
-    """At least the last `count` ids, or all there are. Those before them are not looked at, if `ids` can be sliced."""
+    """Take at least the last `count` ids, or all there are. If `ids` can be sliced, the rest is not looked at."""
     try:
         end = ids[-count:]
     except (TypeError, LookupError):
@@ -49,7 +49,7 @@ def last_ids(ids: Any, count: int) -> list[int]:
 
 
 def all_below(ids: list[int], limit: int) -> bool:
-    """Compiled, this takes a tenth of the time of `max`."""
+    """Whether every id is below the limit. Compiled, this takes a tenth of the time of `max`."""
     for token_id in ids:
         if token_id >= limit:
             return False

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Replace(NamedTuple):
+    """Replaces every `old` with `new`."""
+
     old: str
     new: str
 
@@ -24,7 +26,9 @@ class Strip(NamedTuple):
     def apply(self, texts: list[str]) -> list[str]:
         character, start, stop = self
         texts = [text[:start].lstrip(character) + text[start:] for text in texts]
-        return [text[:-stop] + text[-stop:].rstrip(character) for text in texts] if stop else texts
+        if not stop:
+            return texts
+        return [text[:-stop] + text[-stop:].rstrip(character) for text in texts]
 
 
 class Separate(NamedTuple):
@@ -54,6 +58,7 @@ Edit = StreamEdit | Substitute
 
 
 def _closed_up(*texts: str) -> tuple[Replace, ...]:
+    """Make the edits that take the spaces from around each of these texts."""
     return tuple(Replace(text, text.strip()) for text in texts)
 
 
@@ -70,8 +75,11 @@ TEXT_CLEAN_UP = (*_PUNCTUATION, *_closed_up(" n't", " 'm", " 's", " 've", " 're"
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Rules:
-    """A text is the bytes of its tokens, joined, read as UTF-8 and then edited. The rest is exceptions to that."""
+class DecodingRules:
+    """How a tokenizer's ids become text.
+
+    A text is the bytes of its tokens, joined, read as UTF-8 and then edited. The other fields are exceptions to that.
+    """
 
     # The bytes of each token in mid-text, by id.
     pieces: list[bytes]

@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from unspool.decoding.checkpoint import Checkpoint, FrozenMap
-from unspool.decoding.decoder import Decoder, Table
+from unspool.decoding.decoder import Decoder, TokenTable
 from unspool.decoding.ids import as_id
-from unspool.decoding.rules import Rules
+from unspool.decoding.rules import DecodingRules
 from unspool.signatures import Ids
 
 
@@ -22,14 +22,14 @@ class Vocabulary:
 
     def __init__(
         self,
-        rules: Rules,
+        rules: DecodingRules,
         added_tokens: Mapping[str, int],
         end_ids: frozenset[int],
         checkpoint: Checkpoint,
         snapshot: bytes = b"",
     ) -> None:
         self._rules = rules
-        self._table = Table(rules)
+        self._table = TokenTable(rules)
         self._added_tokens = FrozenMap(added_tokens)
         self._end_ids = end_ids
         self._checkpoint = checkpoint

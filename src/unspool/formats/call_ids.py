@@ -15,6 +15,8 @@ _parts: Final = lru_cache(maxsize=256)(ID_HOLE.split)
 
 @final
 class CallIds:
+    """Makes the ids of one output's calls, in the `form` of `Format.call_id`, counting from `index`."""
+
     def __init__(self, form: str, index: int, seed: str | None) -> None:
         self._seed = seed
         self._form = form
@@ -22,7 +24,7 @@ class CallIds:
         self._used: dict[str, bool] = {}  # an empty set is three times the size, and most streams make no call
 
     def next(self, name: str, written: str) -> str:
-        """The next call's id. What the model has `written` is kept where it is new and has the right form."""
+        """Return the next call's id. What the model has `written` is kept where it is new and has the right form."""
         if "{index}" in self._form:
             self._index = max(self._index, _index_in(written))
         elif written and written not in self._used and self._fits(written):
@@ -34,14 +36,17 @@ class CallIds:
         return made
 
     def _make(self, name: str) -> str:
+        """Fill the form's holes."""
         parts: list[Any] = _parts(self._form)
         made: str = parts[0]
         for index in range(1, len(parts), 3):
             hole, count, text = parts[index], parts[index + 1], parts[index + 2]
             if count:
                 made += self._random(int(count), index).translate(_BYTE_TO_CHARACTER).decode() + text
+            elif hole == "name":
+                made += name + text
             else:
-                made += (name if hole == "name" else str(self._index)) + text
+                made += str(self._index) + text
         return made
 
     def _random(self, count: int, hole: int) -> bytes:
@@ -51,6 +56,7 @@ class CallIds:
         return hashlib.shake_128(f"{self._index} {hole} {self._seed}".encode(errors="replace")).digest(count)
 
     def _fits(self, written: str) -> bool:
+        """Whether an id could have come from the form. Only a form that is nothing but `{random:N}` is known to."""
         hole = ID_HOLE.fullmatch(self._form)
         return hole is not None and len(written) == int(hole[2]) and written.isascii() and written.isalnum()
 
@@ -61,10 +67,13 @@ def next_index(ids: list[str]) -> int:
 
 
 def index_after(form: str, ids: Iterable[str]) -> int:
-    """The same for the ids of a history's calls, if ids of this form are counted across the conversation."""
+    """The index for a call that follows a history's, if ids of this form are counted across the conversation."""
     return next_index(list(ids)) if "{index}" in form else 0
 
 
 def _index_in(id: str) -> int:
+    """Read the count at the end of an id such as `functions.f:3`; -1 if it has none."""
     count = id.rpartition(":")[2].strip()
-    return int(count) if count.isascii() and count.isdigit() and len(count) < 10 else -1
+    if count.isascii() and count.isdigit() and len(count) < 10:
+        return int(count)
+    return -1

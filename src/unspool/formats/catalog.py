@@ -27,9 +27,10 @@ from unspool.formats.syntax import CallSyntax, Channels, ReasoningSyntax, Spelli
 
 @dataclass(frozen=True)
 class Entry:
-    """`aliases` are the names that vLLM's and SGLang's parser flags have for the format.
+    """A built-in format, and the `models` that write it.
 
-    `model_type` is set for models whose vocabulary still has the tokens of a format that they no longer write.
+    `aliases` are the names that vLLM's and SGLang's parser flags have for it. `model_type` is set for models
+    whose vocabulary still has the tokens of a format that they no longer write.
     """
 
     format: Format

@@ -16,11 +16,13 @@ def format_error(part: object, field: str, reason: str) -> FormatError:
 
 
 def check_types(part: Any) -> None:
-    """Hold each field to its annotation. A list is stored as a tuple, so that the part stays hashable."""
+    """Check each field against its annotation. A list is stored as a tuple, so that the part stays hashable."""
     for field in fields(part):
-        name, value, kinds = field.name, getattr(part, field.name), get_args(field.type) or (field.type,)
+        name = field.name
         if name == "reader":
             continue
+        value = getattr(part, name)
+        kinds = get_args(field.type) or (field.type,)
         if get_origin(field.type) is tuple:
             if not isinstance(value, list | tuple) or not all(isinstance(item, kinds[0]) for item in value):
                 raise format_error(part, name, f"must be a list of {kinds[0].__name__}")
@@ -38,7 +40,8 @@ def check_pattern(
 ) -> None:
     """Check a field that holds a pattern or a tuple of them. A `marker` must start with fixed text."""
     value = getattr(part, field)
-    for pattern in value if isinstance(value, tuple) else (value,):
+    values = value if isinstance(value, tuple) else (value,)
+    for pattern in values:
         if len(pattern) > MAX_PATTERN_LENGTH:
             raise format_error(part, field, f"is longer than {MAX_PATTERN_LENGTH} characters")
         if marker and not patterns.lead(pattern):

@@ -19,6 +19,7 @@ _PARTS: dict[str, type] = {"reasoning": ReasoningSyntax, "channels": Channels, "
 
 
 def to_json(format: Any) -> str:
+    """Write a format as a file of the lowest version that has all its fields."""
     keys: set[str] = set()
 
     def kept(items: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -26,13 +27,12 @@ def to_json(format: Any) -> str:
         return {key: value for key, value in items if value or key not in _SINCE_VERSION_2}
 
     data = asdict(format, dict_factory=kept)
-    return (
-        json.dumps({"version": 1 if keys.isdisjoint(_SINCE_VERSION_2) else 2, **data}, ensure_ascii=False, indent=2)
-        + "\n"
-    )
+    version = 1 if keys.isdisjoint(_SINCE_VERSION_2) else 2
+    return json.dumps({"version": version, **data}, ensure_ascii=False, indent=2) + "\n"
 
 
 def from_json(kind: type[T], text: str | bytes) -> T:
+    """Read a format's file. `kind` is `Format`, which this module cannot import."""
     try:
         data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
     except (ValueError, TypeError, RecursionError) as error:
@@ -46,13 +46,16 @@ def from_json(kind: type[T], text: str | bytes) -> T:
 
 
 def _build(kind: type[T], data: object, path: str) -> T:
-    """Each part checks its own values, and this adds where in the file it stands."""
+    """Make a part from its JSON object. Each part checks its own values, and this adds where in the file it is."""
     if not isinstance(data, dict):
         raise FormatError(f"{path[:-1]}: must be a JSON object")
     known = {each.name: each.default for each in fields(kind)}  # type: ignore[arg-type]
-    for name in (*data, *known):
-        if name not in known or (name not in data and known[name] is MISSING):
-            raise FormatError(f"{path}{name}: {'is required' if name in known else 'there is no such field'}")
+    for name in data:
+        if name not in known:
+            raise FormatError(f"{path}{name}: there is no such field")
+    for name, default in known.items():
+        if name not in data and default is MISSING:
+            raise FormatError(f"{path}{name}: is required")
     values = {name: _value(name, value, path + name) for name, value in data.items()}
     try:
         return kind(**values)
@@ -61,6 +64,7 @@ def _build(kind: type[T], data: object, path: str) -> T:
 
 
 def _value(name: str, value: Any, path: str) -> Any:
+    """Turn a field's JSON into its value, building any parts inside it."""
     if name == "arguments":
         reader = value.get("reader") if isinstance(value, dict) else None
         if not isinstance(reader, str) or reader not in _READERS:
@@ -68,4 +72,6 @@ def _value(name: str, value: Any, path: str) -> Any:
         return _build(_READERS[reader], value, f"{path}.")
     if name == "calls" and isinstance(value, list):
         return [_build(CallSyntax, call, f"{path}[{index}].") for index, call in enumerate(value)]
-    return _build(_PARTS[name], value, f"{path}.") if name in _PARTS and isinstance(value, dict) else value
+    if name in _PARTS and isinstance(value, dict):
+        return _build(_PARTS[name], value, f"{path}.")
+    return value

@@ -56,6 +56,7 @@ class Format:
 
     @property
     def reads_calls(self) -> bool:
+        """Whether the format has any syntax for calls."""
         return bool(self.calls or (self.channels and self.channels.namespace))
 
     @property
@@ -83,9 +84,11 @@ class Format:
 
     @staticmethod
     def from_json(text: str | bytes) -> "Format":
+        """Read what `to_json` has written."""
         return files.from_json(Format, text)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the format to a JSON file."""
         try:
             Path(path).write_text(self.to_json(), encoding="utf-8")
         except OSError as error:
@@ -93,6 +96,7 @@ class Format:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Format":
+        """Read a format from a JSON file."""
         try:
             return Format.from_json(Path(path).read_bytes())
         except OSError as error:

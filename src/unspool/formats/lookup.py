@@ -26,10 +26,12 @@ def get_format(calls: str | Format | None = None, reasoning: str | Format | None
 
 
 def means_own_format(name: str) -> bool:
+    """Whether a parser's name stands for the format that the checkpoint declares."""
     return _plain(name) in map(_plain, catalog.OWN_FORMAT)
 
 
 def _find(name: object, entries: dict[str, catalog.Entry], kind: str) -> Format:
+    """Look a name up among the entries of one kind. None is plain text, and a `Format` is itself."""
     if name is None:
         return Format()
     if isinstance(name, Format):
@@ -54,5 +56,5 @@ def _find(name: object, entries: dict[str, catalog.Entry], kind: str) -> Format:
 
 
 def _plain(name: str) -> str:
-    """Servers spell one name as `deepseek_v31`, `deepseekv31` and `deepseek-v3.1`."""
+    """Normalize a name. Servers spell one as `deepseek_v31`, `deepseekv31` and `deepseek-v3.1`."""
     return re.sub(r"[-_.]", "", name.lower())

@@ -17,13 +17,16 @@ def pieces(pattern: str) -> list[tuple[int, str]]:
 
 
 def holes(pattern: str) -> list[str]:
+    """The names of the pattern's holes."""
     return HOLE.findall(pattern)
 
 
 def lead(pattern: str) -> str:
     """The word that the pattern starts with, or "" if it is empty or starts with a hole."""
     first = _PIECE.search(pattern)
-    return "" if first is None or first[1] else first[0]
+    if first is None or HOLE.fullmatch(first[0]):
+        return ""
+    return first[0]
 
 
 def fill(pattern: str, **values: str) -> str:

@@ -46,12 +46,16 @@ class Demands:
         except (ValueError, RecursionError):
             return Fault("the request demands JSON, but the answer is not valid JSON", is_breach=True)
         if self.schema is None:
-            return None if isinstance(value, dict) else Fault("the answer is not a JSON object", is_breach=True)
+            if isinstance(value, dict):
+                return None
+            return Fault("the answer is not a JSON object", is_breach=True)
         try:
             broken = violation(self.schema, answer, allowance, formats=self.strict)
         except Unchecked as reason:
             return Fault(f"the answer cannot be checked: {reason}", is_breach=False)
-        return Fault(f"the answer breaks {broken}", self.strict) if broken else None
+        if broken:
+            return Fault(f"the answer breaks {broken}", is_breach=self.strict)
+        return None
 
 
 NO_DEMANDS: Final = Demands()
@@ -71,10 +75,13 @@ def call_fault(tools: Tools, name: str, arguments: str, allowance: Allowance) ->
         broken = violation(tools.parameters[name], arguments, allowance if is_strict else None, formats=is_strict)
     except Unchecked as reason:
         return Fault(f"the arguments cannot be checked: {reason}", is_breach=False)
-    return Fault(f"the arguments break {broken}", is_strict) if broken else None
+    if broken:
+        return Fault(f"the arguments break {broken}", is_breach=is_strict)
+    return None
 
 
 def _refuse_repeats(members: list[tuple[str, object]]) -> None:
+    """Raise `KeyError` at the first key that an object has twice."""
     seen: set[str] = set()
     for key, _ in members:
         if key in seen:

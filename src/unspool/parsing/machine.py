@@ -110,6 +110,7 @@ class Machine:
         return not self.scanner.slice(max(self._turn.unsettled(), 0), self.scanner.length).strip()
 
     def has_only_reasoning(self) -> bool:
+        """Whether the output so far has reasoning, and neither content nor a call."""
         builder = self.builder
         if not builder.reasoning.started or builder.content.started or builder.calls or builder.breach:
             return False

@@ -44,7 +44,10 @@ def check_schema(name: str, schema: object) -> None:
 
 
 def violation(schema: object, text: str, allowance: Allowance | None = None, formats: bool = False) -> str:
-    """The first way in which JSON text breaks a schema, or "". With `formats`, the keyword `format` is asserted."""
+    """Describe the first way in which JSON text breaks a schema; "" if there is none.
+
+    With `formats`, the keyword `format` is asserted. Raises `Unchecked` if no verdict can be reached.
+    """
     try:
         validator = _validator(json.dumps({} if schema is None else schema, default=dict), formats)
         deadline = math.inf if allowance is None else time.thread_time() + allowance.seconds
@@ -71,6 +74,7 @@ def _check_schema(text: str) -> None:
 
 @lru_cache(maxsize=1024)
 def _validator(text: str, formats: bool) -> Any:
+    """Make the validator for a schema, which is given as text so that it can be a cache's key."""
     schema = json.loads(text)
     limited = _limited(_draft_of(schema), "patternProperties" in text)
     # The default registry would download a remote `$ref`.
@@ -97,7 +101,7 @@ def _matcher(pattern: str) -> Any:
 
 @lru_cache(maxsize=16)
 def _limited(draft: Any, has_key_patterns: bool) -> Any:
-    """A validator that keeps to the deadline. Subschemas can multiply the work, and a pattern can backtrack."""
+    """Make a validator class that keeps to the deadline. Subschemas can multiply the work, and patterns backtrack."""
     keywords: dict[str, Any] = {"pattern": _pattern, "uniqueItems": _unique_items, "multipleOf": _multiple_of}
     if has_key_patterns:
         keywords["patternProperties"] = _pattern_properties
@@ -111,6 +115,8 @@ def _limited(draft: Any, has_key_patterns: bool) -> Any:
 
 
 def _timed(method: Any) -> Any:
+    """Wrap a validator's method so that it raises `TimeoutError` past the deadline."""
+
     def timed(*arguments: Any, **keywords: Any) -> Any:
         _time_left()
         return method(*arguments, **keywords)
@@ -120,7 +126,7 @@ def _timed(method: Any) -> Any:
 
 
 def _in_same_draft(evolve: Any) -> Any:
-    """A subschema's `$schema` would bring in a validator that has no limits."""
+    """Wrap `evolve` so that it ignores a subschema's `$schema`, which would bring in a validator with no limits."""
 
     def evolved(validator: Any, **changes: Any) -> Any:
         schema = changes.get("schema", validator.schema)
@@ -139,6 +145,7 @@ def _unique_items(validator: Any, unique: Any, instance: Any, schema: Any) -> li
 
 
 def _hashable(value: Any) -> Any:
+    """Turn a JSON value into a hashable one that is equal to the same values. In JSON, true is not 1."""
     if isinstance(value, dict):
         return frozenset([(key, _hashable(each)) for key, each in value.items()])
     if isinstance(value, list):
@@ -163,6 +170,7 @@ def _pattern(validator: Any, pattern: Any, instance: Any, schema: Any) -> list[A
 
 
 def _pattern_properties(validator: Any, patterns: Any, instance: Any, schema: Any) -> list[Any]:
+    """Check as jsonschema does, but with a time limit on the patterns."""
     errors: list[Any] = []
     if isinstance(instance, dict):
         for pattern, subschema in patterns.items():
@@ -173,6 +181,7 @@ def _pattern_properties(validator: Any, patterns: Any, instance: Any, schema: An
 
 
 def _additional_properties(validator: Any, allowed: Any, instance: Any, schema: Any) -> list[Any]:
+    """Check as jsonschema does, but with a time limit on the patterns."""
     if not isinstance(instance, dict):
         return []
     errors: list[Any] = []

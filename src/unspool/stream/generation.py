@@ -12,8 +12,8 @@ from unspool.parsing.sink import Sink
 from unspool.parsing.text import Segment
 from unspool.stream.prompt import call_heads, last_turn
 from unspool.stream.roles import END, MARKER, ORDINARY, TokenRoles
-from unspool.stream.spans import find_spans, token_offsets, tokens_at
-from unspool.stream.strays import Strays
+from unspool.stream.spans import find_spans, lengths_of_text, token_offsets, tokens_at
+from unspool.stream.strays import SkippedToken, Strays
 from unspool.stream.thinking import ThinkingLimit, ThinkingWatch
 
 _MOST_TOKENS_IN_A_TEXT: Final = 1 << 24
@@ -21,9 +21,10 @@ _MOST_TOKENS_IN_A_TEXT: Final = 1 << 24
 
 @final
 class Generation:
-    """Get one from `open_generation`. `tokens` counts those that were read.
+    """Reads one generation's ids or text: decodes, parses, and stops at an end token or a stop string.
 
-    Under `limit_thinking`, a feed may stop short and leave it `interrupted`. It then takes only `close_reasoning`.
+    Get one from `open_generation`. `tokens` counts those that were read. Under `limit_thinking`, a feed may stop
+    short and leave it `interrupted`. It then takes only `close_reasoning`.
     """
 
     def __init__(self, roles: TokenRoles, sink: Sink, options: Options) -> None:
@@ -35,10 +36,12 @@ class Generation:
         self._thinking: ThinkingWatch | None = None
         self._enforces: Final = options.demands.enforced
         self._roles: Final = roles
-        if isinstance(prompt, str) or not len(prompt):
-            text: str = prompt if len(prompt) else ""
-            machine = Machine(rules, sink, options, text or None, history=text)
-            prompt = [roles.context_token] if text else ()  # the decoder needs to know only that there was some
+        if not len(prompt):
+            machine = Machine(rules, sink, options, None, history="")
+            prompt = ()
+        elif isinstance(prompt, str):
+            machine = Machine(rules, sink, options, prompt, history=prompt)
+            prompt = [roles.context_token]  # the decoder needs to know only that there was some
         else:
             turn, masked = last_turn(roles, prompt)
             counted = rules.prompt_reader.counted
@@ -58,7 +61,7 @@ class Generation:
         self._message: Message | None = None
 
     def feed(self, ids: list[int]) -> None:
-        """Ids that come once the stream is done are not read: engines pad a batch, and stop a little late."""
+        """Read ids. Those that come once it is `done` are only noted: engines pad a batch, and stop a little late."""
         if self.finished:
             raise already_finished()
         self._has_ids = True
@@ -91,13 +94,14 @@ class Generation:
         machine.flush()
 
     def limit_thinking(self, limit: ThinkingLimit) -> None:
-        """Keep to rule 29. A prompt that has opened the reasoning may be past a budget of 0 already."""
+        """Keep the reasoning to a limit (rule 29). A prompt that has opened it may be past a budget of 0 already."""
         self._thinking = watch = ThinkingWatch(limit, self._machine)
-        self._text_may_end = self._text_may_end or watch.has_budget
-        self.interrupted = watch.is_spent(0, 0, False)
+        if watch.has_budget:
+            self._text_may_end = True
+        self.interrupted = watch.is_spent(tokens=0, added=0, inside_character=False)
 
     def rescue(self) -> bool:
-        """The model is ending its turn. Interrupt it instead, if it has only reasoned, and say whether that was so."""
+        """Interrupt a model that is ending its turn, if it has only reasoned, and say whether that was so."""
         self.interrupted = self._thinking is not None and self._thinking.rescues(self.tokens)
         return self.interrupted
 
@@ -113,7 +117,10 @@ class Generation:
         return closer
 
     def _stops_at(self, token: int) -> bool:
-        """Rule 20. A special token is never in the content, so it is matched here, by its spelling."""
+        """End the output if this token is a stop id, or is spelled by a stop string (rule 20).
+
+        A special token is never in the content, so it has to be matched here.
+        """
         stop = (self._stop_tokens or {}).get(token)
         if stop is None or (stop and self._machine.phase() == "reasoning"):
             return False
@@ -125,7 +132,7 @@ class Generation:
         return True
 
     def _read_together(self, ids: list[int]) -> None:
-        """As far as an end token."""
+        """Push the text of all the ids before an end token in one piece."""
         texts: list[str] = []
         offset = self._machine.scanner.length
         for token in ids:
@@ -138,15 +145,17 @@ class Generation:
         self._machine.push("".join(texts))
 
     def _decode(self, token: int, role: i64, offset: i64) -> str:
-        text = self._decoder.advance(token)
+        """Count a token and return its text, which will stand at `offset`."""
+        text = self._decoder._advance(token)  # noqa: SLF001 - `step` would check the id again
         if role == MARKER:
             self._machine.allow_marker(offset + text.rfind(self._roles.spellings[token]))
         elif role != ORDINARY:
-            self._stray().skipped.append((self.tokens, offset, token))
+            self._stray().skipped.append(SkippedToken(token, self.tokens, offset))
         self.tokens += 1
         return text
 
     def feed_text(self, text: object, count: object) -> None:
+        """Read text that stands for `count` tokens."""
         if self.finished:
             raise already_finished()
         piece = as_text(text, "text")
@@ -163,16 +172,17 @@ class Generation:
         self._decoder.reset([self._roles.context_token])
         self._text_may_end = True
         self._stray().add_text(machine.scanner.length, machine.scanner.length + len(piece))
-        self._note_lengths([0] * (tokens - 1) + [len(piece)] if tokens else [-len(piece)] if piece else [])
+        self._note_lengths(lengths_of_text(len(piece), tokens))
         machine.push_text(piece)
         self.tokens += tokens
         if machine.stopped():
             self._end(truncated=False)
         elif self._thinking is not None:
-            self.interrupted = self._thinking.is_spent(self.tokens, tokens, False)
+            self.interrupted = self._thinking.is_spent(self.tokens, tokens, inside_character=False)
         machine.flush()
 
     def finish(self, truncated: bool | None) -> None:
+        """End the output. If `truncated` is None, it was cut unless it ends as a turn does."""
         self.finished = True
         if not self.done:
             self._end(truncated)
@@ -184,11 +194,13 @@ class Generation:
         """The output as written from an offset on, as far as it is sure to come before any stop string."""
         scanner = self._machine.scanner
         end = self._machine.settled() if self._has_stops else scanner.length
-        return (scanner.slice(start, end) if end > start else "") + (
-            self._end_token or "" if end == scanner.length else ""
-        )
+        text = scanner.slice(start, end) if end > start else ""
+        if self._end_token and end == scanner.length:
+            text += self._end_token
+        return text
 
     def offsets(self) -> list[int]:
+        """List where each token's text starts in the output, and where the last one's ends."""
         return token_offsets(self._lengths())
 
     def segments(self) -> list[Segment]:
@@ -205,11 +217,17 @@ class Generation:
         return self._machine.builder.breach
 
     def wire_finish_reason(self) -> str:
-        """SSE cannot take back a call that broke off, so the client must not be told to run the calls."""
+        """The finish reason for a client of SSE.
+
+        SSE cannot take back a call that broke off, so the client must then not be told to run the calls.
+        """
         reason = self._machine.finish_reason
-        return "stop" if reason is None or (reason == "tool_calls" and self._machine.builder.broke_off) else reason
+        if reason is None or (reason == "tool_calls" and self._machine.builder.broke_off):
+            return "stop"
+        return reason
 
     def message(self, with_spans: bool = True) -> Message:
+        """Put the message together. Once the generation is done, it is kept."""
         if self._message is not None:
             return self._message
         output, builder = self._machine.output(), self._machine.builder
@@ -220,6 +238,7 @@ class Generation:
         return message
 
     def _problems(self, output: str) -> list[Problem]:
+        """List the machine's problems and the stream's own, each with its tokens."""
         problems, strays = self._machine.problems(output), self._strays
         if strays is None and self._machine.turn_end() < len(output):
             strays = Strays(self._roles)
@@ -228,14 +247,14 @@ class Generation:
         if not problems or not self._has_ids:
             return problems
         offsets = self.offsets()
-        places = [each.tokens or tokens_at(offsets, each.offset, each.offset + len(each.raw)) for each in problems]
-        return [Problem(each.kind, each.raw, each.detail, each.offset, places[i]) for i, each in enumerate(problems)]
+        return [_with_tokens(problem, offsets) for problem in problems]
 
     def _note_lengths(self, lengths: list[int]) -> None:
+        """Record the tokens' `lengths` for the next piece of text, which is not just one token's."""
         self._uneven[len(self._machine.scanner.pieces)] = lengths
 
     def _lengths(self) -> list[int]:
-        """As `spans` takes them."""
+        """List the length of each token's text, as `spans` takes them."""
         lengths: list[int] = []
         pieces = self._machine.scanner.pieces
         for index in range(1, len(pieces)):
@@ -243,21 +262,25 @@ class Generation:
                 lengths += self._uneven[index]
             else:
                 lengths.append(len(pieces[index]))
-        return lengths if self._end_token is None else [*lengths, 0]
+        if self._end_token is not None:
+            lengths.append(0)
+        return lengths
 
     def _stray(self) -> Strays:
-        """Made on first use, since nearly all streams have none."""
+        """Get the record of strays, to add to it. It is made on first use, since nearly all streams have none."""
         self._message = None
         if self._strays is None:
             self._strays = Strays(self._roles)
         return self._strays
 
     def _push_extra(self, text: str) -> None:
+        """Push text that stands for no token."""
         if text:
             self._note_lengths([-len(text)])
             self._machine.push(text)
 
     def _end(self, truncated: bool | None) -> None:
+        """Flush the decoder and finish the machine."""
         self.done = True
         rest = self._decoder.finish()
         if rest:  # it is read only with the end in view, as it may be half a character of a marker
@@ -267,6 +290,16 @@ class Generation:
 
 
 def _stop_tokens(roles: TokenRoles, options: Options) -> dict[int, str] | None:
-    """Each token that stops this output, with the stop string that spells it. A stop id has none."""
+    """Map each token that stops this output to the stop string that spells it. A stop id has none."""
     tokens = roles.special_tokens(options.stops) if options.stops else None
-    return {**(tokens or {}), **dict.fromkeys(options.stop_ids, "")} if options.stop_ids else tokens
+    if not options.stop_ids:
+        return tokens
+    return (tokens or {}) | dict.fromkeys(options.stop_ids, "")
+
+
+def _with_tokens(problem: Problem, offsets: list[int]) -> Problem:
+    """Add to a problem the tokens that made its text, unless it has them."""
+    if problem.tokens:
+        return problem
+    tokens = tokens_at(offsets, problem.offset, problem.offset + len(problem.raw))
+    return Problem(problem.kind, problem.raw, problem.detail, problem.offset, tokens)

@@ -12,7 +12,7 @@ _LONGEST_HEAD: Final = 64
 
 
 def last_turn(roles: TokenRoles, prompt: Any) -> tuple[str, str]:
-    """The text after the last token that parts turns, and that text with the markers' look-alikes masked."""
+    """Decode what follows the last token that parts turns: as it is, and with the markers' look-alikes masked."""
     ids = _last_turn_ids(roles, prompt)
     if not ids:
         return "", ""
@@ -21,7 +21,7 @@ def last_turn(roles: TokenRoles, prompt: Any) -> tuple[str, str]:
     masked: list[str] = []
     first = 0  # of the pieces since the last marker token
     for token in ids:
-        pieces.append(decoder.advance(token))
+        pieces.append(decoder.step(token))
         if roles.role(token) == MARKER:
             masked += [_mask(roles, "".join(pieces[first:-1])), pieces[-1]]
             first = len(pieces)
@@ -29,7 +29,7 @@ def last_turn(roles: TokenRoles, prompt: Any) -> tuple[str, str]:
 
 
 def call_heads(roles: TokenRoles, prompt: Any, marker: str) -> str:
-    """Text that has each of the prompt's calls from its `marker` through its id, and the marker nowhere else."""
+    """Make text that has each of the prompt's calls from its `marker` through its id, and that marker nowhere else."""
     vocabulary, ids = roles.vocabulary, as_ids(prompt)
     token = vocabulary.added_tokens.get(marker)
     if token is None:
@@ -39,12 +39,14 @@ def call_heads(roles: TokenRoles, prompt: Any, marker: str) -> str:
 
 
 def _mask(roles: TokenRoles, text: str) -> str:
+    """Blank out the first character of each marker token's spelling, in text that ordinary tokens made."""
     for spelling in roles.spellings.values():
         text = text.replace(spelling, "\0" + spelling[1:])
     return text
 
 
 def _last_turn_ids(roles: TokenRoles, prompt: Any) -> list[int]:
+    """Find the ids of the prompt's last turn, looking at no more of a long prompt than that takes."""
     count = _FIRST_LOOK
     while True:
         ids = last_ids(prompt, count)

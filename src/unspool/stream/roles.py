@@ -20,6 +20,8 @@ UNKNOWN: Final = 4  # past the vocabulary
 
 @final
 class TokenRoles:
+    """The role of each token, and the format's `ParseRules` for this vocabulary."""
+
     def __init__(self, vocabulary: Vocabulary, format: Format) -> None:
         self.vocabulary = vocabulary
         added = vocabulary.added_tokens
@@ -33,12 +35,8 @@ class TokenRoles:
         ends = set(vocabulary.end_ids) | {added[pattern.strip()] for pattern in format.end if pattern.strip() in added}
         ends -= {added[spelling] for spelling in in_markers}
         self.end_ids = tuple(sorted(ends))
-        roles = bytearray(max([len(vocabulary), *[token + 1 for token in ends]]))
-        for role, tokens in ((SKIPPED, set(vocabulary.special_ids)), (MARKER, set(self.spellings)), (END, ends)):
-            for token in tokens:
-                roles[token] = role
-        self._roles: Final = bytes(roles)
-        self.kept = frozenset(self.spellings)
+        self._roles: Final = _role_table(vocabulary, set(self.spellings), ends)
+        self.kept = frozenset(self.spellings)  # these are decoded even if they are special
 
         # Where an engine gives text, an end token arrives as its spelling.
         spelled_ends = [spelling for spelling in candidates if added[spelling] in ends]
@@ -50,25 +48,28 @@ class TokenRoles:
         self._with_calls = ParseRules(format, True, tokens_in_format)
         self._without_calls = ParseRules(format, False, tokens_in_format)
 
-        starts = token_starts(format.channels.start, candidates) if format.channels else {}
-        self.message_start = added[starts[0]] if 0 in starts else -1
-        self.context_token = next((i for i in range(len(vocabulary)) if vocabulary.token_bytes(i).isalpha()), 0)
+        self.message_start = -1  # the token that starts a message's header
+        if format.channels is not None:
+            starts = token_starts(format.channels.start, candidates)
+            if 0 in starts:
+                self.message_start = added[starts[0]]
+        self.context_token = _first_word(vocabulary)  # it stands for a prompt whose ids are unknown
 
-        # Then a marker that ends the turn is never in the text of ids.
+        # If so, a marker that ends the turn is never in the text of ids.
         self.ends_are_tokens = all([added.get(end.strip()) in ends or end in going_on for end in format.end])
         self.pad_id = added.get(vocabulary.checkpoint.special_tokens.get("pad_token", ""), -1)
         self.padding = _any_of([each for each, token in added.items() if token in ends or token == self.pad_id])
         self._skipped: re.Pattern[str] | None = None
 
     def skipped_spellings(self) -> re.Pattern[str]:
-        """Finds in text the special tokens that are no part of the format."""
+        """A search for the spellings of the special tokens that are no part of the format. It is made on first use."""
         if self._skipped is None:
             added = self.vocabulary.added_tokens
             self._skipped = _any_of([each for each in added if each.strip() and self.role(added[each]) == SKIPPED])
         return self._skipped
 
     def special_tokens(self, texts: list[str]) -> dict[int, str] | None:
-        """Those of the texts that spell a special token, by its id."""
+        """Pick the texts that spell a special token, by its id. None if there are none."""
         added, special = self.vocabulary.added_tokens, self.vocabulary.special_ids
         return {added[text]: text for text in texts if text in added and added[text] in special} or None
 
@@ -76,13 +77,36 @@ class TokenRoles:
         return self._with_calls if calls else self._without_calls
 
     def role(self, token: int) -> i64:
-        return self._roles[token] if token < len(self._roles) else UNKNOWN
+        if token < len(self._roles):
+            return self._roles[token]
+        return UNKNOWN
+
+
+def _role_table(vocabulary: Vocabulary, markers: set[int], ends: set[int]) -> bytes:
+    """Make the table of each id's role. An end id may lie past the vocabulary."""
+    roles = bytearray(max([len(vocabulary), *[token + 1 for token in ends]]))
+    for token in vocabulary.special_ids:
+        roles[token] = SKIPPED
+    for token in markers:
+        roles[token] = MARKER
+    for token in ends:
+        roles[token] = END
+    return bytes(roles)
+
+
+def _first_word(vocabulary: Vocabulary) -> int:
+    for token in range(len(vocabulary)):
+        if vocabulary.token_bytes(token).isalpha():
+            return token
+    return 0
 
 
 def _any_of(spellings: list[str]) -> re.Pattern[str]:
+    """Compile a search for the spellings, longest first."""
     return re.compile("|".join([re.escape(each) for each in sorted(spellings, key=len, reverse=True)]) or "(?!)")
 
 
 def _tokens_in(patterns: tuple[str, ...], candidates: tuple[str, ...]) -> set[str]:
+    """Find the candidates that a tokenizer would cut out of these patterns."""
     text = "\0".join(patterns)
     return set(token_starts(text, candidates).values())

@@ -16,12 +16,13 @@ _NO_FIELD: Final = Segment("marker", 0, 0)
 
 
 def find_spans(lengths: list[int], segments: list[Segment]) -> list[Span]:
+    """Group the tokens into spans, by the segment of the output that each one's text overlaps."""
     spans: list[Span] = []
     current = _NO_FIELD
-    first: i64 = 0
-    count: i64 = 0
+    first: i64 = 0  # the current span's first token
+    count: i64 = 0  # of tokens so far
     offset: i64 = 0
-    ahead: i64 = 0
+    ahead: i64 = 0  # the first segment that does not end before `offset`
     for each in lengths:
         length: i64 = each
         if length < 0:
@@ -44,7 +45,7 @@ def find_spans(lengths: list[int], segments: list[Segment]) -> list[Span]:
 
 
 def token_offsets(lengths: list[int]) -> list[int]:
-    """Token i made the characters from `offsets[i]` to `offsets[i + 1]`."""
+    """List the tokens' offsets: token i made the characters from `offsets[i]` to `offsets[i + 1]`."""
     offsets = [0]
     for length in lengths:
         if length < 0:
@@ -55,7 +56,19 @@ def token_offsets(lengths: list[int]) -> list[int]:
 
 
 def tokens_at(offsets: list[int], start: int, end: int) -> range:
-    """The tokens that made these characters. Never empty, if there are any."""
+    """Find the tokens that made these characters. The range is never empty, if there are any tokens."""
     count = len(offsets) - 1
-    first = max(min(bisect_left(offsets, start), bisect_right(offsets, start) - 1, count - 1), 0)
-    return range(first, min(max(bisect_left(offsets, end), first + 1), count))
+    # Tokens with no text at `start` are taken along, and so is one that straddles it.
+    first = min(bisect_left(offsets, start), bisect_right(offsets, start) - 1)
+    first = max(min(first, count - 1), 0)
+    stop = max(bisect_left(offsets, end), first + 1)
+    return range(first, min(stop, count))
+
+
+def lengths_of_text(length: int, tokens: int) -> list[int]:
+    """Make the `lengths` for text that stands for a number of tokens. The last of them gets all of it."""
+    if tokens:
+        return [0] * (tokens - 1) + [length]
+    if length:
+        return [-length]
+    return []

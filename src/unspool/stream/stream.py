@@ -30,7 +30,7 @@ class Stream:
         return self._sink.drain()
 
     def finish(self, finish_reason: Checked[str | None] = "stop") -> list[Event]:
-        """End the output, with "stop", "length" or None to tell by its end, and release all that was held."""
+        """End the output, with "stop", "length" or None to tell by its end, and release all that is buffered."""
         self._generation.finish(is_truncated(finish_reason))
         return self._sink.drain()
 

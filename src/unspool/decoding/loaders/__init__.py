@@ -1,1 +1,5 @@
-"""Readers for the files that come with a model. Each tokenizer reader gives `Rules` and adds to the `Settings`."""
+"""Readers for the files that come with a model.
+
+`sources` finds the files, and `configs` reads the settings in them. Then the reader for the tokenizer's own kind of
+file returns its `DecodingRules` and adds to the settings, and the two make a `Vocabulary`.
+"""

@@ -4,61 +4,40 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from unspool.decoding.loaders.chat_templates import named_templates, template_files
 from unspool.decoding.loaders.reading import Unreadable, as_json, as_text, expect, optional, reading, required
 from unspool.decoding.loaders.sampling import sampling_from_config
-from unspool.decoding.loaders.settings import AddedToken, Settings
+from unspool.decoding.loaders.settings import AddedToken, TokenizerSettings
 
-TEMPLATE_FILE = "chat_template.jinja"
-TEMPLATE_FOLDER = "additional_chat_templates"
+CLEAN_UP_BPE_SPACES = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
-def read_configs(folder: Path) -> Settings:
-    settings = Settings()
+def read_configs(folder: Path) -> TokenizerSettings:
+    """Gather the settings from whichever of the files a folder has."""
+    settings = TokenizerSettings()
     for name, read in CONFIG_READERS.items():
         with reading(folder / name):
             if (folder / name).is_file():
                 read(as_json(as_text((folder / name).read_bytes())), settings)
-    settings.chat_templates = _template_files(folder) or settings.chat_templates
+    settings.chat_templates = template_files(folder) or settings.chat_templates
     return settings
 
 
-def named_templates(value: object) -> dict[str, str]:
-    """A "chat_template" in any of its forms: one source, sources by name, or a list of names and sources."""
-    if isinstance(value, list):
-        entries = [expect(entry, dict, "a chat template") for entry in value]
-        return {required(entry, "name", str): required(entry, "template", str) for entry in entries}
-    if isinstance(value, dict):
-        return {name: expect(source, str, "a chat template") for name, source in value.items()}
-    return {"default": expect(value, str, '"chat_template"')} if value else {}
-
-
-def _template_files(folder: Path) -> dict[str, str]:
-    paths = {"default": folder / TEMPLATE_FILE}
-    paths |= {path.stem: path for path in sorted((folder / TEMPLATE_FOLDER).glob("*.jinja"))}
-    templates = {}
-    for name, path in paths.items():
-        with reading(path):
-            if path.is_file():
-                templates[name] = template_text(path)
-    return templates
-
-
-def template_text(path: Path) -> str:
-    return as_text(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _read_generation_config(config: dict[str, Any], settings: Settings) -> None:
+def _read_generation_config(config: dict[str, Any], settings: TokenizerSettings) -> None:
     settings.end_ids |= _end_ids(config)
     settings.sampling = sampling_from_config(config)
 
 
-def _read_model_config(config: dict[str, Any], settings: Settings) -> None:
+def _read_model_config(config: dict[str, Any], settings: TokenizerSettings) -> None:
     settings.model_type = optional(config, "model_type", "")
     settings.vocab_size = _vocab_size(config)
     settings.is_matryoshka = bool(config.get("is_matryoshka") or config.get("matryoshka_dimensions"))
     end_ids = _end_ids(config) or _end_ids(optional(config, "text_config", {}))
-    # Generation does not look here once it has a config of its own, so these may be left over from another tokenizer.
-    (settings.doubtful_end_ids if settings.end_ids else settings.end_ids).update(end_ids)
+    if settings.end_ids:
+        # Generation does not look here once it has a config of its own, so these may be another tokenizer's.
+        settings.doubtful_end_ids |= end_ids
+    else:
+        settings.end_ids |= end_ids
 
 
 def _vocab_size(config: dict[str, Any]) -> int | None:
@@ -76,22 +55,27 @@ def _vocab_size(config: dict[str, Any]) -> int | None:
 
 def _end_ids(config: dict[str, Any]) -> set[int]:
     value = config.get("eos_token_id")
-    values = [] if value is None else value if isinstance(value, list) else [value]
+    if value is None:
+        return set()
+    values = value if isinstance(value, list) else [value]
     return {id for id in values if expect(id, int, '"eos_token_id"') >= 0}
 
 
-def _read_processor_template(config: dict[str, Any], settings: Settings) -> None:
+def _read_processor_template(config: dict[str, Any], settings: TokenizerSettings) -> None:
     settings.chat_templates = named_templates(config.get("chat_template"))
 
 
-def _read_added_tokens(config: dict[str, Any], settings: Settings) -> None:
+def _read_added_tokens(config: dict[str, Any], settings: TokenizerSettings) -> None:
     for text, id in config.items():
         settings.added_tokens[expect(id, int, f"the id of {text!r}")] = AddedToken(_spelling(text), special=False)
 
 
-def _read_special_tokens(config: dict[str, Any], settings: Settings) -> None:
+def _read_special_tokens(config: dict[str, Any], settings: TokenizerSettings) -> None:
+    """Read the special tokens that have a role, such as "bos_token", and those that have none."""
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
-    for role, value in (config | (extra if isinstance(extra, dict) else {})).items():
+    if isinstance(extra, dict):
+        config = config | extra
+    for role, value in config.items():
         if role.endswith("_token") and isinstance(value, str | dict):
             settings.named_tokens[role] = _spelling(value)
     if isinstance(extra, list):
@@ -99,10 +83,12 @@ def _read_special_tokens(config: dict[str, Any], settings: Settings) -> None:
 
 
 def _spelling(token: object) -> str:
-    return required(token, "content", str) if isinstance(token, dict) else expect(token, str, "a special token")
+    if isinstance(token, dict):
+        return required(token, "content", str)
+    return expect(token, str, "a special token")
 
 
-def _read_tokenizer_config(config: dict[str, Any], settings: Settings) -> None:
+def _read_tokenizer_config(config: dict[str, Any], settings: TokenizerSettings) -> None:
     _read_special_tokens(config, settings)
     for id, entry in optional(config, "added_tokens_decoder", dict[str, Any]()).items():
         if not (id.isascii() and id.isdigit() and len(id) < 10):
@@ -115,15 +101,14 @@ def _read_tokenizer_config(config: dict[str, Any], settings: Settings) -> None:
 
 
 def added_token(entry: object) -> AddedToken:
+    """Read an entry of "added_tokens" or "added_tokens_decoder"."""
     fields = expect(entry, dict, "an added token")
     special, normalized = optional(fields, "special", False), optional(fields, "normalized", False)
     return AddedToken(required(fields, "content", str), special, normalized)
 
 
-CLEAN_UP_BPE_SPACES = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
-
 # In this order: where two say the same thing, the later one counts.
-CONFIG_READERS: dict[str, Callable[[dict[str, Any], Settings], None]] = {
+CONFIG_READERS: dict[str, Callable[[dict[str, Any], TokenizerSettings], None]] = {
     "generation_config.json": _read_generation_config,
     "config.json": _read_model_config,
     "chat_template.json": _read_processor_template,

@@ -1,4 +1,4 @@
-"""The "decoder" of a tokenizer.json, turned into `Rules`.
+"""The "decoder" of a tokenizer.json, turned into `DecodingRules`.
 
 It is a chain of steps, each from a list of tokens to a list of tokens. Most edit every token by itself, some
 differently if it is the first or the last. Three join tokens: ByteFallback each run of byte tokens, and Fuse and
@@ -16,9 +16,9 @@ from typing import Any
 
 from unspool.decoding.loaders.reading import Unreadable, expect, optional, required
 from unspool.decoding.loaders.spelling import BYTE_TOKENS, SPACE_MARK, from_alphabet
-from unspool.decoding.rules import WORD_CLEAN_UP, Edit, Replace, Rules, Separate, StreamEdit, Strip, Substitute
+from unspool.decoding.rules import WORD_CLEAN_UP, DecodingRules, Edit, Replace, Separate, StreamEdit, Strip, Substitute
 
-Step = dict[str, Any]
+DecoderStep = dict[str, Any]
 
 # A step, and those that must not come before it while tokens are still apart: what it does to a token could then
 # not be worked out from the token and its place alone.
@@ -32,49 +32,56 @@ _NOT_AFTER = {
 
 @dataclass
 class _Chain:
-    on_tokens: list[Step] = field(default_factory=list)
-    on_runs: list[Step] = field(default_factory=list)
-    on_text: list[Step] = field(default_factory=list)
+    """A decoder's steps, by what each of them works on."""
+
+    on_tokens: list[DecoderStep] = field(default_factory=list)
+    on_runs: list[DecoderStep] = field(default_factory=list)
+    on_text: list[DecoderStep] = field(default_factory=list)
     byte_fallback: bool = False
     byte_level: bool = False
 
 
-def chain_rules(tokens: list[str], decoder: Step | None) -> Rules:
+def chain_rules(tokens: list[str], decoder: DecoderStep | None) -> DecodingRules:
+    """Work out the rules of a decoder for these tokens. With no decoder, spaces join them."""
     if decoder is None:
         first_pieces = [token.encode() for token in tokens]
-        return Rules([b" " + piece for piece in first_pieces], first_pieces=first_pieces)
+        return DecodingRules([b" " + piece for piece in first_pieces], first_pieces=first_pieces)
     chain = _arrange(_flatten(decoder))
     steps = chain.on_tokens + chain.on_runs
     first_differs = _edits(steps, first=True) != _edits(steps)
     last_differs = _edits(steps, last=True) != _edits(steps)
-    rules = Rules(
+    rules = DecodingRules(
         _pieces(tokens, chain),
         first_pieces=_pieces(tokens, chain, first=True) if first_differs else None,
         last_pieces=_pieces(tokens, chain, last=True) if last_differs else None,
         only_pieces=_pieces(tokens, chain, first=True, last=True) if first_differs and last_differs else None,
         edits=_stream_edits(chain.on_text, first=True, last=True),
     )
-    if "CTC" in (kinds := [step["type"] for step in steps]):
+    kinds = [step["type"] for step in steps]
+    if "CTC" in kinds:
         rules = _with_ctc(rules, tokens, steps[: kinds.index("CTC") + 1])
-    return _with_byte_runs(rules, tokens, chain) if chain.byte_fallback else rules
+    if chain.byte_fallback:
+        rules = _with_byte_runs(rules, tokens, chain)
+    return rules
 
 
-def _with_ctc(rules: Rules, tokens: list[str], steps_to_ctc: list[Step]) -> Rules:
+def _with_ctc(rules: DecodingRules, tokens: list[str], steps_to_ctc: list[DecoderStep]) -> DecodingRules:
+    """Add the rules of a CTC decoder: repeated tokens count once, and blanks are dropped."""
     groups: dict[str, int] = {}
     repeat_groups = [groups.setdefault(token, len(groups)) for token in _apply(_edits(steps_to_ctc[:-1]), tokens)]
     return replace(rules, repeat_groups=repeat_groups, blank_ids=_ids_of_empty(_apply(_edits(steps_to_ctc), tokens)))
 
 
-def _with_byte_runs(rules: Rules, tokens: list[str], chain: _Chain) -> Rules:
+def _with_byte_runs(rules: DecodingRules, tokens: list[str], chain: _Chain) -> DecodingRules:
+    """Add the rules of a ByteFallback decoder, which reads each run of byte tokens as one token."""
     barriers = _ids_of_empty(rules.pieces) - _ids_of_empty(tokens) - rules.blank_ids
     rules = replace(rules, replace_each_byte=True, barrier_ids=barriers)
     if not chain.on_runs:
         return rules
+    edited = _apply(_edits(chain.on_tokens), tokens)
     return replace(
         rules,
-        byte_ids=frozenset(
-            id for id, token in enumerate(_apply(_edits(chain.on_tokens), tokens)) if token in BYTE_TOKENS
-        ),
+        byte_ids=frozenset(id for id, token in enumerate(edited) if token in BYTE_TOKENS),
         run_edits=_stream_edits(chain.on_runs),
         first_run_edits=_stream_edits(chain.on_runs, first=True),
     )
@@ -84,14 +91,16 @@ def _ids_of_empty(tokens: list[str] | list[bytes]) -> frozenset[int]:
     return frozenset(id for id, token in enumerate(tokens) if not token)
 
 
-def _flatten(step: object) -> list[Step]:
+def _flatten(step: object) -> list[DecoderStep]:
+    """List a decoder's steps, with every Sequence opened up."""
     fields = expect(step, dict, "a decoder")
     if required(fields, "type", str) != "Sequence":
         return [fields]
     return [inner for member in required(fields, "decoders", list) for inner in _flatten(member)]
 
 
-def _arrange(steps: list[Step]) -> _Chain:
+def _arrange(steps: list[DecoderStep]) -> _Chain:
+    """Sort the steps by what they work on, and refuse an order that cannot be streamed."""
     chain = _Chain()
     stage = chain.on_tokens
     seen: set[str] = set()
@@ -114,6 +123,7 @@ def _arrange(steps: list[Step]) -> _Chain:
 
 
 def _pieces(tokens: list[str], chain: _Chain, first: bool = False, last: bool = False) -> list[bytes]:
+    """Work out each token's bytes when it stands in that place of a text."""
     tokens = _apply(_edits(chain.on_tokens, first, last), tokens)
     if chain.byte_level:
         return list(map(from_alphabet, tokens))
@@ -129,7 +139,8 @@ def _apply(edits: list[Edit], tokens: list[str]) -> list[str]:
     return tokens
 
 
-def _stream_edits(steps: list[Step], first: bool = False, last: bool = False) -> tuple[StreamEdit, ...]:
+def _stream_edits(steps: list[DecoderStep], first: bool = False, last: bool = False) -> tuple[StreamEdit, ...]:
+    """List the steps' edits, for text that is joined already and so has to go through filters."""
     edits = []
     for edit in _edits(steps, first, last):
         if isinstance(edit, Substitute) or (isinstance(edit, Replace) and not edit.old):
@@ -138,13 +149,13 @@ def _stream_edits(steps: list[Step], first: bool = False, last: bool = False) ->
     return tuple(edits)
 
 
-def _edits(steps: list[Step], first: bool = False, last: bool = False) -> list[Edit]:
+def _edits(steps: list[DecoderStep], first: bool = False, last: bool = False) -> list[Edit]:
     edits = [edit for step in steps for edit in _step_edits(step, first, last)]
     return [edit for edit in edits if edit != Replace("", "")]
 
 
-def _step_edits(step: Step, first: bool, last: bool) -> list[Edit]:
-    """What a step does to a token in that place. The joined text is both the first token and the last."""
+def _step_edits(step: DecoderStep, first: bool, last: bool) -> list[Edit]:
+    """List what a step does to a token in that place. The joined text is both the first token and the last."""
     match step["type"]:
         case "Replace":
             return [_replacement(required(step, "pattern", dict), required(step, "content", str))]
@@ -157,8 +168,10 @@ def _step_edits(step: Step, first: bool, last: bool) -> list[Edit]:
             prepends = optional(step, "add_prefix_space", True) and step.get("prepend_scheme") != "never"
             return [Replace(optional(step, "replacement", SPACE_MARK), "" if first and prepends else " ")]
         case "WordPiece":
-            separate = [] if first else [Separate(optional(step, "prefix", "##"))]
-            return [*separate, *(WORD_CLEAN_UP if optional(step, "cleanup", True) else ())]
+            edits: list[Edit] = [] if first else [Separate(optional(step, "prefix", "##"))]
+            if optional(step, "cleanup", True):
+                edits += WORD_CLEAN_UP
+            return edits
         case "BPEDecoder":
             return [Replace(optional(step, "suffix", "</w>"), "" if last else " ")]
         case "CTC":
@@ -170,6 +183,7 @@ def _step_edits(step: Step, first: bool, last: bool) -> list[Edit]:
 
 
 def _replacement(pattern: dict[str, Any], new: str) -> Edit:
+    """Make the edit of a Replace step. A regular expression that is only plain text needs no engine."""
     if "Regex" not in pattern:
         return Replace(required(pattern, "String", str), new)
     source = required(pattern, "Regex", str)

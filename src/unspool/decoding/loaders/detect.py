@@ -2,15 +2,24 @@
 
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from unspool.decoding.loaders.configs import added_token
 from unspool.decoding.loaders.gguf import read_gguf
-from unspool.decoding.loaders.ranks import read_ranks, read_tekken
-from unspool.decoding.loaders.reading import Unreadable, as_json, as_text, decode_file, refuse_lfs_pointer
+from unspool.decoding.loaders.ranks import UNNAMED_CONTROL_TOKEN, control_tokens, read_ranks, read_tekken
+from unspool.decoding.loaders.reading import (
+    Unreadable,
+    as_json,
+    as_text,
+    decode_file,
+    optional,
+    reading,
+    refuse_lfs_pointer,
+)
 from unspool.decoding.loaders.sentencepiece import read_sentencepiece
-from unspool.decoding.loaders.settings import Settings
+from unspool.decoding.loaders.settings import TokenizerSettings
 from unspool.decoding.loaders.tokenizer_json import read_tokenizer_json
-from unspool.decoding.rules import Rules
+from unspool.decoding.rules import DecodingRules
 from unspool.errors import LoadError
 
 # In order of preference. A name only picks the file; its content says how to read it.
@@ -31,6 +40,7 @@ _AUXILIARY_GGUF = re.compile(r"mmproj|-(?!00001)\d{5}-of-\d{5}")
 
 
 def find_tokenizer(folder: Path) -> Path | None:
+    """Find a folder's tokenizer file by its name, or else its only GGUF model."""
     for pattern in TOKENIZER_NAMES:
         if paths := sorted(path for path in folder.glob(pattern) if path.is_file()):
             return paths[0]
@@ -44,7 +54,29 @@ _KINDS = "a tokenizer.json, a tekken.json, a SentencePiece model, a tiktoken ran
 _RANK_LINE = re.compile(r"[A-Za-z0-9+/]+=*[ \t]+[0-9]+[ \t]*(\r|\n|$)")
 
 
-def read_tokenizer(path: Path, settings: Settings) -> Rules:
+def prefer_tekken(path: Path) -> Path:
+    """Return the tekken.json beside a tokenizer.json, or else the path itself.
+
+    Mistral trains with its tekken.json, and some of its converted files split text differently. But a fine-tune may
+    have added tokens to the tokenizer.json, and then that one is right.
+    """
+    tekken = path.with_name("tekken.json")
+    if path.name != "tokenizer.json" or not tekken.is_file():
+        return path
+    with reading(path):
+        added = optional(as_json(as_text(path.read_bytes())), "added_tokens", list[Any]())
+        spellings = {added_token(entry).text for entry in added}
+    try:
+        known = control_tokens(as_json(as_text(tekken.read_bytes()))).values()
+    except (Unreadable, OSError, UnicodeError, RecursionError):  # such as a Git LFS pointer that was never pulled
+        return path
+    if all(UNNAMED_CONTROL_TOKEN.fullmatch(spelling) for spelling in spellings.difference(known)):
+        return tekken
+    return path
+
+
+def read_tokenizer(path: Path, settings: TokenizerSettings) -> DecodingRules:
+    """Read a tokenizer file of any kind."""
     match file_kind(path):
         case "gguf":
             return read_gguf(path, settings)
@@ -57,6 +89,7 @@ def read_tokenizer(path: Path, settings: Settings) -> Rules:
 
 
 def file_kind(path: Path) -> Literal["gguf", "json", "ranks", "sentencepiece"]:
+    """Tell a tokenizer file's kind from its first bytes."""
     with path.open("rb") as file:
         head = file.read(1024)
     if not head:
@@ -77,7 +110,7 @@ def file_kind(path: Path) -> Literal["gguf", "json", "ranks", "sentencepiece"]:
     raise Unreadable(f"it is not {_KINDS}")
 
 
-def _read_json(path: Path, settings: Settings) -> Rules:
+def _read_json(path: Path, settings: TokenizerSettings) -> DecodingRules:
     document = as_json(as_text(path.read_bytes()))
     if isinstance(document.get("model"), dict):
         return read_tokenizer_json(document, settings)

@@ -12,9 +12,9 @@ from unspool.decoding.loaders.gguf_roles import role_ids, settle_roles
 from unspool.decoding.loaders.reading import Unreadable, cut_short, expect, optional
 from unspool.decoding.loaders.sampling import sampling_from_gguf
 from unspool.decoding.loaders.sentencepiece import Kind, without_first_mark
-from unspool.decoding.loaders.settings import AddedToken, Settings
+from unspool.decoding.loaders.settings import AddedToken, TokenizerSettings
 from unspool.decoding.loaders.spelling import BYTE_TOKENS, SPACE_MARK, from_alphabet
-from unspool.decoding.rules import Rules
+from unspool.decoding.rules import DecodingRules
 
 _TEMPLATE = "tokenizer.chat_template"
 _ROLES = {
@@ -29,7 +29,8 @@ _ROLES = {
 _ADDED = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
 
 
-def read_gguf(path: Path, settings: Settings) -> Rules:
+def read_gguf(path: Path, settings: TokenizerSettings) -> DecodingRules:
+    """Read the vocabulary and settings in a GGUF file's metadata. The weights are not touched."""
     metadata = read_metadata(path)
     texts = token_texts(metadata)
     kinds = optional(metadata, "token_type", [int(Kind.NORMAL)] * len(texts))
@@ -49,6 +50,7 @@ def read_gguf(path: Path, settings: Settings) -> Rules:
 
 
 def token_texts(metadata: dict[str, Any]) -> list[str]:
+    """List the tokens as the file spells them."""
     tokens = optional(metadata, "tokens", list[Any]())
     if not tokens:
         raise Unreadable("it has no vocabulary. Pass the language model's GGUF file, or the first of its parts")
@@ -65,7 +67,7 @@ def _chat_templates(metadata: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _rules(metadata: dict[str, Any], texts: list[str], kinds: list[int]) -> Rules:
+def _rules(metadata: dict[str, Any], texts: list[str], kinds: list[int]) -> DecodingRules:
     unused_ids = frozenset(id for id, kind in enumerate(kinds) if kind == Kind.UNUSED)
     model = optional(metadata, "model", "")
     if model == "bert":
@@ -74,7 +76,7 @@ def _rules(metadata: dict[str, Any], texts: list[str], kinds: list[int]) -> Rule
     spell = _spelling(model, texts)
     pieces = [_piece(text, kind, spell) for text, kind in zip(texts, kinds, strict=True)]
     adds_space = optional(metadata, "add_space_prefix", model == "llama") and spell is _from_marked
-    return Rules(
+    return DecodingRules(
         pieces,
         first_pieces=without_first_mark(pieces, texts) if adds_space else None,
         first_until_text=optional(metadata, "remove_extra_whitespaces", False),
@@ -92,7 +94,7 @@ def _piece(text: str, kind: int, spell: Callable[[str], bytes]) -> bytes:
 
 
 def _spelling(model: str, texts: list[str]) -> Callable[[str], bytes]:
-    """How this kind of vocabulary writes its ordinary tokens."""
+    """Choose the function that turns an ordinary token of this kind of vocabulary into its bytes."""
     match model:
         case "gpt2":
             # The name stands for any BPE, and some write spaces as SentencePiece does.
@@ -116,11 +118,19 @@ _ESCAPED = {b"t": b"\t", b"n": b"\n", b"r": b"\r"}
 
 
 def _from_escaped(text: str) -> bytes:
-    return _ESCAPE.sub(lambda m: bytes([int(m[1], 16)]) if m[1] else _ESCAPED.get(m[2], m[2]), text.encode())
+    """Undo the escapes with which RWKV's tokens are written."""
+    return _ESCAPE.sub(_unescape, text.encode())
+
+
+def _unescape(escape: re.Match[bytes]) -> bytes:
+    code, letter = escape.groups()
+    if code:
+        return bytes([int(code, 16)])
+    return _ESCAPED.get(letter, letter)
 
 
 def _word_piece(text: str) -> str:
-    """Undoes the converter's change from marking where a word goes on to marking where one starts."""
+    """Undo the converter's change from marking where a word goes on to marking where one starts."""
     if text.startswith("[") and text.endswith("]"):
         return text
     return text[1:] if text.startswith(SPACE_MARK) else "##" + text
@@ -131,12 +141,17 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
-    """Keys lose "tokenizer.ggml.". Strings in arrays stay bytes, since a token need not be valid UTF-8."""
+    """Read a GGUF file's metadata.
+
+    Keys lose "tokenizer.ggml.". Strings in arrays stay bytes, since a token need not be valid UTF-8.
+    """
     with path.open("rb") as file:
-        return _Reader(file, path.stat().st_size).metadata()
+        return _MetadataReader(file, path.stat().st_size).metadata()
 
 
-class _Reader:
+class _MetadataReader:
+    """Reads the keys and values at the start of a GGUF file, and never asks for more bytes than it has."""
+
     def __init__(self, file: BinaryIO, size: int) -> None:
         self._file = file
         self._left = size
@@ -161,10 +176,15 @@ class _Reader:
         if kind == _STRING:
             return self._strings(count)
         if kind == _ARRAY:
-            return [self._values(*self._numbers("I", 1), *self._numbers("Q", 1)) for _ in range(count)]
+            return [self._array() for _ in range(count)]
         if kind not in _NUMBERS:
             raise Unreadable(f"it is damaged: {kind} is not a type of value. Download or copy it again")
         return self._numbers(_NUMBERS[kind], count)
+
+    def _array(self) -> list[Any]:
+        (kind,) = self._numbers("I", 1)
+        (count,) = self._numbers("Q", 1)
+        return self._values(kind, count)
 
     def _numbers(self, code: str, count: int) -> list[Any]:
         data = self._take(count * struct.calcsize(self._byte_order + code))

@@ -30,7 +30,7 @@ _END_SPELLINGS = (
 
 
 def role_ids(metadata: dict[str, Any], texts: list[str]) -> dict[str, int]:
-    """The roles that the file gives, or that its kind of vocabulary implies."""
+    """Find the token of each role that the file gives, or that its kind of vocabulary implies."""
     defaults = _DEFAULT_IDS.get(optional(metadata, "model", ""), {})
     kinds = optional(metadata, "token_type", list[Any]())
     roles = {role: id for role, id in defaults.items() if kinds[id : id + 1] in ([Kind.CONTROL], [Kind.UNKNOWN])}
@@ -41,17 +41,15 @@ def role_ids(metadata: dict[str, Any], texts: list[str]) -> dict[str, int]:
 
 
 def settle_roles(roles: dict[str, int], texts: list[str], kinds: list[int]) -> set[int]:
-    """The end tokens. `kinds` is corrected for the tokens that are known by their spelling."""
+    """Find the end tokens, and correct `kinds` for the tokens that are known by their spelling."""
     infill = {role: spellings.split() for role, spellings in _INFILL_SPELLINGS.items()}
     known = {*_END_SPELLINGS, *(text for spellings in infill.values() for text in spellings)}
     ids = {text: id for id, text in enumerate(texts) if text in known}
-    found = {
-        role: ids[text]
-        for role, spellings in infill.items()
-        if role not in roles and _OLDER_KEYS.get(role) not in roles
-        for text in reversed(spellings)
-        if text in ids
-    }
+    found: dict[str, int] = {}
+    for role, spellings in infill.items():
+        present = [ids[text] for text in spellings if text in ids]
+        if present and role not in roles and _OLDER_KEYS.get(role) not in roles:
+            found[role] = present[0]
     ends = {text: ids[text] for text in _END_SPELLINGS if text in ids}
     for id in (*found.values(), *ends.values()):
         kinds[id] = Kind.CONTROL

@@ -5,20 +5,22 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from unspool.decoding.decoder import Decoder, Table
-from unspool.decoding.loaders.configs import CLEAN_UP_BPE_SPACES, named_templates
+from unspool.decoding.decoder import Decoder, TokenTable
+from unspool.decoding.loaders.chat_templates import named_templates
+from unspool.decoding.loaders.configs import CLEAN_UP_BPE_SPACES
 from unspool.decoding.loaders.detect import read_tokenizer
 from unspool.decoding.loaders.ranks import byte_rules
 from unspool.decoding.loaders.reading import Unreadable, as_json, by_id
 from unspool.decoding.loaders.sentencepiece import read_sentencepiece
-from unspool.decoding.loaders.settings import AddedToken, Settings
+from unspool.decoding.loaders.settings import AddedToken, TokenizerSettings
 from unspool.decoding.loaders.spelling import BYTE_TOKENS, SPACE_MARK
 from unspool.decoding.loaders.tokenizer_json import read_tokenizer_json
-from unspool.decoding.rules import TEXT_CLEAN_UP, Rules, StreamEdit, Strip
+from unspool.decoding.rules import TEXT_CLEAN_UP, DecodingRules, StreamEdit, Strip
 from unspool.errors import InputError
 
 
-def read_live(tokenizer: Any, settings: Settings) -> Rules:
+def read_live(tokenizer: Any, settings: TokenizerSettings) -> DecodingRules:
+    """Read a tokenizer object of any library that we know."""
     if hasattr(tokenizer, "apply_chat_template") and hasattr(tokenizer, "special_tokens_map"):
         return _read_transformers(tokenizer, settings)
     if hasattr(tokenizer, "to_str"):
@@ -35,7 +37,8 @@ def read_live(tokenizer: Any, settings: Settings) -> Rules:
     )
 
 
-def _read_transformers(tokenizer: Any, settings: Settings) -> Rules:
+def _read_transformers(tokenizer: Any, settings: TokenizerSettings) -> DecodingRules:
+    """Read a tokenizer of transformers, through whichever library backs it."""
     settings.named_tokens = {role: text for role, text in tokenizer.special_tokens_map.items() if isinstance(text, str)}
     settings.chat_templates = named_templates(getattr(tokenizer, "chat_template", None))
     settings.response_template = getattr(tokenizer, "response_template", None)
@@ -57,7 +60,7 @@ def _read_transformers(tokenizer: Any, settings: Settings) -> Rules:
     raise Unreadable("it decodes in Python code of its own. Pass the model's Hub id or folder instead")
 
 
-def _read_tokenizers(tokenizer: Any, settings: Settings) -> Rules:
+def _read_tokenizers(tokenizer: Any, settings: TokenizerSettings) -> DecodingRules:
     try:
         serialized = tokenizer.to_str()
     except Exception as error:  # the library raises nothing narrower
@@ -67,13 +70,13 @@ def _read_tokenizers(tokenizer: Any, settings: Settings) -> Rules:
     return read_tokenizer_json(as_json(serialized), settings)
 
 
-def _read_sentencepiece(processor: Any, settings: Settings) -> Rules:
+def _read_sentencepiece(processor: Any, settings: TokenizerSettings) -> DecodingRules:
     if not (model := processor.serialized_model_proto()):
         raise Unreadable("it has not loaded a model")
     return read_sentencepiece(model, settings)
 
 
-def _read_tiktoken(encoding: Any, settings: Settings) -> Rules:
+def _read_tiktoken(encoding: Any, settings: TokenizerSettings) -> DecodingRules:
     for text in sorted(encoding.special_tokens_set):
         (id,) = encoding.encode(text, allowed_special="all")
         settings.added_tokens[id] = AddedToken(encoding.decode_single_token_bytes(id).decode(), special=True)
@@ -86,6 +89,7 @@ _SAMPLE_SIZE = 500
 
 
 def open_converted(folder: Path) -> Any:
+    """Open the tokenizer that was converted for OpenVINO in this folder."""
     try:
         return import_module("openvino_genai").Tokenizer(folder)
     except ImportError:
@@ -96,8 +100,11 @@ def open_converted(folder: Path) -> Any:
         raise Unreadable(f"OpenVINO GenAI cannot open its tokenizer ({' '.join(str(error).split())})") from error
 
 
-def read_openvino(tokenizer: Any, settings: Settings) -> Rules:
-    """Its rules are a compiled graph, so we conclude them from a few telling sequences, and check on a sample."""
+def read_openvino(tokenizer: Any, settings: TokenizerSettings) -> DecodingRules:
+    """Read a tokenizer of OpenVINO GenAI.
+
+    Its rules are a compiled graph, so we conclude them from a few telling sequences, and check them on a sample.
+    """
     try:
         listed = by_id({id: token for token, id in tokenizer.get_vocab().items()})
     except RuntimeError as error:
@@ -113,22 +120,31 @@ def read_openvino(tokenizer: Any, settings: Settings) -> Rules:
             pieces[id] = tokenizer.decode([word, id], False).removeprefix(word_text).encode()
 
     edits: tuple[StreamEdit, ...] = () if word_text.startswith(" ") else (Strip(" ", 1, 0),)
-    if b" " in pieces and b"." in pieces:
-        cleans_up = tokenizer.decode([word, pieces.index(b" "), pieces.index(b".")]) == word_text + "."
-    else:
-        cleans_up = b" ." in pieces and tokenizer.decode([word, pieces.index(b" .")]) == word_text + "."
-    rules = Rules(pieces, edits=edits + (TEXT_CLEAN_UP if cleans_up else ()), replace_each_byte=has_byte_tokens)
+    spaced_stop = _spaced_full_stop(pieces)
+    if spaced_stop and tokenizer.decode([word, *spaced_stop]) == word_text + ".":
+        edits += TEXT_CLEAN_UP
+    rules = DecodingRules(pieces, edits=edits, replace_each_byte=has_byte_tokens)
     _check(tokenizer, rules, word)
     _note_tokens(tokenizer, pieces, settings)
     return rules
+
+
+def _spaced_full_stop(pieces: list[bytes]) -> list[int]:
+    """Find ids that spell " .", from which a clean-up would take the space."""
+    if b" " in pieces and b"." in pieces:
+        return [pieces.index(b" "), pieces.index(b".")]
+    if b" ." in pieces:
+        return [pieces.index(b" .")]
+    return []
 
 
 def _from_marked(token: bytes) -> bytes:
     return BYTE_TOKENS.get(token.decode(errors="replace")) or token.replace(SPACE_MARK.encode(), b" ")
 
 
-def _check(tokenizer: Any, rules: Rules, word: int) -> None:
-    decoder = Decoder(Table(rules), False, frozenset())
+def _check(tokenizer: Any, rules: DecodingRules, word: int) -> None:
+    """Raise unless the rules decode a sample of the tokens, each between two words, as the tokenizer does."""
+    decoder = Decoder(TokenTable(rules), skip_special_tokens=False, keep=frozenset())
     sample = [[word, id, word] for id in range(0, len(rules.pieces), len(rules.pieces) // _SAMPLE_SIZE + 1)]
     for ids, theirs in zip(sample, tokenizer.decode(sample, False), strict=True):
         ours = decoder.feed(ids) + decoder.finish()
@@ -137,7 +153,8 @@ def _check(tokenizer: Any, rules: Rules, word: int) -> None:
             raise _unreadable()
 
 
-def _note_tokens(tokenizer: Any, pieces: list[bytes], settings: Settings) -> None:
+def _note_tokens(tokenizer: Any, pieces: list[bytes], settings: TokenizerSettings) -> None:
+    """Add an OpenVINO tokenizer's special tokens, end token and chat template to the settings."""
     settings.added_tokens = {id: token for id, token in settings.added_tokens.items() if 0 <= id < len(pieces)}
     alone = tokenizer.decode([[id] for id in range(len(pieces))], True)
     for id, (piece, text) in enumerate(zip(pieces, alone, strict=True)):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from unspool.errors import LoadError
 
-Value = TypeVar("Value")
+T = TypeVar("T")
 
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "true or false"}
 _LFS_POINTER = "version https://git-lfs"
@@ -24,7 +24,7 @@ def cut_short() -> Unreadable:
 
 @contextmanager
 def reading(name: object) -> Iterator[None]:
-    """Turns whatever is wrong with the file `name` into a LoadError."""
+    """Turn whatever is wrong with the file `name` into a LoadError."""
     try:
         yield
     except Unreadable as error:
@@ -39,7 +39,7 @@ def reading(name: object) -> Iterator[None]:
 
 
 def decode_file(data: bytes, errors: str = "strict") -> str:
-    """The one way from a file's bytes to text: UTF-8, -16 or -32, with or without a byte order mark."""
+    """Turn a file's bytes into text: UTF-8, -16 or -32, with or without a byte order mark."""
     return data.decode(json.detect_encoding(data), errors)
 
 
@@ -55,6 +55,7 @@ def refuse_lfs_pointer(text: str) -> None:
 
 
 def as_json(text: str) -> dict[str, Any]:
+    """Parse a file's text, which has to be a JSON object."""
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
@@ -65,7 +66,8 @@ def as_json(text: str) -> dict[str, Any]:
     return expect(document, dict, "its content")
 
 
-def expect(value: object, kind: type[Value], what: str) -> Value:
+def expect(value: object, kind: type[T], what: str) -> T:
+    """Check that a JSON value is of this kind. `what` names it for the error."""
     if type(value) is not kind:
         raise Unreadable(f"{what} should be {_KINDS[kind]}, not {reprlib.repr(value)}")
     if isinstance(value, str):
@@ -73,20 +75,22 @@ def expect(value: object, kind: type[Value], what: str) -> Value:
     return value
 
 
-def required(document: Mapping[str, Any], key: str, kind: type[Value]) -> Value:
+def required(document: Mapping[str, Any], key: str, kind: type[T]) -> T:
     if key not in document:
         raise Unreadable(f'"{key}" is missing')
     return expect(document[key], kind, f'"{key}"')
 
 
-def optional(document: Mapping[str, Any], key: str, default: Value) -> Value:
-    """The value of `key`, which has the type of `default`; that stands in when it is absent or null."""
+def optional(document: Mapping[str, Any], key: str, default: T) -> T:
+    """Get the value of `key`, which has the type of `default`; that stands in when it is absent or null."""
     value = document.get(key)
-    return default if value is None else expect(value, type(default), f'"{key}"')
+    if value is None:
+        return default
+    return expect(value, type(default), f'"{key}"')
 
 
-def by_id(tokens: Mapping[Any, Value]) -> list[Value | None]:
-    """Tokens by id as a list, with None for unused ids."""
+def by_id(tokens: Mapping[Any, T]) -> list[T | None]:
+    """Turn tokens by id into a list, with None for unused ids."""
     if not set(map(type, tokens)) <= {int} or min(tokens, default=0) < 0:
         raise Unreadable("a token's id is not a whole number from 0 up")
     size = max(tokens, default=-1) + 1

@@ -6,16 +6,16 @@ from enum import IntEnum
 
 from unspool.decoding.loaders.ranks import byte_rules
 from unspool.decoding.loaders.reading import Unreadable, cut_short
-from unspool.decoding.loaders.settings import AddedToken, Settings
+from unspool.decoding.loaders.settings import AddedToken, TokenizerSettings
 from unspool.decoding.loaders.spelling import BYTE_TOKENS, SPACE_MARK
-from unspool.decoding.rules import TEXT_CLEAN_UP, Rules
+from unspool.decoding.rules import TEXT_CLEAN_UP, DecodingRules
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
 class Fields:
-    """The fields of one message, by number."""
+    """The fields of one protobuf message, by number."""
 
     def __init__(self, data: bytes) -> None:
         self.numbers: dict[int, int] = {}
@@ -34,6 +34,7 @@ class Fields:
 
 
 def _fields(data: bytes) -> Iterator[tuple[int, int | bytes]]:
+    """Go through a message's varints and delimited fields. Those of fixed size are skipped."""
     position = 0
     while position < len(data):
         key, position = _varint(data, position)
@@ -56,6 +57,7 @@ def _fields(data: bytes) -> Iterator[tuple[int, int | bytes]]:
 
 
 def _varint(data: bytes, position: int) -> tuple[int, int]:
+    """Read a varint, and return it with the position after it."""
     number = shift = 0
     while shift < 70:
         if position == len(data):
@@ -91,7 +93,8 @@ _ROLES = {"unk_token": (45, "<unk>"), "bos_token": (46, "<s>"), "eos_token": (47
 _CHARACTER_MAP, _ADD_DUMMY_PREFIX, _REMOVE_EXTRA_SPACES = 2, 3, 4  # of a normalizer
 
 
-def read_sentencepiece(data: bytes, settings: Settings) -> Rules:
+def read_sentencepiece(data: bytes, settings: TokenizerSettings) -> DecodingRules:
+    """Read a serialized SentencePiece model."""
     model = Fields(data)
     # The normalizer is written last, so a file that was cut between two fields lacks it.
     if _PIECES not in model.strings or _NORMALIZER not in model.strings:
@@ -121,7 +124,7 @@ def read_sentencepiece(data: bytes, settings: Settings) -> Rules:
 
 
 def without_first_mark(pieces: list[bytes], texts: list[str]) -> list[bytes]:
-    """The pieces as they start a text. A space that is not written as a mark, such as a byte token's, stays."""
+    """Make the pieces as they start a text. A space that is not written as a mark, such as a byte token's, stays."""
     first_pieces = pieces.copy()
     for id, text in enumerate(texts):
         if text.startswith(SPACE_MARK):
@@ -132,11 +135,13 @@ def without_first_mark(pieces: list[bytes], texts: list[str]) -> list[bytes]:
 def _piece(text: str, kind: int, unknown: str) -> bytes:
     if kind == Kind.BYTE and text in BYTE_TOKENS:
         return BYTE_TOKENS[text]
-    return (unknown if kind == Kind.UNKNOWN else text.replace(SPACE_MARK, " ")).encode()
+    if kind == Kind.UNKNOWN:
+        return unknown.encode()
+    return text.replace(SPACE_MARK, " ").encode()
 
 
-def _note_added_tokens(tokens: list[tuple[str, int]], trainer: Fields, settings: Settings) -> None:
-    """As in transformers, the config files may add tokens and rename the model's own."""
+def _note_added_tokens(tokens: list[tuple[str, int]], trainer: Fields, settings: TokenizerSettings) -> None:
+    """Add the model's own added tokens to the settings. As in transformers, the config files may rename them."""
     for id, (text, kind) in enumerate(tokens):
         if kind in (Kind.CONTROL, Kind.USER_DEFINED):
             settings.added_tokens.setdefault(id, AddedToken(text, special=kind == Kind.CONTROL))

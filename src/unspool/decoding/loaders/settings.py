@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from unspool.decoding.checkpoint import Checkpoint, FrozenMap
-from unspool.decoding.rules import Rules
+from unspool.decoding.rules import DecodingRules
 from unspool.decoding.vocabulary import Vocabulary
 
 # A model may have more ids than its tokenizer has tokens, but not by this many.
@@ -13,14 +13,19 @@ _MOST_UNNAMED_IDS = 1 << 20
 
 
 class AddedToken(NamedTuple):
+    """A token that is matched by its spelling. If it is `normalized`, the normalizer applies to that."""
+
     text: str
     special: bool
     normalized: bool = False
 
 
 @dataclass
-class Settings:
-    """Gathered from the config files first. The tokenizer file's reader then fills in what they left out."""
+class TokenizerSettings:
+    """What a model says about its tokenizer, besides the tokens.
+
+    It is gathered from the config files first. The tokenizer file's reader then fills in what they left out.
+    """
 
     added_tokens: dict[int, AddedToken] = field(default_factory=dict)
     # Special tokens by role, such as "bos_token", and those that have none.
@@ -45,7 +50,8 @@ class Settings:
         listed = {*self.named_tokens.values(), *self.unnamed_tokens}
         return frozenset(id for id, token in self.added_tokens.items() if token.special or token.text in listed)
 
-    def vocabulary(self, rules: Rules, tokenizer_file: Path | None) -> Vocabulary:
+    def vocabulary(self, rules: DecodingRules, tokenizer_file: Path | None) -> Vocabulary:
+        """Join the settings and a tokenizer's rules into a `Vocabulary`."""
         rules = replace(rules, special_ids=self.special_ids())
         added = {token.text: id for id, token in sorted(self.added_tokens.items()) if token.text}
         named = self.suggested_tokens | self.named_tokens

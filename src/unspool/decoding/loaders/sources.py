@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from unspool.decoding.loaders.chat_template import given_templates
+from unspool.decoding.loaders.chat_templates import given_templates
 from unspool.decoding.loaders.configs import read_configs
-from unspool.decoding.loaders.detect import find_tokenizer, read_tokenizer
+from unspool.decoding.loaders.detect import find_tokenizer, prefer_tekken, read_tokenizer
 from unspool.decoding.loaders.live import open_converted, read_live, read_openvino
 from unspool.decoding.loaders.reading import reading
-from unspool.decoding.loaders.settings import Settings
+from unspool.decoding.loaders.settings import TokenizerSettings
 from unspool.decoding.vocabulary import Vocabulary, with_chat_templates
 from unspool.errors import InputError, LoadError
 
@@ -22,7 +22,7 @@ _ONLY_A_PATH = re.compile(r"^[./~]|[\\:]|/.*/|/$|\.(json|model|gguf|tiktoken)$")
 def load_vocabulary(
     source: object, revision: str | None = None, chat_template: str | os.PathLike[str] | None = None
 ) -> Vocabulary:
-    """Loads a tokenizer's tokens and decoding rules, and what the files beside it say about the model.
+    """Load a tokenizer's tokens and decoding rules, and what the files beside it say about the model.
 
     `source` is a Hugging Face Hub id, a model's folder, a tokenizer file (tokenizer.json, tekken.json, SentencePiece,
     tiktoken or GGUF), or a tokenizer of transformers, tokenizers, sentencepiece, tiktoken or OpenVINO GenAI.
@@ -56,11 +56,13 @@ def _is_hub_id(source: str | os.PathLike[str]) -> bool:
 
 
 def _load(source: object, revision: str | None) -> Vocabulary:
+    """Load a source's vocabulary, with its own chat templates."""
     if isinstance(loaded := getattr(source, "vocabulary", source), Vocabulary):
         return loaded
     if not isinstance(source, str | os.PathLike):
         with reading(f"this {type(source).__name__}"), _collector_paused():
-            return (settings := Settings()).vocabulary(read_live(source, settings), None)
+            settings = TokenizerSettings()
+            return settings.vocabulary(read_live(source, settings), tokenizer_file=None)
     path = _locate(source, revision)
     settings = read_configs(path if path.is_dir() else path.parent)
     with reading(path), _collector_paused():
@@ -71,7 +73,10 @@ def _load(source: object, revision: str | None) -> Vocabulary:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A tokenizer.json is some 300,000 short-lived lists. Collecting among them takes longer than parsing them."""
+    """Pause the garbage collector.
+
+    A tokenizer.json is some 300,000 short-lived lists, and collecting among them takes longer than parsing them.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -82,13 +87,13 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _locate(source: str | os.PathLike[str], revision: str | None) -> Path:
-    """The tokenizer file, or a folder that has its tokenizer only as OpenVINO converted it."""
+    """Find the tokenizer file, or a folder that has its tokenizer only as OpenVINO converted it."""
     name = os.path.expanduser(os.fsdecode(source))
     if os.path.isfile(name):
         return Path(name)
     if os.path.isdir(name):
         if path := find_tokenizer(Path(name)):
-            return path
+            return prefer_tekken(path)
         if Path(name, "openvino_detokenizer.xml").is_file():
             return Path(name)
         raise LoadError(
@@ -99,4 +104,4 @@ def _locate(source: str | os.PathLike[str], revision: str | None) -> Path:
         raise LoadError(f"There is no file or folder {name!r}. Pass an existing one, or a Hub id such as 'org/name'.")
     from unspool.decoding.loaders.hub import fetch_tokenizer  # the hub's client is slow to import
 
-    return fetch_tokenizer(name, revision)
+    return prefer_tekken(fetch_tokenizer(name, revision))

@@ -15,7 +15,7 @@ BYTE_TOKENS = {f"<0x{high}{low}>": bytes.fromhex(high + low) for high in hexdigi
 
 
 def from_alphabet(token: str) -> bytes:
-    """The bytes of a byte-level token. One with a character from outside the alphabet stands for itself."""
+    """Turn a byte-level token into its bytes. One with a character from outside the alphabet stands for itself."""
     try:
         return codecs.charmap_encode(token, "strict", _ALPHABET)[0]
     except UnicodeEncodeError:

@@ -7,11 +7,12 @@ from typing import Any
 from unspool.decoding.loaders.configs import added_token
 from unspool.decoding.loaders.decoder_chain import chain_rules
 from unspool.decoding.loaders.reading import Unreadable, by_id, expect, optional, required
-from unspool.decoding.loaders.settings import AddedToken, Settings
-from unspool.decoding.rules import TEXT_CLEAN_UP, Rules
+from unspool.decoding.loaders.settings import AddedToken, TokenizerSettings
+from unspool.decoding.rules import TEXT_CLEAN_UP, DecodingRules
 
 
-def read_tokenizer_json(document: dict[str, Any], settings: Settings) -> Rules:
+def read_tokenizer_json(document: dict[str, Any], settings: TokenizerSettings) -> DecodingRules:
+    """Read the tokens and the decoder of a tokenizer.json."""
     model = required(document, "model", dict)
     tokens = _model_tokens(model)
     own = {}
@@ -28,8 +29,10 @@ def read_tokenizer_json(document: dict[str, Any], settings: Settings) -> Rules:
     for id in unused_ids:
         rules.pieces[id] = b""
     is_bpe = model.get("type", "BPE" if "merges" in model else None) == "BPE"
-    cleans_up = settings.clean_up_spaces and (not is_bpe or settings.clean_up_bpe_spaces)
-    return replace(rules, unused_ids=unused_ids, edits=rules.edits + (TEXT_CLEAN_UP if cleans_up else ()))
+    edits = rules.edits
+    if settings.clean_up_spaces and (not is_bpe or settings.clean_up_bpe_spaces):
+        edits += TEXT_CLEAN_UP
+    return replace(rules, unused_ids=unused_ids, edits=edits)
 
 
 def _model_tokens(model: dict[str, Any]) -> dict[int, str]:
@@ -41,8 +44,11 @@ def _model_tokens(model: dict[str, Any]) -> dict[int, str]:
     raise Unreadable('its "vocab" should be ids by token, or a list of tokens with their scores')
 
 
-def _merge_added_tokens(own: dict[int, AddedToken], tokens: dict[int, str], settings: Settings) -> None:
-    """As in transformers, the config files may add tokens and make them special, but cannot give an id a new text."""
+def _merge_added_tokens(own: dict[int, AddedToken], tokens: dict[int, str], settings: TokenizerSettings) -> None:
+    """Join the file's `own` added tokens with those in the settings.
+
+    As in transformers, the config files may add tokens and make them special, but cannot give an id a new text.
+    """
     added = {id: token for id, token in settings.added_tokens.items() if tokens.get(id, token.text) == token.text}
     for id, token in own.items():
         made_special = id in added and added[id].text == token.text and added[id].special
@@ -54,7 +60,7 @@ def _merge_added_tokens(own: dict[int, AddedToken], tokens: dict[int, str], sett
 
 
 def normalize(text: str, normalizer: object) -> str:
-    """`tokenizers` decodes some added tokens as it would normalize them. Steps for rare characters are left out."""
+    """Apply a normalizer, as `tokenizers` does to decode some added tokens. Steps for rare characters are left out."""
     if normalizer is None:
         return text
     step = expect(normalizer, dict, "a normalizer")
@@ -73,13 +79,16 @@ def normalize(text: str, normalizer: object) -> str:
         case "StripAccents":
             text = _without_accents(text)
         case "Strip":
-            text = text.lstrip() if step.get("strip_left") else text
-            text = text.rstrip() if step.get("strip_right") else text
+            if step.get("strip_left"):
+                text = text.lstrip()
+            if step.get("strip_right"):
+                text = text.rstrip()
         case "BertNormalizer":
             lowercase = optional(step, "lowercase", True)
             if optional(step, "strip_accents", lowercase):
                 text = _without_accents(unicodedata.normalize("NFD", text))
-            text = text.lower() if lowercase else text
+            if lowercase:
+                text = text.lower()
     return text
 
 
