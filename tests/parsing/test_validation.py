@@ -81,6 +81,16 @@ def test_no_strict_schema_is_checked_for_ever(model):
         assert ["takes too long" in detail for detail in strict_details(model, schema, value, value)] == [True, True]
 
 
+def test_a_key_pattern_that_may_backtrack_is_never_passed_over_in_silence(model):
+    schema = {"patternProperties": {"^(a|aa)+$": {}}, "unevaluatedProperties": False}
+    (detail,) = strict_details(model, schema, {"b": 1})
+    assert "cannot be checked" in detail
+    (problem,) = unspool.parse(
+        call({"a": {"b": 1}}), model.format, [tool("tide", {"a": schema})], validate=True
+    ).problems
+    assert "'unevaluatedProperties'" in problem.detail
+
+
 def test_a_remote_reference_is_not_fetched(model):
     asked = []
 

@@ -5,6 +5,7 @@ import math
 import re
 import time
 from contextvars import ContextVar
+from fractions import Fraction
 from functools import lru_cache, partialmethod
 from importlib import import_module
 from typing import Any, Final, final
@@ -18,6 +19,8 @@ _LONGEST_MESSAGE: Final = 200
 _LIBRARY_FORMATS: Final = ("date", "email", "ipv4", "ipv6", "uuid")
 _TIME: Final = r"([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?([Zz]|[+-]\d\d:\d\d)"
 _OWN_FORMATS: Final = {"time": _TIME, "date-time": r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])[Tt]" + _TIME}
+
+_INTRICATE: Final = re.compile(r"\(|[*+?{].*[*+?{]", re.DOTALL)
 
 _deadline: Final[ContextVar[float]] = ContextVar("deadline")
 
@@ -76,10 +79,26 @@ def _check_schema(text: str) -> None:
 def _validator(text: str, formats: bool) -> Any:
     """Make the validator for a schema, which is given as text so that it can be a cache's key."""
     schema = json.loads(text)
-    limited = _limited(_draft_of(schema), "patternProperties" in text)
+    limited = _limited(
+        _draft_of(schema), may_backtrack="patternProperties" in text and _has_intricate_key_pattern(schema)
+    )
+    if "pattern" in text:
+        import_module("regex")  # now, so that its import does not use up the time for the first check
     # The default registry would download a remote `$ref`.
     registry = import_module("referencing").Registry()
     return limited(schema, registry=registry, format_checker=_format_checker() if formats else None)
+
+
+def _has_intricate_key_pattern(value: object) -> bool:
+    """Whether any `patternProperties` in a schema has a group or several quantifiers, and so may backtrack."""
+    if isinstance(value, list):
+        return any([_has_intricate_key_pattern(item) for item in value])
+    if not isinstance(value, dict):
+        return False
+    patterns = value.get("patternProperties")
+    if isinstance(patterns, dict) and any([_INTRICATE.search(pattern) for pattern in patterns]):
+        return True
+    return _has_intricate_key_pattern(list(value.values()))
 
 
 def _draft_of(schema: object) -> Any:
@@ -100,18 +119,33 @@ def _matcher(pattern: str) -> Any:
 
 
 @lru_cache(maxsize=16)
-def _limited(draft: Any, has_key_patterns: bool) -> Any:
+def _limited(draft: Any, may_backtrack: bool) -> Any:
     """Make a validator class that keeps to the deadline. Subschemas can multiply the work, and patterns backtrack."""
-    keywords: dict[str, Any] = {"pattern": _pattern, "uniqueItems": _unique_items, "multipleOf": _multiple_of}
-    if has_key_patterns:
-        keywords["patternProperties"] = _pattern_properties
-        keywords["additionalProperties"] = _additional_properties
-        keywords["unevaluatedProperties"] = None  # jsonschema's own would run the patterns with no limit
+    keywords: dict[str, Any] = {
+        "additionalProperties": _additional_properties,
+        "multipleOf": _multiple_of,
+        "pattern": _pattern,
+        "patternProperties": _pattern_properties,
+        "uniqueItems": _unique_items,
+    }
+    if may_backtrack and "unevaluatedProperties" in draft.VALIDATORS:
+        keywords["unevaluatedProperties"] = _only_without_deadline(draft.VALIDATORS["unevaluatedProperties"])
     limited = import_module("jsonschema.validators").extend(draft, keywords)
     limited.descend = _timed(limited.descend)
     limited.iter_errors = _timed(limited.iter_errors)
     limited.evolve = _in_same_draft(limited.evolve)
     return limited
+
+
+def _only_without_deadline(check: Any) -> Any:
+    """Wrap jsonschema's check of `unevaluatedProperties`, which runs the key patterns with no time limit."""
+
+    def checked(validator: Any, allowed: Any, instance: Any, schema: Any) -> Any:
+        if isinstance(instance, dict) and _time_left() != math.inf:
+            raise Unchecked("its key patterns could take too long")
+        return check(validator, allowed, instance, schema)
+
+    return checked
 
 
 def _timed(method: Any) -> Any:
@@ -157,8 +191,7 @@ def _multiple_of(validator: Any, step: Any, instance: Any, schema: Any) -> list[
     """Check in decimal, as the numbers were written. In binary, 0.07 is no multiple of 0.01."""
     if not validator.is_type(instance, "number"):
         return []
-    fraction = import_module("fractions").Fraction
-    if fraction(repr(instance)) % fraction(repr(step)) == 0:
+    if Fraction(repr(instance)) % Fraction(repr(step)) == 0:
         return []
     return _errors(f"{instance!r} is not a multiple of {step!r}")
 
