@@ -1,0 +1,119 @@
+"""Which episode a request names, and the trainer's routes."""
+
+from functools import partial
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Final
+from urllib.parse import parse_qs
+
+import msgspec
+from msgspec import structs
+
+from unspool.chat.engine_info import EngineInfo
+from unspool.decoding import Vocabulary
+from unspool.episodes.export import export
+from unspool.errors import InputError, RequestError
+from unspool.model import Model
+from unspool.policy import Policy
+from unspool.protocols.sse import compact
+from unspool.server.body import BodyReader
+from unspool.server.episodes.planner import EpisodePlanner
+from unspool.server.episodes.redis_store import RedisEpisodes
+from unspool.server.episodes.settings import Settings, read_settings
+from unspool.server.episodes.store import EpisodeStore, MemoryEpisodes, Snapshot
+from unspool.server.exchange import Exchange, Responder
+from unspool.server.limits import Limits
+from unspool.server.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from unspool.server.redis_store import RedisStore
+
+_LONGEST_NAME: Final = 256
+NEEDS_IDS: Final = "Episodes need every id that is sampled, and this engine gives text in place of some."
+
+
+class Episodes:
+    """`policy` is the operator's, without the checkpoint's sampling. With no `redis`, episodes are kept in memory."""
+
+    def __init__(
+        self, model: Model, policy: Policy, limits: Limits, scheduler: Scheduler, redis: "RedisStore | None"
+    ) -> None:
+        self._model = model
+        self._policy = policy
+        self._scheduler = scheduler
+        self._bodies = BodyReader(limits)
+        self.store: EpisodeStore = MemoryEpisodes(limits)
+        if redis is not None:
+            self.store = RedisEpisodes(redis, limits, _digest(model.vocabulary))
+
+    async def planner(self, name: str, engine: EngineInfo) -> EpisodePlanner:
+        """What plans a request in this episode, which is made if it is new."""
+        if engine.drops_ids:
+            raise RequestError(NEEDS_IDS)
+        return EpisodePlanner(self._model, engine, self._policy, await self.store.join(name))
+
+    # Each of these is the `Handler` of a route.
+
+    async def get_episode(self, body: bytes, exchange: Exchange) -> Responder:
+        shape = parse_qs(exchange.query.decode("latin-1")).get("shape", [None])[-1]
+        episode = await self.store.read(_checked(exchange.path_params["episode"]))
+        return partial(exchange.send_json, [await self._scheduler.on_thread(partial(_exported, episode, shape))])
+
+    async def put_episode(self, body: bytes, exchange: Exchange) -> Responder:
+        name = _checked(exchange.path_params["episode"])
+        settings = await self._scheduler.run(len(body), partial(self._read_settings, body or b"{}"))
+        await self.store.configure(name, settings)
+        return exchange.json({"name": name, "settings": msgspec.to_builtins(settings)})
+
+    async def delete_episode(self, body: bytes, exchange: Exchange) -> Responder:
+        name = _checked(exchange.path_params["episode"])
+        await self.store.delete(name)
+        return exchange.json({"name": name, "deleted": True})
+
+    def _read_settings(self, body: bytes) -> Settings:
+        settings = read_settings(self._bodies.decode(body, takes_ids=False))
+        # Both stores must give back the same, and one of them holds JSON.
+        try:
+            return structs.replace(settings, metadata=msgspec.json.decode(msgspec.json.encode(settings.metadata)))
+        except (ValueError, OverflowError):
+            raise RequestError("metadata must be JSON, with no half of a surrogate pair.", "metadata") from None
+
+
+def episode_named_by(exchange: Exchange) -> str | None:
+    """The name in the request's URL or its header `X-Episode`."""
+    name = exchange.path_params.get("episode")
+    for key, value in exchange.headers:
+        if key == b"x-episode":
+            in_header = value.decode(errors="replace").strip()
+            if name not in (None, in_header):
+                raise RequestError("The request names two episodes. Give one, in its URL or in X-Episode.")
+            name = in_header
+    return name if name is None else _checked(name)
+
+
+def check_keys(episodes: bool, api_key: str | None, episodes_key: str | None) -> None:
+    """Refuse an `episodes_key` that would guard nothing."""
+    if episodes_key is None:
+        return
+    if not episodes:
+        raise InputError("--episodes-key needs --episodes.")
+    if not episodes_key.strip():
+        raise InputError("The episodes key is empty. Give a key, or leave it out.")
+    if episodes_key.strip() == (api_key or "").strip():
+        raise InputError("--episodes-key must differ from --api-key, which the policy can read in its sandbox.")
+
+
+def _checked(name: str) -> str:
+    if not 0 < len(name) <= _LONGEST_NAME or "/" in name or not name.isprintable():
+        raise RequestError(f"An episode's name must have 1 to {_LONGEST_NAME} printable characters, and no slash.")
+    return name
+
+
+def _exported(episode: Snapshot, shape: str | None) -> bytes:
+    settings = msgspec.to_builtins(episode.settings)
+    return compact({"name": episode.name, "settings": settings, **export(episode.turns, shape)})
+
+
+def _digest(vocabulary: Vocabulary) -> str:
+    """A digest of what each id spells. Unlike `checksum`, it is the same in every release."""
+    tokens = msgspec.msgpack.encode([vocabulary.token_bytes(token) for token in range(len(vocabulary))])
+    return blake2b(tokens, digest_size=16).hexdigest()
