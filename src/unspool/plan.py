@@ -11,6 +11,7 @@ The first row that fits a request decides:
     a forced call, in a message already begun  GRAMMAR                         400
     a forced call                              GRAMMAR                         CALL_PREFILL
     a demand for JSON, and a begun answer      400                             400
+    a demand for JSON, in an episode           FREE                            FREE
     a demand for JSON, and tools to call       GRAMMAR                         400
     a demand for JSON                          GRAMMAR                         ENGINE_SCHEMA
     a strict tool, or a choice among tools     GRAMMAR                         FREE
@@ -21,6 +22,7 @@ The first row that fits a request decides:
 However the model is steered, what it writes is checked against the demands (rule 28).
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 from typing import Final
@@ -47,7 +49,11 @@ from unspool.parsing.demands import NO_DEMANDS, Demands
 from unspool.parsing.options import Options
 from unspool.parsing.tools import Tools
 from unspool.policy import Policy
+from unspool.prompts.renderer import Opening
 from unspool.stream.thinking import NO_BUDGET, ThinkingLimit
+
+# Gives the ids for a request, as `Renderer.prompt` does. An episode is another source.
+PromptSource = Callable[[ChatRequest, Opening, int | None], list[int]]
 
 _ANY_OBJECT: Final = {"type": "object"}
 _UNLIMITED: Final = 2**31
@@ -98,10 +104,27 @@ class Plan(Struct, frozen=True, kw_only=True):
     fills_cache: bool = False
 
 
-def plan_turn(model: Model, request: ChatRequest, engine: EngineInfo, policy: Policy) -> Plan:
+class Planner:
+    """Plans a server's requests for an engine, under a policy."""
+
+    def __init__(self, model: Model, engine: EngineInfo, policy: Policy) -> None:
+        self.model = model
+        self.engine = engine
+        self.policy = policy
+
+    def turn(self, request: ChatRequest) -> Plan:
+        return plan_turn(self.model, request, self.engine, self.policy)
+
+    def completions(self, request: CompletionRequest) -> list[Plan]:
+        return plan_completions(self.model, request, self.engine, self.policy)
+
+
+def plan_turn(
+    model: Model, request: ChatRequest, engine: EngineInfo, policy: Policy, source: PromptSource | None = None
+) -> Plan:
     """Plan an assistant's turn."""
     steering = choose_steering(model, request, engine, policy)
-    prompt = render_prompt(model, request, steering, policy, engine.context_length)
+    prompt = render_prompt(model, request, steering, policy, engine.context_length, source)
     sampling = _sampling(model, request, prompt, engine, policy)
     grammar = None
     if steering is Steering.ENGINE_SCHEMA:
@@ -185,6 +208,8 @@ def choose_steering(model: Model, request: ChatRequest, engine: EngineInfo, poli
         if request.continues_message and request.messages[-1].text.strip():
             message = f"{answer.param} holds for a whole answer, so the last message cannot begin one."
             raise RequestError(message, answer.param)
+        if not policy.steers_answers:
+            return Steering.FREE
         if takes_grammars:
             return Steering.GRAMMAR
         if tools:
@@ -202,17 +227,23 @@ def choose_steering(model: Model, request: ChatRequest, engine: EngineInfo, poli
 
 
 def render_prompt(
-    model: Model, request: ChatRequest, steering: Steering, policy: Policy, context: int | None
+    model: Model,
+    request: ChatRequest,
+    steering: Steering,
+    policy: Policy,
+    context: int | None,
+    source: PromptSource | None = None,
 ) -> list[int]:
     """The prompt's ids, which must leave room in the `context`. Where no grammar leads the model, the prompt does."""
     renderer = renderer_of(model)
+    render = source or renderer.prompt
     if policy.variables:
         request = structs.replace(request, variables=renderer.variables(request, policy.variables))
     if steering is Steering.CALL_PREFILL:
-        return renderer.prompt(request, "call", context)
+        return render(request, "call", context)
     if steering is Steering.ENGINE_SCHEMA:
-        return renderer.prompt(request, "answer", context)
-    return renderer.prompt(request, "turn", context)
+        return render(request, "answer", context)
+    return render(request, "turn", context)
 
 
 def turn_options(model: Model, request: ChatRequest, prompt: object, *, hold: object, enforces: bool) -> Options:

@@ -36,10 +36,12 @@ class Policy:
     """Get one from `make_policy`. `sampling`, `max_tokens`, `variables` and `thinking_budget` are defaults.
 
     `enforces` is rule 28, and `rescues_answers` the second half of rule 29. A model without reasoning has no `closers`.
+    Without `steers_answers`, a demand for JSON is only shown in the prompt.
     """
 
     constrain: Constrain = "auto"
     enforces: bool = True
+    steers_answers: bool = True
     hold: int | None = 512
     sampling: SamplingFields = field(default_factory=SamplingFields)
     max_tokens: int | None = None
@@ -57,8 +59,9 @@ def make_policy(
     sampling: Json | None = None,
     chat_template_kwargs: Json | None = None,
     thinking_budget: int | None = None,
+    uses_checkpoint: bool = True,
 ) -> Policy:
-    """Check an operator's settings. `sampling` goes over the defaults in the model's own files."""
+    """Check an operator's settings. `sampling` goes over the defaults in the model's own files, if it uses those."""
     if constrain not in get_args(Constrain):
         raise InputError(f"constrain must be auto, all or none, not {constrain!r}")
     if not isinstance(chat_template_kwargs, Mapping | None):
@@ -69,7 +72,8 @@ def make_policy(
     if thinking_budget is not None and thinking_budget != NO_BUDGET:
         budget = as_count(thinking_budget, "thinking_budget", "tokens, or -1 for no limit")
 
-    defaults: dict[str, Any] = {**model.vocabulary.checkpoint.sampling, **_checked_sampling(sampling)}
+    own = model.vocabulary.checkpoint.sampling if uses_checkpoint else {}
+    defaults: dict[str, Any] = {**own, **_checked_sampling(sampling)}
     return Policy(
         constrain=constrain,
         enforces=constrain != "none",

@@ -50,7 +50,8 @@ class RolloutReader:
 
     def __init__(self, model: Model, columns: Sequence[str], tools_file: str | None, finish_reason: str | None) -> None:
         self._model = model
-        self._stop_ids = frozenset(model.stop_ids)
+        added = model.vocabulary.added_tokens
+        self._turn_ends = frozenset([*model.stop_ids, *(added[end] for end in model.format.end if end in added)])
         self._finish_reason = finish_reason
         self.columns = Columns(columns)
         self.tools = OfferedTools(None if tools_file is None else read_tools_file(tools_file))
@@ -153,7 +154,7 @@ class RolloutReader:
         output = whole.output
         if isinstance(output, str):
             text, offsets = output, None
-        elif self._stop_ids.isdisjoint(output[:-1]):
+        elif self._turn_ends.isdisjoint(output[:-1]):
             return [whole]
         else:
             decoder = self._model.vocabulary.decoder(skip_special_tokens=False)

@@ -89,6 +89,16 @@ def serve(
     record: Annotated[
         str | None, Option(metavar="FILE", help="Add each generation's prompt and output to it, for `unspool trace`.")
     ] = None,
+    episodes: Annotated[
+        bool, Option("--episodes", help="Keep the sampled ids of requests that name an episode, for a trainer.")
+    ] = False,
+    episodes_key: Annotated[str | None, Option(help="The trainer's key, to read or change an episode.")] = None,
+    episodes_bytes: Annotated[
+        int | None, Option(min=1, help="Past this, no episode begins. By default, 1 GiB.")
+    ] = None,
+    episode_seconds: Annotated[
+        float | None, Option(min=0.001, help="How long an idle episode is kept. By default, a day.")
+    ] = None,
     drain_timeout: Annotated[int, Option(min=0, help="Seconds that requests get to end after SIGTERM.")] = 30,
 ) -> None:
     """Serve OpenAI's and Anthropic's protocols in front of an engine that turns ids into ids.
@@ -96,6 +106,8 @@ def serve(
     Each flag can come from the environment instead: --engine-url from UNSPOOL_ENGINE_URL, and so on.
     """
     _check_engine(engine, engine_url, workers)
+    if episodes and workers > 1 and store_url is None:
+        raise InputError("Any worker may get an episode's next turn, so --episodes with --workers needs --store-url.")
     try:
         from unspool.server import Limits
         from unspool.server.process import Recipe, run
@@ -118,6 +130,8 @@ def serve(
         concurrent_requests=max_concurrent_requests,
         store_seconds=store_seconds,
         store_bytes=store_bytes,
+        episodes_bytes=episodes_bytes,
+        episode_seconds=episode_seconds,
     )
     app_options = _given(
         name=_names(model, served_model_name),
@@ -131,6 +145,8 @@ def serve(
         limits=Limits(**limits),
         store_url=store_url,
         record=record,
+        episodes=episodes,
+        episodes_key=episodes_key,
     )
     loaded = load_model(model, tool_call_parser, reasoning_parser, revision, chat_template)
     recipe = Recipe(loaded, engine_options, app_options)

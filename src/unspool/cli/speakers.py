@@ -48,7 +48,7 @@ class Speakers:
     def own_turns(self, text: str, has_user_turns: bool) -> list[OwnTurn]:
         """The model's turns in a text, between the tools' results and, if there can be any, the user's messages."""
         found = {aside: _find(aside, text, 0) for aside in self._asides if aside.is_result or has_user_turns}
-        turns = []
+        turns: list[OwnTurn] = []
         start, prompt = 0, ""
         while True:
             # Only an aside that was passed is looked for again, so the text is gone through once for each.
@@ -87,8 +87,11 @@ def _asides(model: Model) -> Iterator[_Aside]:
             opening, closing = _around(model, is_result, thinks=True)
             closings = sorted([closing, _around(model, is_result, thinks=False)[1]], key=len, reverse=True)
             for dropped in ([], special):
-                if start := _without(dropped, opening).lstrip():
-                    ends = [_pattern(end) for each in closings if (end := _without(dropped, each)).strip()]
+                start = _without(dropped, opening)
+                # Some trainers go on right after the end token, without the newline that the template has there.
+                start = start.lstrip() if _stands_out(start.lstrip()) else start
+                if _stands_out(start):
+                    ends = [_pattern(end) for each in closings if _stands_out(end := _without(dropped, each))]
                     ending = re.compile("|".join(ends)) if ends else None
                     yield _Aside(is_result, re.compile(_pattern(start)), ending, is_markup=bool(TAG.search(start)))
 
@@ -106,6 +109,11 @@ def _around(model: Model, is_result: bool, thinks: bool) -> tuple[str, str]:
     before, _, after = seam.rest.partition(_TEXT)
     # The end stays with the model's turn, unless it is all that opens the next speaker's.
     return before if before.strip() == seam.end else before.removeprefix(seam.end), after
+
+
+def _stands_out(text: str) -> bool:
+    """Whether it is more than a word that any sentence may have."""
+    return bool(text.strip()) and ("\n" in text or TAG.search(text) is not None)
 
 
 def _without(spellings: list[str], text: str) -> str:

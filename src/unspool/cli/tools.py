@@ -32,7 +32,7 @@ def read_tools_file(file: str) -> list[Any]:
     """The tools in a file that has a list of them, one a line, or a request with its `tools`."""
     with RecordFile(file) as source:
         records = list(source.records(lambda record: record.read()))
-    tools = []
+    tools: list[Any] = []
     try:
         for record in records:
             fields = record.read()

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from hashlib import blake2b
+from typing import Final, Literal
 
 from msgspec.structs import replace
 
@@ -24,6 +25,7 @@ from unspool.episodes.turns import (
     pack_details,
     pack_ids,
     pack_logprobs,
+    path_to,
     unpack_ids,
 )
 from unspool.errors import RequestError, TemplateError
@@ -33,6 +35,8 @@ from unspool.prompts.renderer import Opening
 
 # What the model sees of its earlier turns: the ids that it sampled, or those only where a server would send their text.
 HistoryKind = Literal["sampled", "served"]
+# The setup of a turn whose prompt was no chat.
+_RAW: Final = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -117,10 +121,35 @@ def next_prompt(
         ids=ids,
         kept=kept,
         place=place,
-        branch=branch or _reason_to_branch(turns, place, history),
+        branch=branch or _reason_to_branch(turns, place),
         differences=sorted({difference for match in path for difference in match.differences}),
         prefill=prefill.encode(errors="replace").decode(),
     )
+
+
+def next_raw_prompt(
+    vocabulary: Vocabulary, turns: Sequence[StoredTurn], given: list[int], *, is_text: bool, context: int | None
+) -> NextPrompt:
+    """The same for a raw prompt, which goes on from the turns with which it starts.
+
+    If the client sent text, those need only have the same text, and they keep their own ids.
+    """
+    covered: dict[int | None, int] = {None: 0}
+    for number, turn in enumerate(turns):
+        if turn.place.setup == _RAW and (start := covered.get(turn.place.parent)) is not None:
+            end = _end_of(turn, given, start, vocabulary if is_text else None)
+            if end is not None:
+                covered[number] = end
+    parent = max(reversed(covered), key=covered.__getitem__)
+    ids = ids_of(turns[number] for number in path_to(turns, parent)).tolist()
+    rest = given[covered[parent] :]
+    branch: Branch | None = None
+    if context and len(ids) + len(rest) >= context:
+        branch, parent, ids, rest = "context", None, [], given
+
+    place = Place(parent, _RAW, 0, blake2b(pack_ids(rest), digest_size=16).digest())
+    branch = branch or _reason_to_branch(turns, place)
+    return NextPrompt(ids=ids + rest, kept=len(ids), place=place, branch=branch, differences=[], prefill="")
 
 
 def _seam_ids(parts: ModelParts, turn: StoredTurn, match: Match, request: ChatRequest, opening: Opening) -> list[int]:
@@ -134,20 +163,31 @@ def _turns_in(fresh: list[int], turns: list[StoredTurn], vocabulary: Vocabulary)
     """How many of the turns have the text with which a fresh prompt starts, and how many of its ids spell that text."""
     covered = 0
     for count, turn in enumerate(turns):
-        ids = ids_of([turn]).tolist()
-        end = covered + len(ids)
-        if fresh[covered:end] != ids:
-            text = b"".join(map(vocabulary.token_bytes, ids))
-            end, matched = covered, 0
-            while matched < len(text):
-                if end == len(fresh) or not text.startswith(token := vocabulary.token_bytes(fresh[end]), matched):
-                    return count, covered
-                end, matched = end + 1, matched + len(token)
+        end = _end_of(turn, fresh, covered, vocabulary)
+        if end is None:
+            return count, covered
         covered = end
     return len(turns), covered
 
 
-def _reason_to_branch(turns: Sequence[StoredTurn], place: Place, history: History) -> Branch | None:
+def _end_of(turn: StoredTurn, prompt: list[int], start: int, vocabulary: Vocabulary | None) -> int | None:
+    """Where a turn ends in a prompt that has it at `start`: in the same ids or, with a vocabulary, the same text."""
+    ids = ids_of([turn]).tolist()
+    if prompt[start : start + len(ids)] == ids:
+        return start + len(ids)
+    if vocabulary is None:
+        return None
+    text = b"".join(map(vocabulary.token_bytes, ids))
+    end, matched = start, 0
+    while matched < len(text):
+        if end == len(prompt) or not text.startswith(token := vocabulary.token_bytes(prompt[end]), matched):
+            return None
+        end += 1
+        matched += len(token)
+    return end
+
+
+def _reason_to_branch(turns: Sequence[StoredTurn], place: Place) -> Branch | None:
     siblings = [turn.place for turn in turns if turn.place.parent == place.parent]
     if place in siblings:
         return "retry"
@@ -155,4 +195,4 @@ def _reason_to_branch(turns: Sequence[StoredTurn], place: Place, history: Histor
         return "edit" if siblings else None
     if not siblings:
         return None
-    return "history" if any(each.setup == history.setup for each in siblings) else "tools"
+    return "history" if any(each.setup == place.setup for each in siblings) else "tools"

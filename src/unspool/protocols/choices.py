@@ -251,7 +251,10 @@ class Choices:
     def _close_reasoning(self, choice: Choice) -> bytes:
         """The closer was not sampled, so it has no logprobs."""
         choice.is_restarted = True
-        self._record(choice, choice.generation.close_reasoning(), [])
+        closer = choice.generation.close_reasoning()
+        self._record(choice, closer, [])
+        if choice.output is not None:
+            choice.output.mark_inserted(len(closer))
         return self._frames(choice)
 
     def _record(self, choice: Choice, ids: list[int], logprobs: list[TokenLogprobs]) -> None:

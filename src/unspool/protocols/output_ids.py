@@ -12,9 +12,15 @@ class OutputIds:
     def __init__(self) -> None:
         self._ids: Final = array("q")
         self._texts: Final[dict[int, str]] = {}
+        self.inserted: Final[list[tuple[int, int]]] = []  # the ranges of ids that were not sampled
 
     def add(self, ids: list[int]) -> None:
         self._ids.fromlist(ids)
+
+    def mark_inserted(self, count: int) -> None:
+        """The last so many ids were not sampled."""
+        if count:
+            self.inserted.append((len(self._ids) - count, len(self._ids)))
 
     def add_text(self, text: str) -> None:
         place = len(self._ids)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -19,6 +20,7 @@ from unspool.model import Model
 from unspool.policy import Constrain, make_policy
 from unspool.server import workers
 from unspool.server.archive import Archive
+from unspool.server.episodes.service import Episodes, check_options
 from unspool.server.errors import HttpError
 from unspool.server.gate import Front, Gate, RequireKey, refusal
 from unspool.server.limits import Limits
@@ -53,6 +55,8 @@ def create_app(
     chat_template_kwargs: Json | None = None,
     thinking_budget: int | None = None,
     record: str | os.PathLike[str] | None = None,
+    episodes: bool = False,
+    episodes_key: str | None = None,
 ) -> Starlette:
     """Make a server that offers `model`, as run by `engine`. It closes the engine as it shuts down.
 
@@ -66,16 +70,19 @@ def create_app(
     - `store_url` is a Redis or Valkey server for stored responses, which are otherwise in memory.
     - `sampling`, `chat_template_kwargs` and `thinking_budget` are defaults, which a request overrides.
     - `record` is a file to which each generation's prompt and output are added.
+    - With `episodes`, requests that name one keep their ids, for a trainer who has the `episodes_key`.
     """
     if api_key is not None and not api_key.strip():
         raise InputError("The API key is empty. Give a key, or leave it out to let everyone in.")
+    check_options(episodes, engine, api_key, episodes_key)
     limits = limits or Limits()
     names = Names(name)
     origins = Origins(allow_origins)
     metrics = Metrics(names.listed[0])
     client = as_client(engine)
     store = make_store(store_url, limits)
-    policy = make_policy(
+    policy_of = partial(
+        make_policy,
         model,
         constrain=constrain,
         hold=hold,
@@ -84,14 +91,21 @@ def create_app(
         thinking_budget=thinking_budget,
     )
     recorder = None if record is None else Recorder(record, model)
+    scheduler = Scheduler()
+    kept = Episodes(model, policy_of(uses_checkpoint=False), limits, scheduler, store) if episodes else None
     service = Service(
-        Resources(model=model, engine=client, scheduler=Scheduler(), recorder=recorder, keep_alive=keep_alive),
-        policy=policy,
+        Resources(model=model, engine=client, scheduler=scheduler, recorder=recorder, keep_alive=keep_alive),
+        policy=policy_of(),
         names=names,
         archive=Archive(store, limits),
         limits=limits,
         reasoning_field=reasoning_field,
+        episodes=kept,
     )
+    gate = Gate(limits, metrics)
+    routes = _routes(service, Status(names, client, store, metrics), gate, api_key, has_episodes=episodes)
+    if kept:
+        routes += _trainers_routes(kept, gate, api_key, episodes_key)
     tracer = open_tracer()
 
     @asynccontextmanager
@@ -107,7 +121,7 @@ def create_app(
             yield
 
     return Starlette(
-        routes=_routes(service, Status(names, client, store, metrics), Gate(limits, metrics), api_key),
+        routes=routes,
         middleware=[Middleware(Front, origins, metrics, tracer)],
         exception_handlers={HTTPException: _no_route, UnspoolError: _failed},
         lifespan=lifespan,
@@ -125,7 +139,9 @@ def make_store(url: str | None, limits: Limits) -> Store:
     return RedisStore(url, limits)
 
 
-def _routes(service: Service, status: Status, gate: Gate, api_key: str | None) -> list[BaseRoute]:
+def _routes(
+    service: Service, status: Status, gate: Gate, api_key: str | None, *, has_episodes: bool
+) -> list[BaseRoute]:
     api = [
         Route("/chat/completions", gate.endpoint(service.chat), methods=["POST"]),
         Route("/responses", gate.endpoint(service.responses), methods=["POST"]),
@@ -139,13 +155,29 @@ def _routes(service: Service, status: Status, gate: Gate, api_key: str | None) -
         Route("/models/{name:path}", status.one_model),
     ]
     guard = [Middleware(RequireKey, api_key)] if api_key else []
+    bases = ["/v1", "/episodes/{episode}/v1"] if has_episodes else ["/v1"]
     return [
-        Mount("/v1", Router(api), middleware=guard),
+        *(Mount(base, Router(api), middleware=guard) for base in bases),
         Route("/tokenize", gate.endpoint(service.tokenize), methods=["POST"], middleware=guard),
         Route("/detokenize", gate.endpoint(service.detokenize), methods=["POST"], middleware=guard),
         Route("/health", status.health),
         Route("/metrics", status.metrics),
     ]
+
+
+def _trainers_routes(episodes: Episodes, gate: Gate, api_key: str | None, key: str | None) -> list[BaseRoute]:
+    """The API key never opens these, since the policy can read it."""
+    path = "/episodes/{episode}"
+    handlers = {"GET": episodes.get_episode, "PUT": episodes.put_episode, "DELETE": episodes.delete_episode}
+    if api_key and not key:
+        logger.warning("With --api-key and no --episodes-key, nobody can fetch an episode from this server.")
+        return [Route(path, _needs_episodes_key, methods=list(handlers))]
+    guard = [Middleware(RequireKey, key)] if key else []
+    return [Route(path, gate.endpoint(each), methods=[method], middleware=guard) for method, each in handlers.items()]
+
+
+async def _needs_episodes_key(request: Request) -> Response:
+    raise HttpError("To read or change an episode, start the server with --episodes-key, and send that.", status=403)
 
 
 def _log_model(model: Model) -> None:

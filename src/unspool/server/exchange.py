@@ -39,6 +39,7 @@ class Exchange:
         self.status = CLIENT_LEFT
         self.path_params: dict[str, str] = scope.get("path_params", {})
         self.headers: list[tuple[bytes, bytes]] = scope["headers"]
+        self.query: bytes = scope.get("query_string", b"")
         self.error_frame: ErrorFrame | None = None
         self._path: str = scope["path"]
         self._receive = receive

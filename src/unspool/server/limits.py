@@ -25,6 +25,10 @@ class Limits:
     # How long a stored response is kept, and how much of them in memory.
     store_seconds: float = 24 * 3600.0
     store_bytes: int = 256 * 2**20
+    # How long an idle episode is kept. Past `episodes_bytes` none is begun, and those under way have the reserve.
+    episode_seconds: float = 24 * 3600.0
+    episodes_bytes: int = 2**30
+    episodes_reserve_bytes: int = 256 * 2**20
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -68,6 +68,10 @@ class RedisStore:
     async def delete(self, key: str) -> None:
         await self._run(self._redis.pipeline(transaction=False).delete(_named(key)))
 
+    async def evaluate(self, script: str, *arguments: object) -> Any:
+        """Run a Lua script, as the store of episodes does."""
+        return (await self._run(self._redis.pipeline(transaction=False).eval(script, 0, *arguments)))[0]
+
     async def is_up(self) -> bool:
         try:
             await self.get(["probe"], "response")

@@ -34,6 +34,7 @@ from unspool.message import Message
 from unspool.model import Model, renderer_of
 from unspool.plan import Plan, plan_rest
 from unspool.protocols.choices import Choice, Choices
+from unspool.server.episodes.capture import Capture
 from unspool.server.exchange import Exchange
 from unspool.server.pieces import response_pieces
 from unspool.server.recorder import Recorder
@@ -117,6 +118,7 @@ class Reply:
         streams: bool,
         headers: dict[str, str],
         keep: Keep | None = None,
+        capture: Capture | None = None,
     ) -> None:
         self._resources = resources
         self._exchange = exchange
@@ -125,6 +127,7 @@ class Reply:
         self._streams = streams
         self._headers = headers
         self._keep = keep
+        self._capture = capture
         n = len(choices.choices) // len(plans)
         self._jobs = [_Job(choice, plans[choice.index // n], choice.index % n) for choice in choices.choices]
         self._prompt_tokens = sum([len(plan.prompt) for plan in plans])
@@ -146,8 +149,14 @@ class Reply:
         try:
             self._begin()
             await self._send_until_over()
+        except BaseException:
+            if self._capture:
+                self._capture.store_undelivered()
+            raise
         finally:
             self._close()
+        if self._capture:
+            await self._capture.store()
         if self._keep and not await self._keep(self._choices.response()):
             self._backlog = bytearray(self._choices.mark_not_stored(bytes(self._backlog)))
         if self._streams:
@@ -188,7 +197,7 @@ class Reply:
         self._observation.count_prompt(self._prompt_tokens)
         if self._streams:
             self._exchange.error_frame = self._choices.error
-        if self._resources.recorder:
+        if self._resources.recorder or self._capture:
             self._choices.keep_output()
         if limit := self._jobs[0].plan.thinking:
             self._deliver(self._choices.limit_thinking(limit, self._restart))
@@ -242,6 +251,8 @@ class Reply:
             elif sampling.max_tokens == 0:
                 self.receive(BackendOutput(index, finish_reason="length"))
                 return
+            elif self._capture:
+                receiver = self._capture.receiver(index, self, partial(self._resume, job))
             job.flow = await self._resources.engine.start(plan.prompt, sampling, index, receiver)
         except Exception as error:
             self.fail(error)
@@ -310,6 +321,20 @@ class Reply:
         job = self._jobs[index]
         _close_flow(job)
         self._spawn(job, starts_next=False)
+
+    def _resume(self, job: _Job, seconds: float) -> None:
+        """Restart a choice that the engine has aborted, after a wait. Its last ids may have ended or restarted it."""
+        if job.flow is None or self._error:
+            return
+        _close_flow(job)
+        job.choice.is_restarted = True
+
+        async def start_later() -> None:
+            await asyncio.sleep(seconds)
+            await self._start(job, starts_next=False)
+
+        self._tasks = [task for task in self._tasks if not task.done()]
+        self._tasks.append(asyncio.create_task(start_later()))
 
     def _flows(self) -> list[Flow]:
         return [job.flow for job in self._jobs if job.flow]

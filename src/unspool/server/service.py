@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, Final, NamedTuple, TypeVar
+from urllib.parse import quote
 
 from unspool.chat.engine_info import EngineInfo
 from unspool.chat.request import ChatRequest, GenerationRequest
@@ -11,7 +12,7 @@ from unspool.errors import BackendError, RequestError
 from unspool.formats import Format
 from unspool.model import Model, renderer_of
 from unspool.parsing.options import Options
-from unspool.plan import Plan, plan_completions, plan_turn
+from unspool.plan import Plan, Planner
 from unspool.policy import Policy
 from unspool.protocols import embeddings
 from unspool.protocols.chat_completions import reader as chat_completions
@@ -29,6 +30,9 @@ from unspool.protocols.responses.writer import ResponseChoices
 from unspool.protocols.sse import compact
 from unspool.server.archive import Archive, Draft, Resolved
 from unspool.server.body import SMALL_BYTES, BodyReader
+from unspool.server.episodes.capture import Capture
+from unspool.server.episodes.planner import EpisodePlanner
+from unspool.server.episodes.service import Episodes, episode_named_by
 from unspool.server.exchange import Exchange, Responder
 from unspool.server.limits import Limits
 from unspool.server.names import Names
@@ -81,6 +85,7 @@ class Service:
         archive: Archive,
         limits: Limits,
         reasoning_field: str,
+        episodes: Episodes | None = None,
     ) -> None:
         self._resources = resources
         self._model = model = resources.model
@@ -89,6 +94,7 @@ class Service:
         self._policy = policy
         self._names = names
         self._archive = archive
+        self._episodes = episodes
         self._limits = limits
         self._reasoning_fields = reasoning_fields(reasoning_field)
         self._fingerprint = fingerprint_of(model)
@@ -165,12 +171,29 @@ class Service:
         return fields
 
     async def _reply(
-        self, exchange: Exchange, size: int, prepare: Callable[[EngineInfo], _Prepared], keep: Keep | None = None
+        self, exchange: Exchange, size: int, prepare: Callable[[Planner], _Prepared], keep: Keep | None = None
     ) -> Responder:
         """Prepare a request of `size` bytes where that holds up no stream, and make its reply."""
-        plans, choices, streams = await self._scheduler.run(size, partial(prepare, await self._engine.info()))
+        planner = await self._planner(exchange)
+        plans, choices, streams = await self._scheduler.run(size, partial(prepare, planner))
         headers = routing_headers(exchange.headers)
-        return Reply(self._resources, exchange, plans, choices, streams=streams, headers=headers, keep=keep).run
+        capture = None
+        if self._episodes and isinstance(planner, EpisodePlanner) and not plans[0].fills_cache:
+            capture = Capture(self._episodes.store, planner, plans, choices.choices)
+            headers.setdefault("x-session-id", quote(planner.episode.name))  # a router keeps it with its cache
+        reply = Reply(
+            self._resources, exchange, plans, choices, streams=streams, headers=headers, keep=keep, capture=capture
+        )
+        return reply.run
+
+    async def _planner(self, exchange: Exchange) -> Planner:
+        """What plans a request: the episode that it names, if any."""
+        engine, name = await self._engine.info(), episode_named_by(exchange)
+        if name is None:
+            return Planner(self._model, engine, self._policy)
+        if self._episodes is None:
+            raise RequestError("This server keeps no episodes. Start it with --episodes, or leave X-Episode out.")
+        return await self._episodes.planner(name, engine)
 
     async def _keep(self, draft: Draft, observation: Observation, response: dict[str, Any]) -> bool:
         """Store a response. A store that fails must not cost the client its answer."""
@@ -184,19 +207,19 @@ class Service:
     # The scheduler calls what follows, on the event loop or on a thread.
 
     def _prepare_turn(
-        self, read: Callable[[], R], open_choices: Callable[[Model, R, Options], Choices], engine: EngineInfo
+        self, read: Callable[[], R], open_choices: Callable[[Model, R, Options], Choices], planner: Planner
     ) -> _Prepared:
         """An assistant's turn. A protocol is how its request is `read`, and how its choices are written."""
         request = read()
         self._check_limits(request, prompts=1)
-        plan = plan_turn(self._model, request, engine, self._policy)
+        plan = planner.turn(request)
         return _Prepared([plan], open_choices(self._model, request, plan.options), request.stream)
 
-    def _prepare_response(self, fields: dict[str, Any], resolved: Resolved, engine: EngineInfo) -> _Prepared:
+    def _prepare_response(self, fields: dict[str, Any], resolved: Resolved, planner: Planner) -> _Prepared:
         if resolved.has_stored_items:  # the limits on a body hold for them too
             self._bodies.check_size(compact([*resolved.earlier, *resolved.own]))
         read = partial(responses.read_request, fields | {"input": resolved.own}, resolved.earlier)
-        prepared = self._prepare_turn(read, ResponseChoices, engine)
+        prepared = self._prepare_turn(read, ResponseChoices, planner)
         assert isinstance(prepared.choices, ResponseChoices)
         prepared.choices.report_sampling(prepared.plans[0].sampling)
         return prepared
@@ -211,10 +234,10 @@ class Service:
             keep_logprobs=not request.stream,
         )
 
-    def _prepare_completions(self, fields: dict[str, Any], engine: EngineInfo) -> _Prepared:
+    def _prepare_completions(self, fields: dict[str, Any], planner: Planner) -> _Prepared:
         request = completions.read_request(fields)
         self._check_limits(request, prompts=len(request.prompts))
-        plans = plan_completions(self._model, request, engine, self._policy)
+        plans = planner.completions(request)
         choices = CompletionChoices(self._plain_model, request, [plan.options for plan in plans], self._fingerprint)
         return _Prepared(plans, choices, request.stream)
 

@@ -42,7 +42,9 @@ class EpisodePlanner(Planner):
             raise _needs_permission(request.answer.param)
         plans = []
         self.prompts = []
-        for given, plan in zip(request.prompts, plan_completions(self.model, request, self.engine, self.policy), strict=True):
+        for given, plan in zip(
+            request.prompts, plan_completions(self.model, request, self.engine, self.policy), strict=True
+        ):
             prompt = next_raw_prompt(
                 self.model.vocabulary,
                 self.episode.turns,
@@ -62,7 +64,9 @@ class EpisodePlanner(Planner):
     def _as_trainer_asks(self, request: R) -> R:
         if request.sampling.grammar is not None and self._settings.constrain == "none":
             raise _needs_permission("grammar")
-        overrides = {name: value for name, value in structs.asdict(self._settings.sampling).items() if value is not None}
+        overrides = {
+            name: value for name, value in structs.asdict(self._settings.sampling).items() if value is not None
+        }
         if not overrides:
             return request
         max_tokens = overrides.pop("max_tokens", None)

@@ -5,7 +5,7 @@ An episode is one hash, `unspool:episode:NAME`. It has the fields `version`, `id
 each was last used. None of these keys has a time to live, so `volatile-lru` never evicts one.
 """
 
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final, Protocol, runtime_checkable
 
 import msgspec
 from cachetools import LRUCache
@@ -16,9 +16,6 @@ from unspool.server.episodes.settings import Settings
 from unspool.server.episodes.store import EPISODE_OVERHEAD, Snapshot, full_error, gone_error, new_id, unknown_error
 from unspool.server.errors import HttpError
 from unspool.server.limits import Limits
-
-if TYPE_CHECKING:
-    from unspool.server.redis_store import RedisStore
 
 # Of the turns that a replica has fetched, so that it asks only for the new ones.
 _CACHE_BYTES: Final = 256 * 2**20
@@ -108,10 +105,17 @@ return {'ok'}
 _ERRORS: Final = {b"gone": gone_error, b"full": full_error, b"unknown": unknown_error}
 
 
+@runtime_checkable
+class RunsScripts(Protocol):
+    """A `RedisStore`, whose own module needs the extra."""
+
+    async def evaluate(self, script: str, *arguments: object) -> Any: ...
+
+
 class RedisEpisodes:
     """An `EpisodeStore` beside the stored responses. `vocabulary` is a digest of what the model's ids mean."""
 
-    def __init__(self, store: "RedisStore", limits: Limits, vocabulary: str) -> None:
+    def __init__(self, store: RunsScripts, limits: Limits, vocabulary: str) -> None:
         self._store = store
         self._vocabulary = vocabulary
         idle = max(int(limits.episode_seconds * 1000), 1)
@@ -163,7 +167,7 @@ class RedisEpisodes:
         return snapshot, vocabulary.decode()
 
     async def _run(self, script: str, name: str, *arguments: object) -> list[Any]:
-        status, *values = await self._store.evaluate(_PRELUDE + script, name, *self._limits, *arguments)
-        if status in _ERRORS:
-            raise _ERRORS[status]()
-        return values
+        reply: list[Any] = await self._store.evaluate(_PRELUDE + script, name, *self._limits, *arguments)
+        if reply[0] in _ERRORS:
+            raise _ERRORS[reply[0]]()
+        return reply[1:]

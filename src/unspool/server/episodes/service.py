@@ -2,7 +2,7 @@
 
 from functools import partial
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Final
+from typing import Final
 from urllib.parse import parse_qs
 
 import msgspec
@@ -17,38 +17,34 @@ from unspool.policy import Policy
 from unspool.protocols.sse import compact
 from unspool.server.body import BodyReader
 from unspool.server.episodes.planner import EpisodePlanner
-from unspool.server.episodes.redis_store import RedisEpisodes
+from unspool.server.episodes.redis_store import RedisEpisodes, RunsScripts
 from unspool.server.episodes.settings import Settings, read_settings
 from unspool.server.episodes.store import EpisodeStore, MemoryEpisodes, Snapshot
 from unspool.server.exchange import Exchange, Responder
 from unspool.server.limits import Limits
 from unspool.server.scheduler import Scheduler
-
-if TYPE_CHECKING:
-    from unspool.server.redis_store import RedisStore
+from unspool.server.store import Store
 
 _LONGEST_NAME: Final = 256
-NEEDS_IDS: Final = "Episodes need every id that is sampled, and this engine gives text in place of some."
+_NEEDS_IDS: Final = "Episodes need every id that is sampled, and this engine gives text in place of some."
 
 
 class Episodes:
-    """`policy` is the operator's, without the checkpoint's sampling. With no `redis`, episodes are kept in memory."""
+    """`policy` is the operator's, without the checkpoint's sampling. Episodes are in Redis if the `responses` are."""
 
-    def __init__(
-        self, model: Model, policy: Policy, limits: Limits, scheduler: Scheduler, redis: "RedisStore | None"
-    ) -> None:
+    def __init__(self, model: Model, policy: Policy, limits: Limits, scheduler: Scheduler, responses: Store) -> None:
         self._model = model
         self._policy = policy
         self._scheduler = scheduler
         self._bodies = BodyReader(limits)
         self.store: EpisodeStore = MemoryEpisodes(limits)
-        if redis is not None:
-            self.store = RedisEpisodes(redis, limits, _digest(model.vocabulary))
+        if isinstance(responses, RunsScripts):
+            self.store = RedisEpisodes(responses, limits, _digest(model.vocabulary))
 
     async def planner(self, name: str, engine: EngineInfo) -> EpisodePlanner:
         """What plans a request in this episode, which is made if it is new."""
         if engine.drops_ids:
-            raise RequestError(NEEDS_IDS)
+            raise RequestError(_NEEDS_IDS)
         return EpisodePlanner(self._model, engine, self._policy, await self.store.join(name))
 
     # Each of these is the `Handler` of a route.
@@ -90,8 +86,11 @@ def episode_named_by(exchange: Exchange) -> str | None:
     return name if name is None else _checked(name)
 
 
-def check_keys(episodes: bool, api_key: str | None, episodes_key: str | None) -> None:
-    """Refuse an `episodes_key` that would guard nothing."""
+def check_options(episodes: bool, engine: object, api_key: str | None, episodes_key: str | None) -> None:
+    """Refuse an engine with which episodes cannot be exact, and a key that would guard nothing."""
+    # An engine's `info` needs it to be up, and the server may start first.
+    if episodes and getattr(engine, "drops_ids", False):
+        raise InputError(f"{_NEEDS_IDS} Use vLLM, SGLang, Dynamo or transformers, or leave --episodes out.")
     if episodes_key is None:
         return
     if not episodes:
