@@ -25,7 +25,9 @@ from typing import NamedTuple
 
 import unspool
 from tests.clients.scripted import Turn, scripted_server
+from tests.support.episodes import check_export
 from tests.support.real_templates import model_of, package_templates
+from tests.support.serving import fetch
 from tests.support.vocabularies import GRANITE, vocabulary_of
 
 PACKAGES = ["@openai/codex", "@anthropic-ai/claude-code", "opencode-ai"]
@@ -33,6 +35,7 @@ PACKAGES += ["ai", "@ai-sdk/openai", "@ai-sdk/anthropic", "zod"]
 # It refuses a system message that is not the first, and has reasoning.
 STRICT_TEMPLATE = "qwen3_5_think.jinja"
 SECONDS = 300
+TRAINERS_KEY = "trainer"
 
 TASK, ANSWER = "Do the task.", "The task is done."
 REMARK, THOUGHT = "One moment, please.", "A tool will tell."
@@ -67,6 +70,7 @@ class Run(NamedTuple):
     gives_up: bool = False
     returns_reasoning: bool = True
     overflows: bool = False
+    in_episode: bool = False
 
 
 def call(name, result=SECRET, **arguments):
@@ -164,6 +168,10 @@ RUNS = [
     Run("opencode messages", opencode("@ai-sdk/anthropic"), BASH),
     # It drops a call whose status is "incomplete", and so has nothing to tell the model.
     Run("opencode responses", opencode("@ai-sdk/openai"), BASH[::-1], gives_up=True),
+    Run(
+        "codex episode", codex("local"), [call("exec_command", cmd=f"{LOOK} # {n}") for n in range(10)], in_episode=True
+    ),
+    Run("claude episode", claude, [call("Bash", command=f"{LOOK} # {n}") for n in range(10)], in_episode=True),
     Run("codex overflow", codex("local"), [call("exec_command", cmd=READ)], overflows=True),
     Run("claude overflow", claude, [call("Bash", command=READ)], overflows=True),
     *(
@@ -249,6 +257,16 @@ def faults(run, url, engine, folder, programs):
                 yield f"{text!r} did not reach the next prompt, which ends:\n{after[-1000:]}"
 
 
+def episode_faults(run, url, engine, folder, programs):
+    """What went wrong in a run that is to be one sequence of exact ids. A request on the side is one of its own."""
+    episode = f"{url}/episodes/{folder.name}"
+    yield from faults(run, episode, engine, folder, programs)
+    export = json.loads(fetch(episode, headers={"x-api-key": TRAINERS_KEY})[1])
+    check_export(export, engine.generations)
+    if len(run.steps) + 1 not in (lengths := [len(sequence["turns"]) for sequence in export["sequences"]]):
+        yield f"Its sequences have {lengths} turns, and branch for {[turn['branch'] for turn in export['turns']]}."
+
+
 def execute(command, environment, folder):
     """The exit status and the output. Whatever the client has started ends with it."""
     with tempfile.TemporaryFile("w+") as log:
@@ -285,11 +303,11 @@ def run_all(folder, words):
     (strict,) = [source for source, name in package_templates("trl") if name == STRICT_TEMPLATE]
     passed = []
     for template, model in {"granite": unspool.load(GRANITE), "qwen3.5": model_of(strict, scratch)[0]}.items():
-        with scripted_server(model) as (url, engine):
+        with scripted_server(model, episodes=True, episodes_key=TRAINERS_KEY) as (url, engine):
             for run in RUNS:
                 if set(words) <= set((title := f"{run.title} {template}").split()):
                     own = scratch / title.replace(" ", "-")
-                    check = overflow_faults if run.overflows else faults
+                    check = overflow_faults if run.overflows else episode_faults if run.in_episode else faults
                     found = list(check(run, url, engine, own, folder / "node_modules/.bin"))
                     print(f"{'FAILED' if found else 'passed'}  {title}", *found, sep="\n", flush=True)
                     passed.append(not found)

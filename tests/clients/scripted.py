@@ -35,6 +35,7 @@ class ScriptedEngine:
 
     def play(self, script, context=2**18):
         self._script, self._context, self.prompts, self.grammars = script, context, [], []
+        self.generations = []
 
     async def generate(self, prompt, sampling, index):
         decoder = self.model.vocabulary.decoder((), False)
@@ -42,12 +43,13 @@ class ScriptedEngine:
         self.grammars.append(sampling.constraint)
         turn = self._script(self.prompts[-1])
         ids = self._ids(turn, prompt)
+        self.generations.append((prompt, ids, [-0.5] * len(ids)))
         if sampling.constraint:
             matcher = need("llguidance").LLMatcher(_tokenizer(self.model), sampling.constraint, log_level=0)
             if not (matcher.consume_tokens(ids) and (turn.breaks_off or matcher.is_accepting())):
                 raise BackendError(f"The grammar rules out {turn}: {matcher.get_error()[:300]}", 400)
         for token in ids:
-            yield BackendOutput(index, [token])
+            yield BackendOutput(index, [token], None if sampling.logprobs is None else [-0.5])
         yield BackendOutput(index, finish_reason=turn.breaks_off or "stop")
 
     def _ids(self, turn, prompt):

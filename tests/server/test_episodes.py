@@ -264,7 +264,6 @@ def test_nothing_alters_the_policy_unless_the_trainer_asks(begin, tmp_path):
         ({"history": "kept"}, "history"),
         ({"sampling": {"grammar": "x"}}, "sampling.grammar"),
         ({"sampling": {"temperature": -1}}, "sampling.temperature"),
-        ({"metadata": "\ud800"}, "metadata"),
     ],
 )
 def test_a_wrong_setting_is_named_and_makes_no_episode(server, settings, param):

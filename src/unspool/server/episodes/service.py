@@ -6,7 +6,6 @@ from typing import Final
 from urllib.parse import parse_qs
 
 import msgspec
-from msgspec import structs
 
 from unspool.chat.engine_info import EngineInfo
 from unspool.decoding import Vocabulary
@@ -66,12 +65,7 @@ class Episodes:
         return exchange.json({"name": name, "deleted": True})
 
     def _read_settings(self, body: bytes) -> Settings:
-        settings = read_settings(self._bodies.decode(body, takes_ids=False))
-        # Both stores must give back the same, and one of them holds JSON.
-        try:
-            return structs.replace(settings, metadata=msgspec.json.decode(msgspec.json.encode(settings.metadata)))
-        except (ValueError, OverflowError):
-            raise RequestError("metadata must be JSON, with no half of a surrogate pair.", "metadata") from None
+        return read_settings(self._bodies.decode(body))
 
 
 def episode_named_by(exchange: Exchange) -> str | None:
