@@ -20,7 +20,7 @@ import atheris
 
 with atheris.instrument_imports(include=["unspool"]):
     import unspool.decoding.loaders.detect  # noqa: F401  (imported late otherwise, and so not instrumented)
-    from unspool.decoding import load_vocabulary
+    from unspool import load_vocabulary
     from unspool.decoding.loaders.configs import CONFIG_READERS, TEMPLATE_FILE
     from unspool.errors import UnspoolError
 

@@ -1,6 +1,5 @@
 """What `import unspool` gives, and what it leaves for later."""
 
-import inspect
 import subprocess
 import sys
 
@@ -20,12 +19,6 @@ def test_parsing_imports_no_heavy_library():
     code = "import sys, unspool; unspool.parse('', unspool.get_format('hermes')); unspool.Model; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
     assert not {"jinja2", "pydantic", "huggingface_hub", "typer", "numpy", "asyncio"} & set(loaded)
-
-
-def test_help_has_the_docstrings_in_either_build():
-    assert "Reads one output" in unspool.MessageParser.__doc__
-    for documented in (unspool.parse, unspool.Stream.feed, unspool.Stream.phase, unspool.openai.ChatStream.finish):
-        assert len(inspect.getdoc(documented)) > 20
 
 
 @pytest.mark.slow

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from unspool.chat.history import read_messages
 from unspool.chat.request import AnswerFormat, ChatRequest, Tool, ToolChoice
 from unspool.chat.tools import check_tool_choice, read_response_format, read_tool_choice, read_tools
-from unspool.decoding import Vocabulary, load_vocabulary
 from unspool.decoding.ids import as_ids
+from unspool.decoding.loaders.sources import load_vocabulary
+from unspool.decoding.vocabulary import Vocabulary
 from unspool.errors import InputError, UnspoolWarning
 from unspool.formats import Format
 from unspool.message import Message

@@ -20,7 +20,7 @@ from tests.support.vocabularies import (
     vocabulary_of,
     write_json,
 )
-from unspool.decoding import load_vocabulary
+from unspool import load_vocabulary
 from unspool.decoding.ids import as_ids
 from unspool.errors import InputError
 
@@ -193,7 +193,7 @@ def test_a_vocabulary_is_the_same_in_another_process():
     t5 = vocabulary_of(T5)
     ids = encode("Well , it ' s over .", T5)
     program = (
-        "import pickle, sys; from unspool.decoding import load_vocabulary;"
+        "import pickle, sys; from unspool import load_vocabulary;"
         f"v = pickle.load(sys.stdin.buffer); print(v.decode({ids}), v.checksum, load_vocabulary(sys.argv[1]).checksum);"
         "assert not {'numpy', 'tokenizers', 'huggingface_hub'} & set(sys.modules)"
     )

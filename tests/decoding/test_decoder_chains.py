@@ -7,7 +7,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from tests.support.vocabularies import streamed, tokenizer_json, write_json
-from unspool.decoding import load_vocabulary
+from unspool import load_vocabulary
 from unspool.errors import LoadError
 
 WORDS = [

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.needs import need
 from tests.support.vocabularies import SMOLLM, mistral_file, tokenizer_json, vocabulary_of, write_json
-from unspool.decoding import load_vocabulary
+from unspool import load_vocabulary
 from unspool.errors import LoadError, UnspoolWarning
 
 TOKENIZER = tokenizer_json(["a", "é", "<pad>"], {"type": "Fuse"}, special=["<s>", "</s>", "<end>"], added=["<think>"])

@@ -15,7 +15,7 @@ from tests.support.vocabularies import (
     write_gguf,
     write_json,
 )
-from unspool.decoding import load_vocabulary
+from unspool import load_vocabulary
 from unspool.errors import LoadError
 
 WITH_VECTORS = [

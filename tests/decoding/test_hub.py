@@ -34,7 +34,7 @@ REPOS = {
 }
 PROGRAM = """
 import sys, warnings
-from unspool.decoding import load_vocabulary
+from unspool import load_vocabulary
 from unspool.errors import LoadError
 warnings.showwarning = lambda message, *_: print(message)
 for name in sys.argv[1:]:

@@ -17,7 +17,7 @@ from tests.support.vocabularies import (
     vocabulary_of,
     write_json,
 )
-from unspool.decoding import load_vocabulary
+from unspool import load_vocabulary
 from unspool.errors import InputError, LoadError
 
 T5 = "google-t5/t5-small"

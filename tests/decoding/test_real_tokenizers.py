@@ -18,7 +18,7 @@ from tests.support.vocabularies import (
     tokenizer_file,
     vocabulary_of,
 )
-from unspool.decoding import Vocabulary, load_vocabulary
+from unspool import Vocabulary, load_vocabulary
 
 T5 = "google-t5/t5-small"
 HUB = [

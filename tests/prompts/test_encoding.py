@@ -25,7 +25,7 @@ from tests.support.vocabularies import (
     vectors,
     write_gguf,
 )
-from unspool.decoding import load_vocabulary
+from unspool import load_vocabulary
 from unspool.errors import LoadError
 from unspool.prompts.encoder import Encoder
 from unspool.prompts.encoders.pre_tokenizers import PRE_TOKENIZERS

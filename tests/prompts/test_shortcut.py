@@ -10,7 +10,7 @@ import unspool
 from tests.support.needs import need
 from tests.support.texts import awkward
 from tests.support.vocabularies import GRANITE, MULTILINGUAL, SMOLLM, hub_tokenizer, vocabulary_of
-from unspool.decoding import load_vocabulary
+from unspool import load_vocabulary
 from unspool.model import renderer_of
 from unspool.prompts.encoder import Encoder
 from unspool.prompts.encoders.pre_tokenizers import PRE_TOKENIZERS

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tests.support.needs import lacking, need
-from unspool.decoding import load_vocabulary
+from unspool import load_vocabulary
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 # It has no tokens for markers and splits most characters, so tests can spell any format either way.

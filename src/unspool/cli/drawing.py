@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from unspool.cli.replay import Replay
-from unspool.decoding import Vocabulary
+from unspool.decoding.vocabulary import Vocabulary
 from unspool.message import Message
 
 LEGEND = "│ ends a token   ~ held, and sent with a later token   ! part of a problem"

@@ -14,10 +14,11 @@ from unspool.chat.tools import read_tools
 from unspool.cli.console import tell, visible
 from unspool.cli.options import Revision, Template
 from unspool.cli.tools import read_tools_file
-from unspool.decoding import Vocabulary, load_vocabulary
 from unspool.decoding.loaders.reading import decode_file
 from unspool.decoding.loaders.settings import TokenizerSettings
+from unspool.decoding.loaders.sources import load_vocabulary
 from unspool.decoding.rules import DecodingRules
+from unspool.decoding.vocabulary import Vocabulary
 from unspool.derivation.derive import examine, is_unreadable
 from unspool.derivation.seams import Seams
 from unspool.derivation.search import search

@@ -10,8 +10,8 @@ from unspool.model import Model, open_generation
 from unspool.parsing.options import Options
 from unspool.parsing.sink import EventSink
 from unspool.parsing.text import Segment
-from unspool.stream import Stream
 from unspool.stream.spans import tokens_at
+from unspool.stream.stream import Stream
 
 
 @dataclass(frozen=True)

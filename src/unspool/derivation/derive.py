@@ -15,7 +15,7 @@ from unspool.derivation.proof import ProbeResult, Proof
 from unspool.errors import FormatError, TemplateError, UnspoolWarning
 from unspool.formats import Format
 from unspool.formats.writing import spelling, usual_syntax, write_calls
-from unspool.parsing import parse
+from unspool.parsing.parser import parse
 from unspool.prompts.probes import CALL, PROOFS
 from unspool.prompts.template import ChatTemplate
 

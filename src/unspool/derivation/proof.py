@@ -9,7 +9,7 @@ from unspool.derivation.markup import starts_with, without_end, without_start
 from unspool.derivation.prober import Prober
 from unspool.formats import Format, ReasoningSyntax
 from unspool.formats.arguments import Arguments
-from unspool.parsing import parse
+from unspool.parsing.parser import parse
 from unspool.parsing.scanner import MISSPELT, SIBLING
 from unspool.prompts.probes import PROOFS, Turn
 

@@ -12,7 +12,7 @@ from unspool.chat.request import ChatRequest
 from unspool.conversation.bridge import Bridge
 from unspool.conversation.output import TurnStart
 from unspool.conversation.parts import ModelParts
-from unspool.decoding import Vocabulary
+from unspool.decoding.vocabulary import Vocabulary
 from unspool.episodes.matching import History, Match
 from unspool.episodes.turns import (
     Branch,

@@ -19,7 +19,7 @@ from unspool.formats.call_ids import index_after
 from unspool.formats.patterns import fill
 from unspool.formats.writing import call_opener, write_turn
 from unspool.interrupts import pause
-from unspool.parsing import MessageParser
+from unspool.parsing.parser import MessageParser
 from unspool.prompts.adapter import TemplateAdapter
 from unspool.prompts.encoder import Encoder
 from unspool.prompts.guards import OWN_SPELLINGS

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from unspool.formats import Format
 from unspool.formats.patterns import fill
-from unspool.parsing import MessageParser
+from unspool.parsing.parser import MessageParser
 from unspool.prompts.discovery import ASK, ASK_AGAIN, after_question, attempt, conventions_of
 from unspool.prompts.probes import CALL, CONTENT, REASONING, Turn
 from unspool.prompts.source import Template

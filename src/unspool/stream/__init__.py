@@ -1,5 +1,1 @@
 """Token ids to events: a decoder joined to the parser, with end tokens, stop strings and token accounting."""
-
-from unspool.stream.stream import Stream
-
-__all__ = ["Stream"]

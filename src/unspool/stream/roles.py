@@ -6,7 +6,7 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64
 
-from unspool.decoding import Vocabulary
+from unspool.decoding.vocabulary import Vocabulary
 from unspool.formats import Format
 from unspool.parsing.markers import token_starts
 from unspool.parsing.rules import ParseRules

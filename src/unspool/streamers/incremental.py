@@ -11,7 +11,7 @@ from unspool.errors import FormatError, InputError
 from unspool.events import CallArguments, CallStart, Content, Event, Reasoning
 from unspool.formats import Format, ReasoningSyntax
 from unspool.formats.lookup import get_format
-from unspool.parsing import MessageParser
+from unspool.parsing.parser import MessageParser
 from unspool.signatures import ToolDefinitions
 from unspool.streamers.base import Ending, StreamingStatus, as_status
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from unspool.decoding import load_vocabulary
 from unspool.decoding.ids import as_ids
+from unspool.decoding.loaders.sources import load_vocabulary
 from unspool.errors import InputError
 from unspool.stream.roles import TokenRoles
 from unspool.streamers.base import StreamerBase, StreamingStatus, as_status

@@ -6,7 +6,7 @@ from typing import Any
 
 from unspool.errors import InputError
 from unspool.formats.lookup import get_format
-from unspool.parsing import parse
+from unspool.parsing.parser import parse
 from unspool.streamers.incremental import IncrementalParser, load_arguments, reasoning_format, resolve_parsers
 
 

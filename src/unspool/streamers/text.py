@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from unspool.decoding import Decoder, load_vocabulary
+from unspool.decoding.decoder import Decoder
 from unspool.decoding.ids import as_ids
+from unspool.decoding.loaders.sources import load_vocabulary
 from unspool.errors import InputError
 from unspool.streamers.base import StreamerBase, StreamingStatus, as_status
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from unspool.decoding import Vocabulary
 from unspool.decoding.loaders.gguf import read_metadata, token_texts
 from unspool.decoding.loaders.gguf_roles import role_ids
 from unspool.decoding.loaders.reading import Unreadable, optional, required
 from unspool.decoding.loaders.spelling import SPACE_MARK
+from unspool.decoding.vocabulary import Vocabulary
 from unspool.prompts.encoders.fragments import FragmentEncoder, Plain
 from unspool.prompts.encoders.merging import by_word, merged
 from unspool.prompts.encoders.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer

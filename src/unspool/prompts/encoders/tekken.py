@@ -4,8 +4,8 @@ from typing import Any
 
 from tokenizers import Regex, pre_tokenizers
 
-from unspool.decoding import Vocabulary
 from unspool.decoding.loaders.reading import Unreadable, required
+from unspool.decoding.vocabulary import Vocabulary
 from unspool.prompts.encoders.fragments import FragmentEncoder
 from unspool.prompts.encoders.merging import by_word, merged
 

@@ -8,8 +8,8 @@ from collections.abc import Collection
 
 from tokenizers import AddedToken, Encoding, Tokenizer, models, normalizers
 
-from unspool.decoding import Vocabulary
 from unspool.decoding.loaders.reading import Unreadable
+from unspool.decoding.vocabulary import Vocabulary
 from unspool.prompts.encoders.shortcut import Shortcut, shortcut_for
 from unspool.prompts.encoders.spellings import GUARD
 

@@ -3,7 +3,7 @@
 from typing import Any, Final, final
 from weakref import WeakKeyDictionary
 
-from unspool.decoding import Vocabulary
+from unspool.decoding.vocabulary import Vocabulary
 from unspool.protocols.sse import compact
 
 _MOST_TOKENS: Final = 1 << 16

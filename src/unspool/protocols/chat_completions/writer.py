@@ -10,7 +10,7 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64
 
-from unspool.decoding import Vocabulary
+from unspool.decoding.vocabulary import Vocabulary
 from unspool.errors import InputError
 from unspool.logprobs import TokenLogprobs
 from unspool.model import Model

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Final, final
 
 from unspool.chat.request import CompletionRequest
-from unspool.decoding import Vocabulary
+from unspool.decoding.vocabulary import Vocabulary
 from unspool.logprobs import TokenLogprobs, spell
 from unspool.model import Model
 from unspool.parsing.options import Options

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs
 import msgspec
 
 from unspool.chat.engine_info import EngineInfo
-from unspool.decoding import Vocabulary
+from unspool.decoding.vocabulary import Vocabulary
 from unspool.episodes.export import export
 from unspool.errors import InputError, RequestError
 from unspool.model import Model
