@@ -20,6 +20,8 @@ def python_in(page):
         "docs/library.md",
         "docs/grammars.md",
         "docs/prompts.md",
+        "docs/conversations.md",
+        "docs/episodes.md",
         "docs/protocols.md",
         "docs/custom-formats.md",
         "docs/derivation.md",
