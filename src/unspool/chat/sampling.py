@@ -6,11 +6,15 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from unspool.chat.fields import Count, read
+from unspool.chat.fields import Count
 from unspool.errors import RequestError
 
 _MOST_IDS = 1024
 _MOST_TOKENS = 2**31 - 1
+_ROUTING_HEADERS = frozenset(
+    {b"traceparent", b"tracestate", b"x-request-id", b"x-correlation-id", b"x-trace-id"}
+    | {b"x-session-id", b"x-user-id", b"x-tenant-id", b"x-smg-routing-key", b"x-vllm-priority"}
+)
 
 _Probability = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -37,13 +41,14 @@ class SamplingFields(Struct, frozen=True, kw_only=True):
     cache_salt: _Key | None = None
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] | None = None
     session_id: _Key | None = None
+    native: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
     """How to generate one choice. An engine applies every field, and none of its own defaults.
 
-    Bias and penalties come first, then `temperature`, then the cut-offs.
+    An engine refuses what it cannot apply. Bias and penalties come first, then `temperature`, then the cut-offs.
 
     - `max_tokens`: None runs to the end of the context.
     - `top_k`: 0 keeps every token.
@@ -55,6 +60,7 @@ class Sampling:
     - `min_tokens` are generated before any such token can be.
     - `cache_salt`: the prompt shares a prefix cache only with those that have the same salt.
     - `priority` is the client's, in the engine's own sense. `session_id` names its conversation, for a router.
+    - `native` has the fields that only some engines have, such as `bad_words`, as the client gave them.
     - `headers` are those of the client's request that routers and tracers read.
     """
 
@@ -77,86 +83,8 @@ class Sampling:
     cache_salt: str | None = None
     priority: int | None = None
     session_id: str | None = None
+    native: Mapping[str, Any] = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
-
-
-# What follows is every field that vLLM, SGLang or llama-server adds to the protocols, but for those of `SamplingFields`
-# and those that a protocol's reader honours, such as `chat_template_kwargs` and the thinking budgets.
-
-# Other names for our fields.
-_ALIASES = {"repeat_penalty": "repetition_penalty", "ebnf": "grammar", "guided_grammar": "grammar"}
-
-# Fields that change nothing in the output, the cache or who can read either.
-_HARMLESS = frozenset(
-    {"request_id", "rid", "custom_labels", "stream_interval", "sse_ping_interval", "verbose", "timings_per_token"}
-    | {"return_progress", "backend_sampling", "id_slot", "n_cache_reuse", "n_keep", "n_discard", "min_keep"}
-    # These only tune something that is refused below.
-    | {"length_penalty", "truncation_side", "xtc_threshold", "dynatemp_exponent", "mirostat_tau", "mirostat_eta"}
-    | {"dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "adaptive_decay"}
-)
-
-# Fields that are refused, by what to do instead. One is let through if it is empty, or has its value in `_NEUTRAL`.
-_REFUSED_BY_REMEDY = {
-    "Use response_format or grammar.": """
-        structured_outputs json_schema regex guided_json guided_regex guided_choice structural_tag
-        grammar_lazy grammar_triggers
-    """,
-    "Use max_tokens.": "n_predict",
-    "Use n.": "n_cmpl",
-    "Use logprobs.": "n_probs post_sampling_probs logprob_token_ids return_tokens_as_token_ids",
-    "Use return_token_ids.": "return_tokens return_prompt_token_ids",
-    "Use cache_salt.": "extra_key cache_prompt",
-    "Start the server with --engine-model.": "lora_path lora",
-    "Start the server with --chat-template.": "chat_template",
-    "Leave it out.": """
-        use_beam_search bad_words allowed_token_ids repetition_detection watermark watermarking custom_params
-        custom_logit_processor vllm_xargs stop_regex no_stop_trim include_stop_str_in_output skip_special_tokens
-        truncate_prompt_tokens prompt_logprobs prompt_embeds input_ids documents session_params
-        kv_transfer_params ec_transfer_params return_hidden_states return_routed_experts
-        samplers typical_p top_n_sigma xtc_probability dynatemp_range dry_multiplier mirostat adaptive_target
-        n_indent t_max_predict_ms response_fields
-    """,
-}
-_REFUSED = {name: remedy for remedy, names in _REFUSED_BY_REMEDY.items() for name in names.split()}
-# The values at which a refused field asks for nothing, where they are not the empty ones.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "n_predict": (-1,),
-    "n_cmpl": (1,),
-    "cache_prompt": (True,),
-    "skip_special_tokens": (True,),
-    "typical_p": (1,),
-    "top_n_sigma": (-1, 0),
-    "adaptive_target": (-1,),
-    "t_max_predict_ms": (-1, 0),
-}
-_EMPTY: tuple[object, ...] = (False, "", [], {})
-
-_ROUTING_HEADERS = frozenset(
-    {b"traceparent", b"tracestate", b"x-request-id", b"x-correlation-id", b"x-trace-id"}
-    | {b"x-session-id", b"x-user-id", b"x-tenant-id", b"x-smg-routing-key"}
-)
-
-# Every field that `read_sampling` answers for. A reader need not report these as unknown.
-SAMPLING_FIELDS = frozenset({*SamplingFields.__struct_fields__, *_ALIASES, *_HARMLESS, *_REFUSED})
-
-
-def read_sampling(body: Mapping[str, object]) -> SamplingFields:
-    """Read the sampling from a whole request in any protocol, and refuse the engines' fields that we cannot honour."""
-    given: dict[str, object] = {}
-    for name, value in body.items():
-        if value is None or name not in SAMPLING_FIELDS or name in _HARMLESS:
-            continue
-        if name in _REFUSED:
-            if value not in _NEUTRAL.get(name, _EMPTY):
-                raise RequestError(f"This server does not support {name}. {_REFUSED[name]}", name)
-        elif name in _ALIASES:
-            ours = _ALIASES[name]
-            if body.get(ours) not in (None, value) or given.get(ours, value) != value:
-                raise RequestError(f"{name} is another name for {ours}. Give only one of them.", name)
-            given[ours] = read(value, SamplingFields.__annotations__[ours], name)
-        else:
-            given[name] = value
-    return read(given, SamplingFields)
 
 
 def routing_headers(headers: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Final, TypeVar
 
 from msgspec import Meta, Struct, field
 
+from unspool.chat.engine_fields import read_sampling
 from unspool.chat.fields import as_list, as_object, read, refuse
-from unspool.chat.sampling import SamplingFields, read_sampling
+from unspool.chat.sampling import SamplingFields
 from unspool.errors import RequestError
 from unspool.signatures import Json
 

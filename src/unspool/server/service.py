@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any, Final, NamedTuple, TypeVar
 from urllib.parse import quote
 
+from unspool.chat.engine_fields import ENGINE_FIELDS
 from unspool.chat.engine_info import EngineInfo
 from unspool.chat.request import ChatRequest, GenerationRequest
-from unspool.chat.sampling import SAMPLING_FIELDS, routing_headers
+from unspool.chat.sampling import routing_headers
 from unspool.errors import BackendError, RequestError
 from unspool.formats import Format
 from unspool.model import Model, renderer_of
@@ -56,10 +57,10 @@ class _Schema(NamedTuple):
     takes_ids: bool = False
 
 
-_CHAT: Final = _Schema(chat_completions.FIELDS | SAMPLING_FIELDS, chat_completions.REFUSED)
-_RESPONSES: Final = _Schema(responses.FIELDS | SAMPLING_FIELDS, responses.REFUSED)
-_MESSAGES: Final = _Schema(messages.FIELDS | SAMPLING_FIELDS, messages.REFUSED)
-_COMPLETIONS: Final = _Schema(completions.FIELDS | SAMPLING_FIELDS, completions.REFUSED, takes_ids=True)
+_CHAT: Final = _Schema(chat_completions.FIELDS | ENGINE_FIELDS, chat_completions.REFUSED)
+_RESPONSES: Final = _Schema(responses.FIELDS | ENGINE_FIELDS, responses.REFUSED)
+_MESSAGES: Final = _Schema(messages.FIELDS | ENGINE_FIELDS, messages.REFUSED)
+_COMPLETIONS: Final = _Schema(completions.FIELDS | ENGINE_FIELDS, completions.REFUSED, takes_ids=True)
 _EMBEDDINGS: Final = _Schema(embeddings.FIELDS, embeddings.REFUSED, takes_ids=True)
 _TOKENIZE: Final = _Schema(TOKENIZE_FIELDS | SAMPLING_FIELDS, chat_completions.REFUSED)
 _DETOKENIZE: Final = _Schema(DETOKENIZE_FIELDS, {}, takes_ids=True)

@@ -4,6 +4,7 @@ from typing import Any, Final, Literal
 
 from msgspec import Struct, field
 
+from unspool.chat.engine_fields import read_answer_format
 from unspool.chat.fields import Count, PositiveCount, one_of
 from unspool.chat.history import read_messages
 from unspool.chat.request import ChatMessage, ChatRequest, Thinking
@@ -105,7 +106,7 @@ def _read(body: Json, messages: list[ChatMessage], *, output_only: bool) -> Chat
         logprobs=fields.top_logprobs if fields.logprobs else None,
         return_token_ids=fields.return_token_ids,
         sampling=read_sampling_for(body, output_only=output_only),
-        answer=read_response_format(fields.response_format),
+        answer=read_answer_format(body, read_response_format(fields.response_format)),
         messages=messages,
         tools=tools,
         tool_choice=tool_choice,

@@ -2,6 +2,7 @@
 
 from typing import Any, Final
 
+from unspool.chat.engine_fields import read_answer_format
 from unspool.chat.fields import Count, PositiveCount
 from unspool.chat.request import CompletionRequest, FieldNames
 from unspool.chat.tools import read_response_format
@@ -80,7 +81,7 @@ def _request(body: Json, fields: _Fields, prompts: list[object], *, output_only:
         logprobs=fields.logprobs,
         return_token_ids=fields.return_token_ids,
         sampling=read_sampling_for(body, output_only=output_only),
-        answer=read_response_format(fields.response_format),
+        answer=read_answer_format(body, read_response_format(fields.response_format)),
         names=_NAMES,
         prompts=prompts,
         echo=fields.echo,

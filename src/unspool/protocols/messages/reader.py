@@ -4,6 +4,7 @@ from typing import Any, Final
 
 from msgspec import Struct, field
 
+from unspool.chat.engine_fields import read_answer_format
 from unspool.chat.fields import Count, read
 from unspool.chat.history import with_call_ids
 from unspool.chat.request import AnswerFormat, ChatMessage, ChatRequest, FieldNames, Text, Thinking
@@ -118,7 +119,7 @@ def _read(body: Json, *, output_only: bool) -> MessagesRequest:
         stop=read_stop(fields.stop_sequences or fields.stop, stop_name),
         return_token_ids=fields.return_token_ids,
         sampling=read_sampling_for(body, output_only=output_only),
-        answer=_answer_format(fields),
+        answer=read_answer_format(body, _answer_format(fields)),
         names=FieldNames(stop=stop_name),
         messages=messages,
         tools=toolbox.offered(),

@@ -5,6 +5,7 @@ from typing import Any, Final
 
 from msgspec import Struct, field
 
+from unspool.chat.engine_fields import read_answer_format
 from unspool.chat.fields import PositiveCount, as_object, one_of, read
 from unspool.chat.request import AnswerFormat, ChatRequest, FieldNames, Text, Thinking
 from unspool.chat.tools import JsonSchema
@@ -111,7 +112,7 @@ def _read(body: Json, earlier: Sequence[Json], *, output_only: bool) -> Response
         stop=read_stop(fields.stop, "stop"),
         return_token_ids=fields.return_token_ids,
         sampling=read_sampling_for(body, output_only=output_only),
-        answer=answer,
+        answer=read_answer_format(body, answer),
         names=_NAMES,
         messages=history.messages(),
         tools=toolbox.offered(),
