@@ -1,10 +1,15 @@
-"""What a backend gives the Postprocessor."""
+"""What an engine gives the server, and a backend the Postprocessor."""
 
 from functools import partial
 from typing import Any, Final, SupportsFloat, SupportsIndex, final
 
 from unspool.logprobs import Logprobs
 from unspool.signatures import Checked, Ids
+
+_FIELDS: Final = (
+    *("index", "token_ids", "logprobs", "cumulative_logprob", "finish_reason"),
+    *("text", "text_tokens", "cached_tokens", "weight_version"),
+)
 
 
 @final
@@ -15,6 +20,7 @@ class BackendOutput:
     - An engine that cannot give some ids gives their `text` in their place, and their number as `text_tokens`.
     - `finish_reason` is "stop" or "length" on a choice's last step. Any other, such as "abort", is an error.
     - `cached_tokens` is how many of the prompt's tokens the engine had cached. Any one step may give it.
+    - `weight_version` names the weights that sampled these ids, if the engine tells.
     """
 
     def __init__(
@@ -28,6 +34,7 @@ class BackendOutput:
         text: Checked[str | None] = None,
         text_tokens: Checked[int] = 0,
         cached_tokens: Checked[int | None] = None,
+        weight_version: Checked[str | None] = None,
     ) -> None:
         self.index: Final[Any] = index
         self.token_ids: Final[Any] = token_ids
@@ -37,6 +44,7 @@ class BackendOutput:
         self.text: Final = text
         self.text_tokens: Final = text_tokens
         self.cached_tokens: Final = cached_tokens
+        self.weight_version: Final = weight_version
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(BackendOutput, **self._fields()), ()
@@ -45,5 +53,4 @@ class BackendOutput:
         return f"BackendOutput({', '.join([f'{name}={value!r}' for name, value in self._fields().items()])})"
 
     def _fields(self) -> dict[str, Any]:
-        names = ["index", "token_ids", "logprobs", "cumulative_logprob", "finish_reason", "text", "text_tokens"]
-        return {name: getattr(self, name) for name in [*names, "cached_tokens"]}
+        return {name: getattr(self, name) for name in _FIELDS}

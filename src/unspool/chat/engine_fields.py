@@ -25,8 +25,10 @@ from unspool.errors import RequestError
 
 _Object = dict[str, Any]
 
-_SHARED: Final = frozenset(SamplingFields.__struct_fields__) - {"native"}
+_SHARED: Final = frozenset(SamplingFields.__struct_fields__) - {"routing_key", "native"}
 _ALIASES: Final = {"repeat_penalty": "repetition_penalty"}
+# The first of these that a request has tells a router which requests belong together.
+_ROUTING_KEYS: Final = ("session_id", "prompt_cache_key", "user")
 
 # Each field's kind. They are also the keys of vLLM's `structured_outputs`.
 _CONSTRAINTS: Final = {
@@ -164,7 +166,9 @@ def read_sampling(body: Mapping[str, object]) -> SamplingFields:
             native["regex"] = read(value, str, param)
     if isinstance(biases := shared.get("logit_bias"), list):
         shared["logit_bias"] = _biases_from_pairs(biases)
-    return read({**shared, "native": native or None}, SamplingFields)
+    keys = (body.get(name) for name in _ROUTING_KEYS)
+    routing_key = next((key for key in keys if key and isinstance(key, str)), None)
+    return read({**shared, "routing_key": routing_key, "native": native or None}, SamplingFields)
 
 
 def read_answer_format(body: Mapping[str, object], own: AnswerFormat | None) -> AnswerFormat | None:

@@ -15,6 +15,8 @@ _ROUTING_HEADERS = frozenset(
     {b"traceparent", b"tracestate", b"x-request-id", b"x-correlation-id", b"x-trace-id"}
     | {b"x-session-id", b"x-user-id", b"x-tenant-id", b"x-smg-routing-key", b"x-vllm-priority"}
 )
+# Claude Code's and opencode's names for x-session-id. Codex sends `prompt_cache_key`.
+_AGENT_SESSION_HEADERS = frozenset({b"x-claude-code-session-id", b"x-session-affinity"})
 
 _Probability = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -41,6 +43,7 @@ class SamplingFields(Struct, frozen=True, kw_only=True):
     cache_salt: _Key | None = None
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)] | None = None
     session_id: _Key | None = None
+    routing_key: str | None = None
     native: dict[str, Any] | None = None
 
 
@@ -59,7 +62,8 @@ class Sampling:
     - `stop_token_ids` end the output, besides the engine's own end tokens. The server ends it there in any case.
     - `min_tokens` are generated before any such token can be.
     - `cache_salt`: the prompt shares a prefix cache only with those that have the same salt.
-    - `priority` is the client's, in the engine's own sense. `session_id` names its conversation, for a router.
+    - `priority` and `session_id` are the client's, in the engine's own sense.
+    - `routing_key` is the same for the requests that a router should keep on one worker.
     - `native` has the fields that only some engines have, such as `bad_words`, as the client gave them.
     - `headers` are those of the client's request that routers and tracers read.
     """
@@ -83,13 +87,30 @@ class Sampling:
     cache_salt: str | None = None
     priority: int | None = None
     session_id: str | None = None
+    routing_key: str | None = None
     native: Mapping[str, Any] = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether it has a `json_schema`, a `grammar` or a `constraint`."""
+        return self.constraint is not None or self.json_schema is not None or self.grammar is not None
+
+    @property
+    def unsigned_seed(self) -> int | None:
+        """The seed, for an engine that takes none below 0."""
+        return None if self.seed is None else self.seed % 2**63
 
 
 def routing_headers(headers: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
     """Choose, from an ASGI scope's headers, those that an engine's routers and tracers read."""
-    return {name.decode(): value.decode("latin-1") for name, value in headers if name in _ROUTING_HEADERS}
+    chosen = {}
+    for name, value in headers:
+        if name in _ROUTING_HEADERS:
+            chosen[name.decode()] = value.decode("latin-1")
+        elif name in _AGENT_SESSION_HEADERS:
+            chosen.setdefault("x-session-id", value.decode("latin-1"))
+    return chosen
 
 
 def resolve_sampling(

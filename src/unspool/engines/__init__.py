@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from unspool.chat.engine_info import Dialect
 from unspool.chat.sampling import Sampling
+from unspool.decoding.vocabulary import Vocabulary
 from unspool.engines.adapter import Engine
+from unspool.engines.identity import ModelCheck
 from unspool.engines.interface import EngineClient
 from unspool.engines.llamacpp import LlamaCppEngine
 from unspool.engines.remote import RemoteEngine
@@ -15,7 +18,7 @@ from unspool.errors import InputError
 
 __all__ = ["Engine", "Sampling", "open_engine"]
 
-_REMOTE: dict[str, type[RemoteEngine]] = {"llamacpp": LlamaCppEngine, "vllm": VllmEngine, "sglang": SglangEngine}
+_REMOTE: dict[str, type[RemoteEngine[Any]]] = {"llamacpp": LlamaCppEngine, "vllm": VllmEngine, "sglang": SglangEngine}
 
 
 def open_engine(
@@ -27,16 +30,23 @@ def open_engine(
     model: str | None = None,
     dialect: Dialect | None = None,
     revision: str | None = None,
+    vocabulary: Vocabulary | None = None,
     vocabulary_size: int | None = None,
 ) -> EngineClient:
     """The engine `llamacpp`, `vllm`, `vllm-core`, `sglang` or `dynamo` at a URL, or `transformers` on a hub id or path.
 
-    `timeout` is how many seconds a remote engine may be silent, before its first token or between two. `model` is
-    one of its models or LoRA adapters, and `dialect` the form in which it takes grammars.
-    `revision` is that of a hub id. With `vocabulary_size`, `vllm-core` refuses the ids that its core would fail on.
+    - `api_key` is the engine's own.
+    - `timeout` is how many seconds a remote engine may be silent, before its first token or between two.
+    - `model` is one of its models or LoRA adapters, and `dialect` the form in which it takes grammars.
+    - `revision` is that of a hub id.
+    - With the served model's `vocabulary`, an engine that runs another model is refused. `vocabulary_size` alone
+      catches fewer. With either, `vllm-core` refuses the ids that its core would fail on.
     """
+    if vocabulary is not None:
+        vocabulary_size = vocabulary_size or len(vocabulary)
     if name in _REMOTE:
-        return _REMOTE[name](location, api_key=api_key, timeout=timeout, model=model, dialect=dialect)
+        check = ModelCheck(vocabulary, vocabulary_size)
+        return _REMOTE[name](location, api_key=api_key, timeout=timeout, model=model, dialect=dialect, check=check)
     if name == "vllm-core":
         if api_key or model:
             raise InputError("vLLM's core has no key and one model. Leave out --engine-api-key and --engine-model.")
@@ -50,6 +60,9 @@ def open_engine(
     if name != "transformers":
         names = ", ".join(["transformers", *_REMOTE, "dynamo", "vllm-core"])
         raise InputError(f"There is no engine {name!r}. Choose one of {names}.")
+    if location.lower().endswith(".gguf"):
+        remedy = f"Start `llama-server -m {location}`, and add --engine llamacpp --engine-url http://127.0.0.1:8080."
+        raise InputError(f"The embedded engine does not run GGUF files. {remedy}")
     with _extra("local", "The embedded engine"):
         from unspool.engines.local.engine import TransformersEngine
     return TransformersEngine(location, revision)

@@ -13,6 +13,7 @@ from typing import Protocol
 from unspool.backend import BackendOutput
 from unspool.chat.engine_info import EngineInfo
 from unspool.chat.sampling import Sampling
+from unspool.engines.errors import check_native
 from unspool.engines.interface import EngineClient, Flow, Receiver
 from unspool.errors import BackendError, RequestError
 
@@ -107,6 +108,7 @@ class _UserEngine(GeneratorClient):
         await self._engine.check_health()
 
     def _generate(self, prompt: list[int], sampling: Sampling, index: int) -> Outputs:
+        check_native("This server's engine", sampling)
         return self._engine.generate(prompt, sampling, index)
 
     async def _release(self) -> None:

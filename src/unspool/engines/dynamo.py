@@ -26,8 +26,8 @@ from unspool.backend import BackendOutput
 from unspool.chat.engine_info import Dialect, EngineInfo
 from unspool.chat.sampling import Sampling
 from unspool.engines.adapter import GeneratorClient, Outputs
-from unspool.engines.errors import ended_early, logger
-from unspool.engines.sglang import check_penalties
+from unspool.engines.errors import cannot_honour, check_native, ended_early, logger
+from unspool.engines.vllm import best_first
 from unspool.errors import BackendError, InputError, RequestError, UnspoolError
 from unspool.logprobs import TokenLogprobs
 
@@ -105,7 +105,6 @@ class _Route:
     engine: Any
     model: str
     context_length: int | None
-    is_sglang: bool
 
     async def open(self, request: dict[str, Any], context: Any) -> Any:
         """The stream of a worker's frames."""
@@ -195,7 +194,7 @@ class _Fleet:
             extras = fields["runtime_config"].get("runtime_data", {})
             # The budget is less than the context where speculative decoding keeps room for its drafts.
             length = extras.get("token_budget", {}).get("combined_limit") or fields.get("context_length") or None
-            self._routes[name] = _Route(engine, name, length, "sglang_generate" in extras)
+            self._routes[name] = _Route(engine, name, length)
             # Among several workers, a second model may be about to appear, and then we must not guess.
             if self._model == name or (self._model is None and len(self._client.instance_ids()) == 1):
                 self._discovered.set()
@@ -205,26 +204,24 @@ class _Fleet:
 
 def _request(route: _Route, prompt: list[int], sampling: Sampling, dialect: Dialect) -> dict[str, Any]:
     """Dynamo's `PreprocessedRequest`. It has every field, since a vLLM worker fills gaps from the model's defaults."""
+    check_native("Dynamo", sampling, ["regex"])
     if sampling.logit_bias:
-        raise RequestError("Dynamo cannot honour logit_bias: its router would drop it. Leave it out.", "logit_bias")
-    if route.is_sglang:
-        check_penalties(sampling)
-    guided: dict[str, Any] | None = None
-    if sampling.constraint is not None:
-        guided = {"structural_tag" if dialect == "structural_tag" else "grammar": sampling.constraint}
-    elif sampling.grammar is not None:
-        guided = {"grammar": sampling.grammar}
-    elif sampling.json_schema is not None:
-        guided = {"json": sampling.json_schema}
-    room = route.context_length and route.context_length - len(prompt)
+        raise cannot_honour("Dynamo", "logit_bias", "its router would drop it")
+    max_tokens = sampling.max_tokens
+    if max_tokens is None and route.context_length:
+        max_tokens = route.context_length - len(prompt)
+    # Our grammars cover the reasoning too. Otherwise a vLLM worker that has a reasoning parser would hold them back.
+    extra_args: dict[str, Any] = {"reasoning_ended": True}
+    if sampling.cache_salt is not None:
+        extra_args["nvext"] = {"cache_salt": sampling.cache_salt}  # workers read it here, and the router in `routing`
     return {
         "model": route.model,
         "token_ids": prompt,
         "eos_token_ids": sampling.stop_token_ids,
         "annotations": [],
         "stop_conditions": {
-            "max_tokens": sampling.max_tokens or room,
-            "min_tokens": sampling.min_tokens,
+            "max_tokens": max_tokens,
+            "min_tokens": min(sampling.min_tokens, max_tokens or sampling.min_tokens),
             "stop_token_ids_hidden": sampling.stop_token_ids,
             "ignore_eos": False,
         },
@@ -238,32 +235,51 @@ def _request(route: _Route, prompt: list[int], sampling: Sampling, dialect: Dial
             "frequency_penalty": sampling.frequency_penalty,
             "repetition_penalty": sampling.repetition_penalty,
             "seed": sampling.seed,
-            "guided_decoding": guided,
+            "guided_decoding": _guided_decoding(sampling, dialect),
         },
         "output_options": {"logprobs": sampling.logprobs},
+        "routing": {"cache_salt": sampling.cache_salt, "priority": sampling.priority},
+        "extra_args": extra_args,
     }
 
 
+def _guided_decoding(sampling: Sampling, dialect: Dialect) -> dict[str, Any] | None:
+    if sampling.constraint is not None:
+        return {"structural_tag" if dialect == "structural_tag" else "grammar": sampling.constraint}
+    if sampling.grammar is not None:
+        return {"grammar": sampling.grammar}
+    if sampling.json_schema is not None:
+        return {"json": sampling.json_schema}
+    if "regex" in sampling.native:
+        return {"regex": sampling.native["regex"]}
+    return None
+
+
 def _output(frame: dict[str, Any], prompt_tokens: int, sampling: Sampling, index: int) -> BackendOutput:
-    ids, reason, logprobs, cached = frame["token_ids"], frame["finish_reason"], None, None
+    """Read one of a worker's frames."""
+    ids, reason = frame["token_ids"], frame["finish_reason"]
     if reason is not None:
         # An error is an object, with its message.
         if not isinstance(reason, str) or reason not in _FINISH_REASONS:
             raise ValueError(f"A worker ended with {reason!r}")
         reason = _FINISH_REASONS[reason]
-    if sampling.logprobs is not None and ids:
-        if frame["log_probs"] is None:
-            raise RequestError("The fleet's workers give no logprobs. Leave them out.", "logprobs")
-        # From vLLM, the chosen token comes first among the alternatives, whatever its rank.
-        tops = (
-            sorted(((entry["token_id"], entry["logprob"]) for entry in top), key=lambda pair: -pair[1])
-            for top in frame["top_logprobs"] or [()] * len(ids)
-        )
-        logprobs = [TokenLogprobs(logprob, top) for logprob, top in zip(frame["log_probs"], tops, strict=True)]
+    logprobs = _logprobs(frame) if sampling.logprobs is not None and ids else None
+    cached = None
     # After a migration, a worker counts a longer prompt, which has the output so far.
     if (usage := frame.get("completion_usage")) and usage["prompt_tokens"] == prompt_tokens:
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     return BackendOutput(index, ids, logprobs, None, reason, cached_tokens=cached)
+
+
+def _logprobs(frame: dict[str, Any]) -> list[TokenLogprobs]:
+    chosen = frame["log_probs"]
+    if chosen is None:
+        raise RequestError("The fleet's workers give no logprobs. Leave them out.", "logprobs")
+    tops = frame["top_logprobs"] or [()] * len(chosen)
+    return [
+        TokenLogprobs(logprob, best_first([(entry["token_id"], entry["logprob"]) for entry in top]))
+        for logprob, top in zip(chosen, tops, strict=True)
+    ]
 
 
 def _fault(error: Exception) -> UnspoolError:

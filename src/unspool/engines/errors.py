@@ -1,15 +1,26 @@
-"""Our errors for an engine's, and the log that gets what a client must not see."""
+"""Our errors for an engine's. What could tell a client about the network behind this server goes to the log only."""
 
 import logging
 import re
+from collections.abc import Collection
 
+import msgspec
+
+from unspool.chat.sampling import Sampling
 from unspool.errors import BackendError, RequestError, UnspoolError
 
 logger = logging.getLogger("unspool.server")
 
+# What reading an answer of an unexpected shape can raise.
+UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
 # The engines tell these faults of a request only in words, and llama.cpp gives some of them status 500.
 _TOO_LONG = re.compile("maximum (context|model) length|(available|max) context size|too large to process")
 _ONLY_EMBEDS = "does not logits computation"
+# A URL, an IPv4 address, or a host with a port. A router's errors name its workers so.
+_ADDRESS = re.compile(r"://|\b\d{1,3}(\.\d{1,3}){3}\b|[\w\]]:\d{2,5}\b")
+_SEE_THE_LOG = "The server's log has its answer."
+_MOST_LOGGED = 500
 
 
 def engine_error(status: object, message: str) -> UnspoolError:
@@ -20,6 +31,8 @@ def engine_error(status: object, message: str) -> UnspoolError:
         return model_cannot("generate text")
     if status in (400, 413, 422, 501):
         return RequestError(f"The engine refused the request: {message}")
+    if status in (502, 504) or _ADDRESS.search(message):  # these statuses are a proxy's
+        message = _logged(message)
     if status in (429, 503):
         return BackendError(f"The engine is unavailable: {message}", 503)
     if status:
@@ -27,10 +40,51 @@ def engine_error(status: object, message: str) -> UnspoolError:
     return BackendError(f"The engine failed: {message}")
 
 
+def error_in(body: bytes) -> tuple[object, str]:
+    """The status and the message of an error's body or frame. Anything else, such as a proxy's page, is only logged."""
+    try:
+        error = msgspec.json.decode(body)["error"]
+        if isinstance(error, dict):
+            return error.get("code"), str(error["message"])
+        return None, str(error)
+    except UNREADABLE:
+        text = body[:_MOST_LOGGED].decode(errors="replace")
+        return None, f"Its answer is not an engine's. Are --engine and --engine-url right? {_logged(text)}"
+
+
+def as_ours(error: Exception) -> UnspoolError:
+    """Our error for one that was raised while an engine's answer was read."""
+    if isinstance(error, UnspoolError):
+        return error
+    return BackendError(f"The engine's answer cannot be read. Is --engine right? {_logged(repr(error))}")
+
+
 def model_cannot(task: str) -> RequestError:
     """The refusal of a request for a task that is not the model's, such as "generate text"."""
     return RequestError(f"The engine's model does not {task}.", "model")
 
 
+def cannot_honour(engine: str, field: str, reason: str = "it has no such setting") -> RequestError:
+    """The refusal of a request's field by one kind of engine."""
+    return RequestError(f"{engine} cannot honour {field}: {reason}. Leave it out.", field)
+
+
+def check_native(engine: str, sampling: Sampling, native_fields: Collection[str] = ()) -> None:
+    """Refuse the fields of other engines than this, and a regex beside another constraint."""
+    for name in sampling.native:
+        if name not in native_fields:
+            raise cannot_honour(engine, name)
+    if "regex" in sampling.native and sampling.is_constrained:
+        raise RequestError("regex cannot go with response_format, a strict tool or a forced call.", "regex")
+
+
 def ended_early() -> BackendError:
     return BackendError("The engine's stream ended before the generation did.")
+
+
+def _logged(text: str) -> str:
+    """Log what an engine said, and return what the client is told in its place."""
+    if text.endswith(_SEE_THE_LOG):
+        return text
+    logger.warning("The engine answered %a", text[:_MOST_LOGGED])
+    return _SEE_THE_LOG

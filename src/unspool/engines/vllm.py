@@ -1,24 +1,59 @@
-"""A stock vLLM server, through `/v1/completions` with ids for a prompt and `return_token_ids`."""
+"""A stock vLLM server, through `/v1/completions` with ids for a prompt and `return_token_ids`.
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+A vLLM that has a reasoning parser holds a grammar back until the reasoning has ended, and ours cover the reasoning too.
+Only its route for tokens, which `--enable-scale-out` opens, can be told not to. So a constrained request goes there if
+it can.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, convert, json
 
 from unspool.backend import BackendOutput
 from unspool.chat.sampling import Sampling
 from unspool.engines.errors import engine_error, model_cannot
-from unspool.engines.remote import Card, Natural, NoRoute, Reader, RemoteEngine
+from unspool.engines.remote import CONSTRAINT, Card, Natural, NoRoute, RemoteEngine, Request, Target
 from unspool.errors import RequestError, UnspoolError
 from unspool.logprobs import TokenLogprobs
 
+_COMPLETIONS, _TOKENS, _EMBEDDINGS = "/v1/completions", "/inference/v1/generate", "/v1/embeddings"
 
-class _Logprobs(Struct):
+
+class _CompletionLogprobs(Struct):
     token_logprobs: list[float]
     top_logprobs: list[dict[str, float] | None]
 
+    def read(self) -> list[TokenLogprobs]:
+        entries = []
+        for logprob, top in zip(self.token_logprobs, self.top_logprobs, strict=True):
+            alternatives = [(_id_in(name), value) for name, value in (top or {}).items()]
+            entries.append(TokenLogprobs(logprob, best_first(alternatives)))
+        return entries
 
-class _Choice(Struct, gc=False):
+
+class _Token(Struct):
+    token_id: Natural
+    logprob: float
+    top_logprobs: tuple["_Token", ...] = ()
+
+
+class _TokenLogprobs(Struct):
+    """The same, as the route for tokens has them."""
+
+    content: list[_Token] | None = None
+
+    def read(self) -> list[TokenLogprobs]:
+        return [
+            TokenLogprobs(token.logprob, best_first([(other.token_id, other.logprob) for other in token.top_logprobs]))
+            for token in self.content or ()
+        ]
+
+
+_Logprobs = TypeVar("_Logprobs", _CompletionLogprobs, _TokenLogprobs)
+
+
+class _Choice(Struct, Generic[_Logprobs], gc=False):
     token_ids: list[Natural] | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
@@ -32,8 +67,8 @@ class _Usage(Struct):
     prompt_tokens_details: _PromptDetails | None = None
 
 
-class _Frame(Struct, gc=False):
-    choices: list[_Choice]
+class _Frame(Struct, Generic[_Logprobs], gc=False):
+    choices: list[_Choice[_Logprobs]]
     usage: _Usage | None = None
 
 
@@ -46,103 +81,158 @@ class _Embeddings(Struct):
     data: list[_Embedding]
 
 
-class VllmEngine(RemoteEngine):
-    generate_path = "/v1/completions"
-    frame_decoder = json.Decoder(_Frame)
+class _Detokenized(Struct):
+    prompt: str
+
+
+_COMPLETION_FRAMES = json.Decoder(_Frame[_CompletionLogprobs])
+_TOKEN_FRAMES = json.Decoder(_Frame[_TokenLogprobs])
+
+
+@dataclass(slots=True, kw_only=True)
+class _Target(Target):
+    has_token_route: bool | None = None  # None until a request needs to know
+
+
+class VllmEngine(RemoteEngine[_Target]):
+    """Its Python or its Rust frontend, or vllm-router in front of either."""
+
+    name = "vLLM"
     dialects = ("structural_tag", "lark")
-    constraint_fields: ClassVar = {
-        "schema": "json",
-        "gbnf": "grammar",
-        "lark": "grammar",
-        "structural_tag": "structural_tag",
-    }
+    native_fields = frozenset(
+        {"regex", "allowed_token_ids", "bad_words", "repetition_detection", "watermarking", "vllm_xargs"}
+    )
 
-    def _refusal(self, card: Card | None, path: str, status: int, answer: bytes) -> UnspoolError:
-        """It has only the routes of its model's task, so asking for the other is the client's fault."""
-        refusal = super()._refusal(card, path, status, answer)
-        if isinstance(refusal, NoRoute) and card and card.max_model_len:
-            return model_cannot("generate text" if path == self.generate_path else "make embeddings")
-        return refusal
+    async def _describe(self, card: Card) -> _Target:
+        return _Target(card=card, dialect=self._dialect or self.dialects[0], context_length=card.max_model_len)
 
-    async def _embed(self, card: Card, inputs: list[list[int]]) -> list[list[float]]:
-        body = {"model": card.id, "input": inputs, "encoding_format": "float"}
-        items = (await self._post("/v1/embeddings", body, _Embeddings)).data
+    async def _detokenize(self, card: Card, ids: list[int]) -> str:
+        return (await self._post("/detokenize", {"model": card.id, "tokens": ids}, _Detokenized)).prompt
+
+    async def _embed(self, target: _Target, inputs: list[list[int]]) -> list[list[float]]:
+        body = {"model": target.card.id, "input": inputs, "encoding_format": "float"}
+        items = (await self._post(_EMBEDDINGS, body, _Embeddings, target)).data
         return [item.embedding for item in sorted(items, key=lambda item: item.index)]
 
-    def _generate_body(
-        self, card: Card, prompt: list[int], sampling: Sampling, constraint: Mapping[str, object]
-    ) -> dict[str, Any]:
-        max_tokens = sampling.max_tokens
-        if max_tokens is None:
-            # This endpoint has no way to say "no limit": null means 16.
-            if card.max_model_len is None:
-                raise RequestError("Give max_tokens: the engine does not tell its context length.", "max_tokens")
-            max_tokens = card.max_model_len - len(prompt)
-        body: dict[str, Any] = {
-            "model": card.id,
-            "prompt": prompt,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-            "max_tokens": max_tokens,
-            "min_tokens": min(sampling.min_tokens, max_tokens),
-            "stop_token_ids": sampling.stop_token_ids,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k,
-            "min_p": sampling.min_p,
-            "presence_penalty": sampling.presence_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
-            "repetition_penalty": sampling.repetition_penalty,
-            "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
-            # It takes -1 for no seed.
-            "seed": None if sampling.seed is None else sampling.seed % 2**63,
-            "logprobs": sampling.logprobs,
-        }
-        if constraint:
-            body["structured_outputs"] = constraint
-        return body
+    async def _request(self, target: _Target, prompt: list[int], sampling: Sampling, index: int) -> Request:
+        parameters = _parameters(sampling, _max_tokens(target, prompt, sampling))
+        field, constraint = _constraint(target, sampling)
+        if field:
+            parameters["structured_outputs"] = {field: CONSTRAINT}
 
-    def _reader(self, sampling: Sampling, index: int) -> Reader:
-        ids: list[int] = []
-        logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
-        reason = None
+        body: dict[str, Any] = {"model": target.card.id, "stream": True, "stream_options": {"include_usage": True}}
+        for name in ("cache_salt", "priority", "session_id"):
+            if (value := getattr(sampling, name)) is not None:
+                body[name] = value
 
-        def read(frames: list[_Frame], is_over: bool) -> list[BackendOutput]:
-            nonlocal ids, logprobs, reason
-            cached = None
-            for frame in frames:
-                for choice in frame.choices:
-                    if choice.token_ids is not None:
-                        ids += choice.token_ids
-                    elif not choice.finish_reason:
-                        raise engine_error(None, "It sent no ids. It needs a vLLM that has return_token_ids.")
-                    if choice.finish_reason:
-                        # Its repetition detector cuts an output short, as the length limit does.
-                        reason = "length" if choice.finish_reason == "repetition" else choice.finish_reason
-                    if logprobs is not None and choice.logprobs:
-                        logprobs += _logprobs(choice.logprobs)
-                if frame.usage and frame.usage.prompt_tokens_details:
-                    cached = frame.usage.prompt_tokens_details.cached_tokens
-            # The last ids wait for the usage, which follows them at once, since nothing is read past an end token.
-            is_ready = (is_over or cached is not None) if reason else ids
-            if not is_ready:
+        if field and await self._has_token_route(target):
+            if "vllm_xargs" in parameters:
+                parameters["extra_args"] = parameters.pop("vllm_xargs")
+            body |= {"token_ids": prompt, "sampling_params": parameters, "reasoning_ended": True}
+            return Request(_TOKENS, body, constraint, _Reader(_TOKEN_FRAMES, sampling, index))
+        body |= {"prompt": prompt, "return_token_ids": True, "return_tokens_as_token_ids": True, **parameters}
+        return Request(_COMPLETIONS, body, constraint, _Reader(_COMPLETION_FRAMES, sampling, index))
+
+    async def _has_token_route(self, target: _Target) -> bool:
+        """Send it a request with no prompt. The route finds fault with that only if it is open."""
+        if target.has_token_route is None:
+            with self._asking():
+                status, _ = await self._client.fetch(_TOKENS, b'{"token_ids": [], "sampling_params": {}}')
+            target.has_token_route = status in (400, 422)
+        return target.has_token_route
+
+    def _refusal(self, target: _Target | None, path: str, status: int, answer: bytes) -> UnspoolError:
+        """vLLM has only the routes of its model's task, so to ask for the other is the client's fault."""
+        refusal = super()._refusal(target, path, status, answer)
+        if isinstance(refusal, NoRoute) and target and target.context_length:
+            return model_cannot("make embeddings" if path == _EMBEDDINGS else "generate text")
+        return refusal
+
+
+class _Reader:
+    """Reads the frames of either route."""
+
+    def __init__(self, decoder: json.Decoder[Any], sampling: Sampling, index: int) -> None:
+        self.decoder = decoder
+        self._index = index
+        self._ids: list[int] = []
+        self._logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
+        self._reason: str | None = None
+
+    def read(self, frames: list[_Frame[Any]], is_over: bool) -> list[BackendOutput]:
+        ids, logprobs, cached = self._ids, self._logprobs, None
+        for frame in frames:
+            for choice in frame.choices:
+                if choice.token_ids is not None:
+                    ids += choice.token_ids
+                elif not choice.finish_reason:
+                    raise engine_error(None, "It sent no ids. It needs a vLLM that has return_token_ids.")
+                if reason := choice.finish_reason:
+                    # Its repetition detector cuts an output short, as the length limit does.
+                    self._reason = "length" if reason == "repetition" else reason
+                if logprobs is not None and choice.logprobs:
+                    logprobs += choice.logprobs.read()
+            if frame.usage and frame.usage.prompt_tokens_details:
+                cached = frame.usage.prompt_tokens_details.cached_tokens
+
+        if self._reason is None:
+            if not ids:
                 return []
-            output = BackendOutput(index, ids, logprobs, None, reason, cached_tokens=cached)
-            ids, logprobs = [], None if logprobs is None else []
-            return [output]
+        elif cached is None and not is_over:
+            return []  # the last ids wait for the usage, which follows at once: nothing is read past an end token
+        self._ids = []
+        if logprobs is not None:
+            self._logprobs = []
+        return [BackendOutput(self._index, ids, logprobs, None, self._reason, cached_tokens=cached)]
 
-        return read
+
+def best_first(alternatives: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    """Sort a token's alternatives. vLLM puts the chosen token first, whatever its rank."""
+    return sorted(alternatives, key=lambda pair: -pair[1])
 
 
-def _logprobs(logprobs: _Logprobs) -> list[TokenLogprobs]:
-    """The chosen token comes first among the alternatives, whatever its rank, so they need sorting."""
-    tops = (
-        [(convert(int(name.removeprefix("token_id:")), Natural), value) for name, value in (top or {}).items()]
-        for top in logprobs.top_logprobs
-    )
-    return [
-        TokenLogprobs(logprob, sorted(top, key=lambda pair: -pair[1]))
-        for logprob, top in zip(logprobs.token_logprobs, tops, strict=True)
-    ]
+def _id_in(name: str) -> int:
+    token: int = convert(int(name.removeprefix("token_id:")), Natural)
+    return token
+
+
+def _max_tokens(target: _Target, prompt: list[int], sampling: Sampling) -> int:
+    """The limit as a number. vLLM has no way to say that there is none: null means 16."""
+    if sampling.max_tokens is not None:
+        return sampling.max_tokens
+    if target.context_length is None:
+        raise RequestError("Give max_tokens: the engine does not tell its context length.", "max_tokens")
+    return target.context_length - len(prompt)
+
+
+def _parameters(sampling: Sampling, max_tokens: int) -> dict[str, Any]:
+    """The sampling, under the names that both routes have for it."""
+    return {
+        "max_tokens": max_tokens,
+        "min_tokens": min(sampling.min_tokens, max_tokens),
+        "stop_token_ids": sampling.stop_token_ids,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k,
+        "min_p": sampling.min_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+        "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
+        "seed": sampling.unsigned_seed,  # it takes -1 for no seed
+        "logprobs": sampling.logprobs,
+        **{name: value for name, value in sampling.native.items() if name != "regex"},
+    }
+
+
+def _constraint(target: _Target, sampling: Sampling) -> tuple[str | None, object]:
+    """The key of `structured_outputs` that the request needs, and its value."""
+    if sampling.constraint is not None:
+        return "structural_tag" if target.dialect == "structural_tag" else "grammar", sampling.constraint
+    if sampling.json_schema is not None:
+        return "json", sampling.json_schema
+    if sampling.grammar is not None:
+        return "grammar", sampling.grammar
+    if "regex" in sampling.native:
+        return "regex", sampling.native["regex"]
+    return None, None

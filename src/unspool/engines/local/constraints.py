@@ -40,22 +40,37 @@ class Constraints:
         self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, size, end_ids or None)
 
     def start(self, sampling: Sampling) -> Constraint:
-        param = "grammar" if sampling.grammar else "tools" if sampling.constraint else "response_format"
+        param = _param(sampling)
         try:
-            if sampling.constraint is not None:
-                grammar = llguidance.LLMatcher.grammar_from_lark(sampling.constraint)
-            elif sampling.grammar is None:
-                # Given free whitespace, a small model can fill its whole output with it.
-                grammar = llguidance.LLMatcher.grammar_from_json_schema(
-                    json.dumps(sampling.json_schema),
-                    {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-                )
-            else:
-                grammar = llguidance.grammar_from("gbnf", sampling.grammar)
+            grammar = _grammar(sampling)
         # Its GBNF reader raises bare Exceptions.
         except Exception as error:
             raise _unusable(param, str(error)) from error
         return Constraint(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0), param)
+
+
+def _grammar(sampling: Sampling) -> str:
+    """The request's constraint in llguidance's own form."""
+    if sampling.constraint is not None:
+        return llguidance.LLMatcher.grammar_from_lark(sampling.constraint)
+    if sampling.grammar is not None:
+        return llguidance.grammar_from("gbnf", sampling.grammar)
+    if sampling.json_schema is not None:
+        # Given free whitespace, a small model can fill its whole output with it.
+        return llguidance.LLMatcher.grammar_from_json_schema(
+            json.dumps(sampling.json_schema),
+            {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+        )
+    return llguidance.LLMatcher.grammar_from_regex(sampling.native["regex"])
+
+
+def _param(sampling: Sampling) -> str:
+    """The request's field that asked for the constraint."""
+    if sampling.constraint is not None:
+        return "tools"
+    if sampling.grammar is not None:
+        return "grammar"
+    return "regex" if sampling.json_schema is None else "response_format"
 
 
 def _unusable(param: str, reason: str) -> RequestError:

@@ -19,6 +19,7 @@ from unspool.backend import BackendOutput
 from unspool.chat.engine_info import EngineInfo
 from unspool.chat.sampling import Sampling
 from unspool.engines.adapter import GeneratorClient, Outputs
+from unspool.engines.errors import check_native
 from unspool.engines.local.constraints import Constraints
 from unspool.engines.local.pooling import find_pooling
 from unspool.engines.local.sampler import Sampler
@@ -60,6 +61,7 @@ class TransformersEngine(GeneratorClient):
     async def _generate(self, prompt: list[int], sampling: Sampling, index: int) -> Outputs:
         if self._pool:
             raise RequestError("This model makes embeddings and cannot generate. Use /v1/embeddings.", "model")
+        check_native("The embedded engine", sampling, ["regex"])
         steps = self._steps(prompt, sampling, index)
         while True:
             if output := await self._run(next, steps):
@@ -84,9 +86,11 @@ class TransformersEngine(GeneratorClient):
 
     def _steps(self, prompt: list[int], sampling: Sampling, index: int) -> Iterator[BackendOutput | None]:
         """An item for each pass through the model: None for a piece of the prompt, then the tokens."""
-        constrained = any(each is not None for each in (sampling.constraint, sampling.json_schema, sampling.grammar))
+        constraint = None
+        if sampling.is_constrained or "regex" in sampling.native:
+            constraint = self._constraints.start(sampling)
         ends = {*self._end_ids, *sampling.stop_token_ids}
-        sampler = Sampler(prompt, sampling, self._constraints.start(sampling) if constrained else None, ends)
+        sampler = Sampler(prompt, sampling, constraint, ends)
         cache = None
         for start in range(0, len(prompt), _PROMPT_PIECE):
             logits, cache = self._forward(prompt[start : start + _PROMPT_PIECE], cache)
@@ -95,7 +99,11 @@ class TransformersEngine(GeneratorClient):
         while True:
             token, logprobs = sampler.choose(logits)
             left -= 1
-            reason = "stop" if token in ends else "length" if left <= 0 else None
+            reason = None
+            if token in ends:
+                reason = "stop"
+            elif left <= 0:
+                reason = "length"
             yield BackendOutput(index, [token], logprobs and [logprobs], None, reason)
             logits, cache = self._forward([token], cache)
 

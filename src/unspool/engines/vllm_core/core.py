@@ -14,9 +14,6 @@ from unspool.engines.vllm_core.flow import CoreFlow
 from unspool.engines.vllm_core.sockets import PeerWatch, Reader, Socket, bound, each_message, receive
 from unspool.errors import BackendError
 
-# The messages have no version of their own, and one in another release's form leaves a core deaf.
-TESTED_VERSIONS = ("0.35.0",)
-
 # What one turn of the loop may read, in outputs, and hand on, in tokens. Either takes a few milliseconds.
 _READ_LIMIT, _HAND_ON_LIMIT = 2048, 256
 # ZeroMQ's own threads exchange heartbeats, so only a lost host or a frozen process misses them, and not a busy one.
@@ -27,6 +24,8 @@ _GONE = "The engine's core is gone."
 
 
 class Core:
+    """One data-parallel rank: its sockets, its state, and the generations that it works on."""
+
     def __init__(self, context: zmq.Context[Socket], host: str, rank: int) -> None:
         self.context_length = 0
         # Why it takes no requests.
@@ -34,6 +33,7 @@ class Core:
         # Those that it still works on.
         self.flows: dict[str, CoreFlow] = {}
         self._rank = rank
+        self._decode_step = outputs.DECODERS[max(outputs.DECODERS)].decode  # until it tells its version
         self._loop = asyncio.get_running_loop()
         self._due: deque[CoreFlow] = deque()
         self._unsent_aborts: list[str] = []
@@ -49,8 +49,11 @@ class Core:
 
     @property
     def addresses(self) -> dict[str, list[str]]:
-        inputs, outputs = ([each.get_string(zmq.LAST_ENDPOINT)] for each in (self._input, self._output))
-        return {"inputs": inputs, "outputs": outputs}
+        """Where the core is told to connect."""
+        return {
+            "inputs": [self._input.get_string(zmq.LAST_ENDPOINT)],
+            "outputs": [self._output.get_string(zmq.LAST_ENDPOINT)],
+        }
 
     def start(self, name: str, request: requests.Message, index: int, logprobs: int | None, to: Receiver) -> CoreFlow:
         if not self._send(request):
@@ -68,7 +71,10 @@ class Core:
                 self._reader.wake()
 
     def abort(self, name: str) -> None:
-        if self.flows.pop(name, None) and (self.fault == _GONE or not self._send(requests.abort([name]))):
+        """Tell the core to drop a generation, now or once it is back."""
+        if self.flows.pop(name, None) is None:
+            return
+        if self.fault == _GONE or not self._send(requests.abort([name])):
             self._unsent_aborts.append(name)
 
     def close(self) -> None:
@@ -86,6 +92,7 @@ class Core:
         return True
 
     def _work(self) -> bool:
+        """Read and hand on as much as one turn of the loop may. Return whether more is left."""
         due = self._due
         # Steps that have piled up are read together, so that a client gets their tokens in one write.
         has_more = bool(due) or self._read()
@@ -95,13 +102,13 @@ class Core:
         return has_more or bool(due)
 
     def _read(self) -> bool:
-        """Whether it has left messages unread."""
+        """Give the flows their outputs from the steps that have arrived. Return whether any are left unread."""
         flows, due, budget = self.flows, self._due, _READ_LIMIT
         while budget > 0:
             if (frames := receive(self._output)) is None:
                 return False
             try:
-                step = outputs.decode_step(frames[0])
+                step = self._decode_step(frames[0])
             except msgspec.DecodeError as error:
                 if frames[0] == outputs.DEAD:
                     self._refuse("The engine's core has failed. Its log has the cause.")
@@ -109,12 +116,12 @@ class Core:
                     self._fail_all(f"The engine's answer cannot be read ({error}).", 502)
                 return True
             budget -= len(step.outputs) + 8
-            for output in step.outputs:
+            for position, output in enumerate(step.outputs):
                 if (flow := flows.get(output.request_id)) is None:
                     continue
                 if output.finish_reason is not None:
                     del flows[output.request_id]
-                flow.take(output, frames)
+                flow.take(output, step, position, frames)
                 if not (flow.is_due or flow.is_paused):
                     flow.is_due = True
                     due.append(flow)
@@ -123,24 +130,27 @@ class Core:
         return True
 
     def _on_ready(self, frames: list[bytes]) -> None:
+        """Take the core on, or refuse it, by the settings that it sends once its model is loaded."""
         try:
             ready = msgspec.msgpack.decode(frames[0], type=outputs.Ready)
         except msgspec.DecodeError:
             ready = outputs.Ready(1)
         remedy = "Run vLLM with its own frontend, behind --engine vllm."
         # After a plus comes the kind of build, such as cpu.
-        if ready.vllm_version.partition("+")[0] not in TESTED_VERSIONS:
-            tested = ", ".join(TESTED_VERSIONS)
-            self._refuse(f"The engine's vLLM version is {ready.vllm_version}, and only {tested} is tested. {remedy}")
+        decoder = outputs.DECODERS.get(ready.vllm_version.partition("+")[0])
+        if decoder is None:
+            tested = " and ".join(outputs.DECODERS)
+            self._refuse(f"The engine's vLLM version is {ready.vllm_version}, and only {tested} are tested. {remedy}")
         elif ready.data_parallel_size > 1:  # a dense model's ranks are independent, and each says 1
             self._refuse(f"The data-parallel ranks of a mixture of experts need vLLM's coordinator. {remedy}")
         else:
             logger.info("vLLM's core of rank %d is ready, with a context of %d.", self._rank, ready.max_model_len)
+            self._decode_step = decoder.decode
             self.context_length = ready.max_model_len
             self.fault = None if self._send(requests.ASK_FOR_TASKS) else _GONE
 
     def _on_input_change(self, is_connected: bool) -> None:
-        """Only this shows a core that was killed, or one whose thread for requests has ended."""
+        """Note that the core is gone or back. Nothing else shows a killed one, or one that reads no requests."""
         if not is_connected and self.fault is None:
             logger.error("vLLM's core of rank %d is gone.", self._rank)
             self.fault = _GONE
@@ -153,7 +163,7 @@ class Core:
                 self._unsent_aborts = []
 
     def _on_output_change(self, is_connected: bool) -> None:
-        """Tokens may be lost with a connection, so no generation goes on past what has arrived."""
+        """End every generation after what has arrived, since tokens may be lost with a connection."""
         if not is_connected:
             self._read()
             self._reader.wake()

@@ -56,18 +56,19 @@ class VllmCoreEngine(EngineClient):
             raise InputError(f"Cannot listen at the engine's URL, {url}: {cause}. {remedy}") from None
 
     async def open(self) -> None:
-        """Starts to answer cores. They load their models only after that."""
+        """Start to answer cores. They load their models only after that."""
         if self._reader is None:
             self._reader = each_message(self._handshake, self._greet)
             flags = f"--data-parallel-address {self._host.strip('[]')} --data-parallel-rpc-port {self._port}"
             logger.info("Waiting for: vllm serve MODEL --headless %s", flags)
 
     async def start(self, prompt: list[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
-        if len(prompt) > _LONG_PROMPT or sampling.constraint or sampling.json_schema or sampling.grammar:
+        if len(prompt) > _LONG_PROMPT or sampling.is_constrained:
             # One such request is written in a turn of the loop, so that many choices do not hold up the streams.
             async with self._turn:
                 await asyncio.sleep(0)
-        core, name = min(await self._ready(), key=lambda core: len(core.flows)), next(self._names)
+        core = min(await self._ready(), key=lambda core: len(core.flows))
+        name = next(self._names)
         request = self._writer.add(name, prompt, sampling, core.context_length)
         return core.start(name, request, index, sampling.logprobs, receiver)
 
@@ -88,6 +89,7 @@ class VllmCoreEngine(EngineClient):
         await asyncio.to_thread(self._context.term)
 
     async def _ready(self) -> list[Core]:
+        """The cores that take requests. If there is none, the error says why."""
         if ready := [core for core in self._cores.values() if core.fault is None]:
             return ready
         if self._handshake.closed:
@@ -97,7 +99,7 @@ class VllmCoreEngine(EngineClient):
         raise BackendError(next(faults, "No engine core has connected since this server started."), 503)
 
     def _greet(self, frames: list[bytes]) -> None:
-        """A core says HELLO under its rank, and is told where to connect. Its READY adds nothing that we need."""
+        """Tell a core that says HELLO, under its rank, where to connect. Its READY adds nothing that we need."""
         identity, status = frames[0], None
         with suppress(msgspec.DecodeError):
             status = msgspec.msgpack.decode(frames[-1], type=_Greeting).status

@@ -6,13 +6,12 @@ from typing import Protocol
 from unspool.backend import BackendOutput
 from unspool.engines.errors import engine_error
 from unspool.engines.interface import Receiver
-from unspool.engines.vllm_core.outputs import Logprobs, Output
-from unspool.errors import BackendError, UnspoolError
+from unspool.engines.vllm_core.outputs import Logprobs, Output, Step
+from unspool.errors import UnspoolError
 from unspool.logprobs import TokenLogprobs
 
 # Its repetition detector cuts an output short, as the length limit does.
-_REASONS = {0: "stop", 1: "length", 4: "length"}
-_ABORTED = 2
+_REASONS = {0: "stop", 1: "length", 2: "abort", 4: "length"}
 # In one output, for a client that catches up.
 _MOST_TOKENS = 256
 
@@ -21,18 +20,18 @@ class Link(Protocol):
     """What a flow asks of its core."""
 
     def schedule(self, flow: "CoreFlow") -> None:
-        """Has `hand_on` called soon."""
+        """Have the flow's `hand_on` called soon."""
 
     def abort(self, name: str) -> None:
-        """Does nothing if the generation has ended."""
+        """Cancel the generation, unless it has ended."""
 
 
 class CoreFlow:
     """All generations share one socket, and the core cannot pause one. So a slow client's tokens wait here, packed."""
 
     __slots__ = (
-        *("_cached", "_end", "_ids", "_index", "_link", "_name", "_receiver", "_top_ids", "_top_values", "_width"),
-        *("is_due", "is_paused"),
+        *("_cached", "_end", "_ids", "_index", "_link", "_name", "_receiver", "_top_ids", "_top_values", "_versions"),
+        *("_width", "is_due", "is_paused"),
     )
 
     def __init__(self, link: Link, name: str, index: int, logprobs: int | None, receiver: Receiver) -> None:
@@ -44,6 +43,8 @@ class CoreFlow:
         # These two have `_width` cells for each id.
         self._top_ids, self._top_values = array("i"), array("f")
         self._width = 0 if logprobs is None else logprobs + 1
+        # Where in those ids each version of the weights begins.
+        self._versions: list[tuple[int, str | None]] = [(0, None)]
         self._cached: int | None = None
         self._end: str | UnspoolError | None = None
         self.is_paused = False
@@ -64,16 +65,23 @@ class CoreFlow:
         self._link.abort(self._name)
 
     def fail(self, error: UnspoolError) -> None:
-        """The receiver hears of it after the tokens that came before."""
+        """End the generation. The receiver hears of the error after the tokens that came before."""
         self._end = error
         self._link.abort(self._name)
         self._link.schedule(self)
 
-    def take(self, output: Output, frames: list[bytes]) -> None:
+    def take(self, output: Output, step: Step[Output], position: int, frames: list[bytes]) -> None:
+        """Keep the output that is at `position` in a step. `frames` are those of the step's message."""
         ids = output.new_token_ids
-        if self._width and ids and not self._take_logprobs(output.new_logprobs, len(ids), frames):
-            self.fail(engine_error(None, "Its logprobs do not match its tokens."))
-            return
+        if self._width and ids:
+            logprobs = output.new_logprobs or step.packed_logprobs
+            if logprobs is None or not self._take_logprobs(logprobs, position, len(ids), frames):
+                self.fail(engine_error(None, "Its logprobs do not match its tokens."))
+                return
+        if ids and step.weight_version != self._versions[-1][1]:
+            if not self._ids:
+                self._versions.clear()
+            self._versions.append((len(self._ids), step.weight_version))
         self._ids.fromlist(ids)
         if output.prefill_stats is not None:
             self._cached = output.prefill_stats.num_cached_tokens
@@ -81,42 +89,51 @@ class CoreFlow:
             self._end = _REASONS.get(output.finish_reason) or _error(output)
 
     def hand_on(self) -> int:
-        """Gives the receiver what has gathered, and returns the number of tokens."""
+        """Give the receiver what has gathered, and return the number of tokens."""
         self.is_due = False
-        receiver, held = self._receiver, self._ids
+        receiver, waiting, end = self._receiver, self._ids, self._end
         if receiver is None or self.is_paused:
             return 0
-        reason = None
-        if len(held) > _MOST_TOKENS:
-            ids = held[:_MOST_TOKENS].tolist()
-            self._link.schedule(self)
-        else:
-            ids = held.tolist()
-            if self._end is None:
-                if not ids:
-                    return 0
-            elif isinstance(self._end, str):
-                reason, self._receiver = self._end, None
-            elif ids:
-                self._link.schedule(self)
-            else:
+        if not waiting and not isinstance(end, str):
+            if end is not None:
                 self._receiver = None
-                receiver.fail(self._end)
-                return 0
-        count = len(ids)
-        del held[:count]
+                receiver.fail(end)
+            return 0
+
+        count = min(len(waiting), _MOST_TOKENS)
+        version = self._versions[0][1]
+        if len(self._versions) > 1:
+            count = self._take_of_first_version(count)
+        ids = waiting[:count].tolist()
+        del waiting[:count]
+        reason = None
+        if not waiting and isinstance(end, str):
+            reason, self._receiver = end, None
+        elif waiting or end:
+            self._link.schedule(self)
         logprobs = self._pop_logprobs(count) if self._width else None
         cached, self._cached = self._cached, None
-        receiver.receive(BackendOutput(self._index, ids, logprobs, None, reason, cached_tokens=cached))
+        output = BackendOutput(self._index, ids, logprobs, None, reason, cached_tokens=cached, weight_version=version)
+        receiver.receive(output)
         return count
 
-    def _take_logprobs(self, logprobs: Logprobs | None, count: int, frames: list[bytes]) -> bool:
-        if logprobs is None:
-            return False
+    def _take_of_first_version(self, most: int) -> int:
+        """Count off up to so many ids, but none that later weights sampled."""
+        first, *later = self._versions
+        count = min(most, later[0][0])
+        self._versions = [(start - count, version) for start, version in later]
+        if count < later[0][0]:
+            self._versions.insert(0, first)
+        return count
+
+    def _take_logprobs(self, logprobs: Logprobs, position: int, count: int, frames: list[bytes]) -> bool:
+        """Keep the rows for `count` new tokens. Return whether there were just so many."""
         if not self._ids:
             self._width = min(self._width, logprobs.ids.shape[1])
         try:
-            ids, values = logprobs.ids.cells(frames, self._width), logprobs.values.cells(frames, self._width)
+            rows = logprobs.rows_of(position)
+            ids = logprobs.ids.cells(frames, rows, self._width)
+            values = logprobs.values.cells(frames, rows, self._width)
             if not len(ids) == len(values) == count * self._width:
                 return False
             if self._ids:
@@ -139,9 +156,10 @@ class CoreFlow:
 
 
 def _error(output: Output) -> UnspoolError:
-    if (failure := output.error) is not None:
-        status = 400 if failure.code == "validation_error" else 503 if failure.retryable else None
-        return engine_error(status, failure.message)
-    if output.finish_reason == _ABORTED:
-        return BackendError("The engine aborted the generation.", 503)
-    return engine_error(None, "Its log has the cause.")
+    """Our error for an output that ends in one."""
+    failure = output.error
+    if failure is None:
+        return engine_error(None, "Its log has the cause.")
+    if failure.code == "validation_error":
+        return engine_error(400, failure.message)
+    return engine_error(503 if failure.retryable else None, failure.message)

@@ -21,6 +21,7 @@ _MOST_SCHEMA_BYTES = 2**18
 
 
 def structured_outputs(sampling: Sampling) -> dict[str, str] | None:
+    """vLLM's sampling parameter of this name, with the backend that its frontend would have chosen."""
     if sampling.constraint is not None:
         return {"structural_tag": sampling.constraint, "_backend": "xgrammar"}
     if sampling.json_schema is not None:

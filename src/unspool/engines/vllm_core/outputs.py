@@ -1,9 +1,9 @@
 """What a core sends to us. Most of it is read by position, and what follows the last field that we need is skipped."""
 
 from array import array
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
-from msgspec import Meta, Raw, Struct, msgpack
+from msgspec import Meta, Raw, Struct, defstruct, msgpack, structs
 
 from unspool.engines.remote import Natural
 
@@ -26,12 +26,15 @@ class Matrix(Struct, array_like=True, gc=False):
     # For a large one, the index of the frame that has it.
     data: msgpack.Ext | int
 
-    def cells(self, frames: list[bytes], width: int) -> "array[Any]":
-        """The first `width` of each row."""
-        data = self.data
+    def cells(self, frames: list[bytes], rows: range, width: int) -> "array[Any]":
+        """The first `width` cells of each of these rows."""
+        data = memoryview(frames[self.data] if isinstance(self.data, int) else self.data.data)
         cells = array(_TYPECODES[self.dtype])
-        cells.frombytes(frames[data] if isinstance(data, int) else data.data)
-        columns = self.shape[1]
+        height, columns = self.shape
+        row_bytes = columns * cells.itemsize
+        if len(data) != height * row_bytes:
+            raise ValueError("the matrix is not of its shape")
+        cells.frombytes(data[rows.start * row_bytes : rows.stop * row_bytes])
         while columns > width:
             del cells[width::columns]
             columns -= 1
@@ -39,10 +42,23 @@ class Matrix(Struct, array_like=True, gc=False):
 
 
 class Logprobs(Struct, array_like=True, gc=False):
-    """A row for each token: itself, and then as many of the likeliest as any request of its batch has asked for."""
+    """A row for each token: itself, and then as many of the likeliest as any request of its batch has asked for.
+
+    If the rows are a whole step's, `starts` has the first of each output.
+    """
 
     ids: Matrix
     values: Matrix
+    ranks: Raw = Raw()
+    starts: list[Natural] | None = None
+
+    def rows_of(self, position: int) -> range:
+        """The rows of the step's output at this position."""
+        height = self.ids.shape[0]
+        if self.starts is None:
+            return range(height)
+        start, stop = [*self.starts[position : position + 2], height, height][:2]
+        return range(start, stop)
 
 
 class Prefill(Struct, gc=False):
@@ -56,9 +72,10 @@ class Failure(Struct, gc=False):
 
 
 class Output(Struct, array_like=True, gc=False):
+    """What one generation got in a step, as vLLM 0.36 sends it."""
+
     request_id: str
     new_token_ids: list[Natural]
-    new_logprobs: Logprobs | None = None
     new_prompt_logprobs: Any = None
     pooling_output: Any = None
     finish_reason: int | None = None
@@ -76,6 +93,16 @@ class Output(Struct, array_like=True, gc=False):
     prompt_token_id_logprobs: Any = None
     error: Failure | None = None
 
+    new_logprobs: ClassVar[Logprobs | None] = None  # they are the step's
+
+
+def _with_own_logprobs() -> type[Struct]:
+    """The same for vLLM 0.35, whose outputs have their logprobs as the third field."""
+    request_id, new_token_ids, *rest = structs.fields(Output)
+    fields: list[Any] = [(each.name, each.type) for each in (request_id, new_token_ids)]
+    fields += [("new_logprobs", Logprobs | None, None), *((each.name, each.type, None) for each in rest)]
+    return defstruct("Output", fields, array_like=True, gc=False)
+
 
 class Answer(Struct, array_like=True):
     """To our only call, which asks for the model's tasks. The result comes after its type."""
@@ -85,12 +112,24 @@ class Answer(Struct, array_like=True):
     result: tuple[Any, list[str]] | None = None
 
 
-class Step(Struct, array_like=True, gc=False):
+OutputT = TypeVar("OutputT")
+
+
+class Step(Struct, Generic[OutputT], array_like=True, gc=False):
     engine_index: int = 0
-    outputs: list[Output] = []
+    outputs: list[OutputT] = []
     scheduler_stats: Raw = Raw()
     timestamp: Any = None
     utility_output: Answer | None = None
+    finished_requests: Raw = Raw()
+    wave_complete: Any = None
+    start_wave: Any = None
+    weight_version: str | None = None
+    packed_logprobs: Logprobs | None = None
 
 
-decode_step = msgpack.Decoder(Step).decode
+# The releases that we accept. The messages have no version of their own, and one in another form leaves a core deaf.
+DECODERS: dict[str, msgpack.Decoder[Step[Output]]] = {
+    "0.35.0": msgpack.Decoder(Step[_with_own_logprobs()]),  # type: ignore[misc]
+    "0.36.0": msgpack.Decoder(Step[Output]),
+}

@@ -15,6 +15,7 @@ from msgspec import Meta, msgpack
 
 from unspool.chat.sampling import Sampling
 from unspool.decoding.ids import all_below
+from unspool.engines.errors import check_native
 from unspool.engines.remote import Natural
 from unspool.engines.vllm_core.grammars import structured_outputs
 from unspool.errors import RequestError
@@ -24,6 +25,9 @@ Message = tuple[bytes, bytes]
 _ADD, _ABORT, _CALL = b"\0", b"\1", b"\3"
 # The msgpack extension for an array's bytes.
 _RAW_VIEW = 3
+# Cache backends make file names of a salt.
+_SALT = re.compile(r"[^@/\\\0\ud800-\udfff]{1,128}")
+_TRACE_HEADERS = ("traceparent", "tracestate")
 
 ASK_FOR_TASKS: Message = _CALL, msgpack.encode([0, 1, "get_supported_tasks", []])
 
@@ -57,14 +61,14 @@ class _Request(msgspec.Struct, array_like=True, gc=False):
     pooling_params: None = None
     arrival_time: float = 0.0
     lora_request: None = None
-    cache_salt: None = None
+    cache_salt: str | None = None
     data_parallel_rank: None = None
     prompt_embeds: None = None
     prompt_is_token_ids: None = None
     client_index: int = 0
     current_wave: int = 0
     priority: int = 0
-    trace_headers: None = None
+    trace_headers: dict[str, str] | None = None
     resumable: bool = False
     external_req_id: None = None
     # Our grammars cover the reasoning too. Otherwise a core that has a reasoning parser would hold them back.
@@ -73,9 +77,15 @@ class _Request(msgspec.Struct, array_like=True, gc=False):
 
 @dataclass(frozen=True, slots=True)
 class RequestWriter:
+    """Checks and encodes requests for a model that has so many ids."""
+
     vocabulary_size: int
 
     def add(self, name: str, prompt: list[int], sampling: Sampling, context_length: int) -> Message:
+        """The message that starts a generation."""
+        check_native("vLLM's core", sampling)
+        if sampling.cache_salt is not None and not _SALT.fullmatch(sampling.cache_salt):
+            raise RequestError("For vLLM, cache_salt can have 128 characters, and no @, slash or NUL.", "cache_salt")
         room = context_length - len(prompt)
         if room < 1:
             message = f"The prompt has {len(prompt)} tokens, which leaves no room in a context of {context_length}."
@@ -84,7 +94,16 @@ class RequestWriter:
         params = self._params(sampling, room)
         try:
             params.structured_outputs = structured_outputs(sampling)
-            return _ADD, msgpack.encode(_Request(name, ids, sampling_params=params, arrival_time=time.time()))
+            request = _Request(
+                name,
+                ids,
+                sampling_params=params,
+                arrival_time=time.time(),
+                cache_salt=sampling.cache_salt,
+                priority=sampling.priority or 0,
+                trace_headers={key: sampling.headers[key] for key in _TRACE_HEADERS if key in sampling.headers} or None,
+            )
+            return _ADD, msgpack.encode(request)
         except (UnicodeEncodeError, TypeError, RecursionError) as error:
             raise RequestError(f"The grammar or schema cannot be sent to the engine: {error}.") from None
 
@@ -109,8 +128,7 @@ class RequestWriter:
         params.logit_bias = params.logit_bias or None
         params.max_tokens = min(params.max_tokens or room, room)
         params.min_tokens = min(params.min_tokens, params.max_tokens)
-        if params.seed is not None:
-            params.seed %= 2**63  # it takes -1 for no seed
+        params.seed = sampling.unsigned_seed  # it takes -1 for no seed
         return params
 
 
