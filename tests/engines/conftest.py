@@ -1,9 +1,5 @@
-import pytest
+"""The engines' quick tests use the server's fixtures: a server in front of a scripted engine."""
 
-from tests.engines.harness.servers import Launcher
+from tests.server.conftest import chat_folder, chat_model, each_server, scripted, server, shared, start
 
-
-@pytest.fixture(scope="session")
-def launcher(tmp_path_factory):
-    with Launcher(tmp_path_factory.mktemp("engines")) as launcher:
-        yield launcher
+__all__ = ["chat_folder", "chat_model", "each_server", "scripted", "server", "shared", "start"]

@@ -1,228 +1,336 @@
-"""What is peculiar to `--engine vllm-core`, on vLLM's real engine core. Only the model is a script.
-
-`test_vllm_and_sglang.py` puts it through all that engines have in common. Run these with `.ci/engines`.
-"""
+"""`vllm-core` against a core of our own, for what the real one in `vllm_sglang/` does not do on demand."""
 
 import asyncio
-import json
-import math
-import os
-import signal
-from contextlib import aclosing, suppress
+import socket
+import subprocess
+import sys
+import tracemalloc
+from array import array
+from contextlib import aclosing, asynccontextmanager
 
-import openai
+import psutil
 import pytest
+from msgspec import msgpack
 
-from tests.engines.harness.script import AGAIN, ALTERNATIVES, KILL, LOGPROB, RAISE
-from tests.engines.harness.servers import EMBEDDING_MODEL, in_front_of
-from tests.engines.test_vllm_and_sglang import END, TEXT, encode, say, tokenizer
+from tests.engines.receiving import Inbox
 from tests.support.needs import need
-from tests.support.serving import fetch, wait_for
-from unspool.errors import BackendError, RequestError
+from tests.support.serving import free_port
+from unspool.errors import BackendError, InputError
 
+zmq = need("zmq")
 engines = need("unspool.engines")
 
-pytestmark = pytest.mark.slow
 
-CONTEXT = 2048
-
-
-@pytest.fixture(scope="module")
-def server(launcher):
-    with launcher.start("vllm-core", "--max-model-len", CONTEXT) as core, in_front_of(core) as server:
-        yield server
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.002)
 
 
-def health(server):
-    return fetch(f"{server.url}/health")[0]
+class Core:
+    """Both ends: the adapter, and the sockets of its core."""
 
+    def __init__(self, adapter, context):
+        self.adapter, self._context, self.sockets = adapter, context, []
 
-def answers(server):
-    say(server, TEXT)
-    return server.chat().choices[0].message.content == TEXT
+    def connect(self, kind, address):
+        self.sockets.append(link := self._context.socket(kind))
+        link.identity, link.linger, link.hwm = b"\0\0", 0, 0
+        link.connect(address)
+        return link
 
+    async def join(self, url, settings):
+        handshake = self.connect(zmq.DEALER, url)
+        handshake.send(b"\xc1 is not msgpack")
+        handshake.send(msgpack.encode({"status": "HELLO"}))
+        await until(lambda: handshake.poll(0))
+        self.addresses = msgpack.decode(handshake.recv())["addresses"]
+        self.output = self.connect(zmq.PUSH, self.addresses["outputs"][0])
+        self.input = self.connect(zmq.DEALER, self.addresses["inputs"][0])
+        self.input.send(msgpack.encode({"max_model_len": 100_000, "vllm_version": "0.35.0+cpu"} | settings))
+        await self.health_until(lambda fault: "starting" not in fault)
 
-def asking_for(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}}
-
-
-def complete(server, schema):
-    return server.post("completions", prompt="Hi", **asking_for(schema))
-
-
-def nested(depth):
-    return {"type": "array", "items": nested(depth - 1)} if depth else {"type": "integer"}
-
-
-def chained(length):
-    links = [{"type": "object", "properties": {"a": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(length)]
-    return {"$ref": "#/$defs/0", "$defs": {str(n): link for n, link in enumerate([*links, {}])}}
-
-
-def test_the_context_is_the_cores(server):
-    assert [model.max_model_len for model in server.client.models.list()] == [CONTEXT]
-
-
-@pytest.mark.parametrize(
-    ("schema", "script", "expected"),
-    [
-        ({"type": "number", "multipleOf": 5}, ["7", END, "5"], 75),
-        ({"allOf": [{"type": "string"}, {"enum": ["yes"]}]}, ["42", END, '"', "yes", '"'], "yes"),
-        ({"type": "string", "pattern": "^a+$", "minLength": 2}, ['"', "a", '"', "a", '"'], "aa"),
-    ],
-)
-def test_a_schema_that_xgrammar_would_pass_over_is_enforced(server, schema, script, expected):
-    say(server, *script)
-    status, reply = complete(server, schema)
-    assert (status, json.loads(reply["choices"][0]["text"])) == (200, expected)
-
-
-def test_a_schema_that_cannot_be_enforced_is_refused(server):
-    status, reply = complete(server, {"type": "array", "uniqueItems": True})
-    assert status == 400 and "uniqueItems" in reply["error"]["message"]
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"prompt": []},
-        {"prompt": [10**6]},
-        {"prompt": [5] * CONTEXT},
-        {"stop_token_ids": list(range(200))},
-        {"logit_bias": {"1000000": 1}},
-        {"grammar": " "},
-        {"grammar": "root ::= " + "(" * 50_000 + '"a"' + ")" * 50_000},
-        {"grammar": "start: R0\n" + "".join(f'R{n}: "a" R{n + 1} | "b"\n' for n in range(50_000)) + 'R50000: "a"'},
-        asking_for(nested(200)),
-        asking_for(chained(2000)),
-        asking_for({"description": "a" * 2**18}),
-    ],
-    ids=lambda fields: next(iter(fields)),
-)
-def test_a_bad_request_leaves_the_core_at_work(server, fields):
-    assert server.post("completions", **{"prompt": "Hi"} | fields)[0] == 400
-    assert answers(server)
-
-
-def test_deep_schemas_that_are_taken(server):
-    say(server, "[", "]")
-    assert server.chat(**asking_for(nested(120))).choices[0].message.content == "[]"
-    say(server, "{", "}")
-    assert server.chat(**asking_for(chained(2000))).choices[0].message.content == "{}"
-    assert complete(server, chained(399))[1]["choices"][0]["text"] == "{}"
-
-
-async def ready(adapter):
-    async with asyncio.timeout(120):
-        while True:
-            with suppress(BackendError):
-                return await adapter.check_health()
-            await asyncio.sleep(0.02)
-
-
-async def outputs_of(adapter, prompt=(5,), **sampling):
-    return [output async for output in adapter.generate(list(prompt), engines.Sampling(**sampling), 0)]
-
-
-def test_the_adapter_alone(launcher):
-    """No server checks the requests first."""
-    size, stop = tokenizer().get_vocab_size(), encode("<|end_of_role|>")
-    bad = [("temperature", 2.5), ("temperature", math.nan), ("top_p", 0), ("top_k", -2), ("top_k", 1.5), ("min_p", 2)]
-    bad += [("presence_penalty", 3), ("frequency_penalty", -3), ("repetition_penalty", 0), ("max_tokens", 0)]
-    bad += [("repetition_penalty", math.inf), ("min_tokens", -1), ("logprobs", 100), ("logprobs", -2), ("seed", "1")]
-    bad += [("logit_bias", {size: 1}), ("logit_bias", {-1: 1}), ("logit_bias", dict.fromkeys(range(1025), 1))]
-    bad += [("logit_bias", {1: math.nan}), ("stop_token_ids", (size,)), ("stop_token_ids", tuple(range(129)))]
-    bad += [("prompt", prompt) for prompt in ([], [-1], [size], [1.5], [5] * CONTEXT)]
-    extreme = {"temperature": 2, "top_p": 1e-300, "top_k": 2**31 - 1, "min_p": 1, "seed": -(2**70), "logprobs": 20}
-    extreme |= {"logit_bias": dict.fromkeys(range(1024), -100), "min_tokens": 10**6, "max_tokens": 2**70}
-
-    async def run(core):
-        async with aclosing(engines.open_engine(core.name, core.url, vocabulary_size=size)) as adapter:
-            await ready(adapter)
-            for name, value in bad:
-                with pytest.raises(RequestError) as refusal:
-                    await outputs_of(adapter, **{name: value})
-                assert refusal.value.param == name
-            with pytest.raises(RequestError, match="cannot be sent"):
-                await outputs_of(adapter, grammar='root ::= "\ud800"')
-
-            core.stage.set([6, *stop, 7])
-            outputs = await outputs_of(adapter, stop_token_ids=(*range(1000, 1127), *stop), **extreme)
-            assert [token for output in outputs for token in output.token_ids] == [6, *stop]
-            assert outputs[-1].finish_reason == "stop"
-
-            # In a batch, each gets as many alternatives as the one that asks for most.
-            core.stage.set([6, AGAIN], pause=0.001)
-            batch = await asyncio.gather(*(outputs_of(adapter, logprobs=count, max_tokens=20) for count in range(3)))
-            for count, outputs in enumerate(batch):
-                assert [each for output in outputs for each in output.logprobs] == [
-                    (LOGPROB, ALTERNATIVES[:count])
-                ] * 20
-
-            core.stage.set([6, AGAIN], pause=0.05)
-            unfinished = adapter.generate([5], engines.Sampling(), 0)
-            await anext(unfinished)
-        wait_for(lambda: core.stage.running == 0)
-        with pytest.raises(BackendError, match="closed"):
-            async for _ in unfinished:
-                pass
-
-    with launcher.start("vllm-core", "--max-model-len", CONTEXT) as core:
-        asyncio.run(run(core))
-
-
-def test_data_parallel_ranks_share_the_work(launcher):
-    async def run(core):
-        async with aclosing(engines.open_engine(core.name, core.url)) as adapter:
-            await ready(adapter)
-            # Each rank has a prefix cache of its own, so a prompt is new twice.
-            core.stage.set([6, AGAIN], pause=0.01)
-            await outputs_of(adapter, [5] * 100, max_tokens=1)
-            async with asyncio.timeout(60):
-                while True:
-                    pair = await asyncio.gather(*(outputs_of(adapter, [5] * 100, max_tokens=3) for _ in range(2)))
-                    if sorted(outputs[0].cached_tokens for outputs in pair) == [0, 96]:
-                        break
-
-    with launcher.start("vllm-core", "--data-parallel-size", 2) as core:
-        asyncio.run(run(core))
-
-
-def test_a_model_that_only_embeds_is_refused(launcher):
-    async def run(core):
-        async with aclosing(engines.open_engine(core.name, core.url)) as adapter, asyncio.timeout(120):
+    async def health_until(self, is_expected):
+        async with asyncio.timeout(20):
             while True:
                 try:
-                    await asyncio.sleep(0.02)
-                    await adapter.check_health()
+                    fault = await self.adapter.check_health() or ""
                 except BackendError as error:
-                    if "does not generate text" in str(error):
-                        break
+                    fault = str(error)
+                if is_expected(fault):
+                    return
+                await asyncio.sleep(0.002)
 
-    with launcher.start("vllm-core", "--runner", "pooling", model=EMBEDDING_MODEL) as core:
-        asyncio.run(run(core))
+    async def next(self, kind):
+        while True:
+            await until(lambda: self.input.poll(0))
+            if (frames := self.input.recv_multipart())[0] == kind:
+                return msgpack.decode(frames[1])
+
+    async def start(self, **sampling):
+        """The request's id, its flow and what it has received."""
+        flow = await self.adapter.start([5], engines.Sampling(**sampling), 0, inbox := Inbox())
+        return (await self.next(b"\0"))[0], flow, inbox
+
+    def send(self, *outputs, frames=(), version=None, logprobs=None):
+        step = [0, outputs, None, 0, None, None, None, None, version, logprobs]
+        self.output.send_multipart([msgpack.encode(step), *frames])
+
+    async def settle(self):
+        """Returns once the adapter has read all that was sent."""
+        name, _, inbox = await self.start()
+        self.send(last(name))
+        await until(inbox.has_ended)
 
 
-def test_a_core_that_stalls_dies_and_is_restarted(launcher):
-    with launcher.start("vllm-core") as first, in_front_of(first, "--engine-timeout", 2) as server:
-        os.killpg(first.group, signal.SIGSTOP)
-        assert server.post()[0] == 504
-        os.killpg(first.group, signal.SIGCONT)
-        assert answers(server)
+def last(name, *ids, reason=0, logprobs=None):
+    return [name, ids, logprobs, None, None, reason]
 
-        def dies(fault):
-            server.engine.stage.set([*encode("Hello there") * 10, fault], pause=0.02)
-            text = ""
-            with pytest.raises(openai.APIError, match="engine"):
-                for chunk in server.chat(stream=True):
-                    assert chunk.choices[0].finish_reason is None
-                    text += chunk.choices[0].delta.content or ""
-            assert text and ("Hello there" * 10).startswith(text)
-            wait_for(lambda: health(server) == 503)
-            assert server.post()[0] == 503
 
-        dies(KILL)
-        with launcher.start("vllm-core", port=int(first.url.rpartition(":")[2])) as server.engine:
-            wait_for(lambda: health(server) == 200, 120)
-            assert answers(server)
-            dies(RAISE)
+@asynccontextmanager
+async def linked(**settings):
+    url = f"tcp://127.0.0.1:{free_port()}"
+    async with aclosing(engines.open_engine("vllm-core", url)) as adapter:
+        await adapter.open()
+        core = Core(adapter, context := zmq.Context())
+        try:
+            await core.join(url, settings)
+            yield core
+        finally:
+            context.destroy()
+
+
+def on_a_core(**options):
+    def decorate(test):
+        async def run():
+            async with linked(**options) as core:
+                await test(core)
+
+        return lambda: asyncio.run(run())
+
+    return decorate
+
+
+@pytest.fixture
+def taken():
+    """A port that is ours, so that nothing can listen there even if a check lets it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener.getsockname()[1]
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *("http://127.0.0.1:{}", "127.0.0.1:{}", "tcp://127.0.0.1:{}/v1", "tcp://me@127.0.0.1:{}", "tcp://[::1:{}"),
+        *("tcp://127.0.0.1", "tcp://127.0.0.1:0", "tcp://127.0.0.1:99999", "tcp://:{}"),
+        *("tcp://0.0.0.0:{}", "tcp://*:{}"),
+    ],
+)
+def test_a_bad_url(url, taken):
+    with pytest.raises(InputError, match="URL must"):
+        engines.open_engine("vllm-core", url.format(taken))
+
+
+@pytest.mark.parametrize("option", [{"api_key": "k"}, {"model": "sql"}, {"dialect": "lark"}])
+def test_an_option_that_a_core_lacks(option, taken):
+    with pytest.raises(InputError, match=r"Leave out|not lark"):
+        engines.open_engine("vllm-core", f"tcp://127.0.0.1:{taken}", **option)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_port_in_use(host, taken):
+    with pytest.raises(InputError, match="already in use"):
+        engines.open_engine("vllm-core", f"tcp://{host}:{taken}")
+
+
+def test_several_workers_are_refused(tmp_path, taken):
+    command = [sys.executable, "-m", "unspool", "serve", tmp_path, "--workers", "2", "--engine", "vllm-core"]
+    result = subprocess.run([*command, "--engine-url", f"tcp://127.0.0.1:{taken}"], capture_output=True, text=True)
+    assert result.returncode == 1 and "needs --workers 1" in result.stderr
+
+
+def test_it_listens_only_on_the_host_given_and_only_until_it_is_closed():
+    def listeners():
+        return {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+
+    async def run():
+        async with linked():
+            assert [address.ip for address in listeners() - before] == ["127.0.0.1"] * 3
+
+    before = listeners()
+    asyncio.run(run())
+    assert listeners() <= before
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"vllm_version": "0.35.1"}, "version is 0.35.1"),
+        ({"vllm_version": "0.35.0rc1"}, "version is 0.35.0rc1"),
+        ({"max_model_len": None}, "version is unknown"),
+        ({"data_parallel_size": 2}, "mixture of experts"),
+    ],
+)
+def test_a_refused_core_is_sent_nothing(settings, reason):
+    async def run():
+        async with linked(**settings) as core:
+            with pytest.raises(BackendError, match=reason) as refusal:
+                await core.start()
+            assert refusal.value.status == 503 and not core.input.poll(20)
+
+    asyncio.run(run())
+
+
+@on_a_core()
+async def test_a_paused_flow_keeps_its_tokens_packed(core):
+    name, flow, inbox = await core.start()
+    flow.pause()
+    ids = list(range(1000, 21_000))
+    tracemalloc.start()
+    try:
+        for start in range(0, len(ids), 100):
+            core.send([name, ids[start : start + 100]])
+        await core.settle()
+        assert tracemalloc.get_traced_memory()[0] < 8 * len(ids)
+    finally:
+        tracemalloc.stop()
+    assert (inbox.outputs, inbox.error) == ([], None)
+    flow.resume()
+    core.send(last(name, 7))
+    await until(inbox.has_ended)
+    assert inbox.ids == [*ids, 7] and max(len(output.token_ids) for output in inbox.outputs) <= 256
+    assert [output.finish_reason for output in inbox.outputs if output.finish_reason] == ["stop"]
+
+
+@on_a_core()
+async def test_a_large_step_takes_several_turns_of_the_loop(core):
+    inboxes = [Inbox() for _ in range(1000)]
+    for inbox in inboxes:
+        await core.adapter.start([5], engines.Sampling(), 0, inbox)
+    core.send(*[last((await core.next(b"\0"))[0], token) for token in range(len(inboxes))])
+    counts = set()
+    async with asyncio.timeout(20):
+        while len(inboxes) not in counts:
+            await asyncio.sleep(0)
+            counts.add(sum(len(inbox.outputs) for inbox in inboxes))
+    assert len(counts - {0}) >= 3
+    assert [inbox.ids for inbox in inboxes] == [[token] for token in range(len(inboxes))]
+
+
+@on_a_core()
+async def test_logprobs_in_frames_of_their_own(core):
+    name, _, inbox = await core.start(logprobs=1)
+    frames = [array("q", [7, 1, 2, 8, 3, 4]), array("f", [-3, -1, -2, -6, -4, -5])]
+    core.send(last(name, 7, 8, logprobs=[["<i8", [2, 3], 1], ["<f4", [2, 3], 2], None]), frames=frames)
+    await until(inbox.has_ended)
+    assert inbox.outputs[0].logprobs == [(-3, [(1, -1)]), (-6, [(3, -4)])]
+
+
+@on_a_core(vllm_version="0.36.0")
+async def test_a_newer_cores_logprobs_are_the_whole_steps(core):
+    (first, _, one), (second, _, plain), (third, _, two) = [await core.start(logprobs=n) for n in (0, None, 1)]
+    frames = [array("i", [7, 1, 8, 2, 9, 3]), array("f", [-2, -1, -4, -3, -6, -5])]
+    logprobs = [["<i4", [3, 2], 1], ["<f4", [3, 2], 2], None, [0, 1, 1]]
+    outputs = [[name, ids, None, None, 0] for name, ids in [(first, [7]), (second, [5]), (third, [8, 9])]]
+    core.send(*outputs, frames=frames, logprobs=logprobs)
+    assert [(await inbox.result())[0].logprobs for inbox in (one, plain, two)] == [
+        [(-2, [])],
+        None,
+        [(-4, [(2, -3)]), (-6, [(3, -5)])],
+    ]
+
+
+@on_a_core()
+async def test_tokens_that_waited_keep_the_version_of_their_weights(core):
+    name, flow, inbox = await core.start()
+    flow.pause()
+    for ids, version in ([7] * 300, "1"), ([8], "2"), ([9], "2"):
+        core.send([name, ids], version=version)
+    core.send(last(name, 10), version="3")
+    await core.settle()
+    flow.resume()
+    outputs = [(len(each.token_ids), each.weight_version, each.finish_reason) for each in await inbox.result()]
+    assert outputs == [(256, "1", None), (44, "1", None), (2, "2", None), (1, "3", "stop")]
+
+
+@on_a_core()
+async def test_a_damaged_output_fails_its_flow_which_is_aborted(core):
+    def matrix(dtype="<i4", shape=(1, 1), size=4):
+        return [dtype, shape, msgpack.Ext(3, bytes(size))]
+
+    damaged = [matrix("<f2"), matrix(size=3), matrix(size=8), matrix(shape=(1, 0)), ["<i4", (1, 1), 9], "text"]
+    for logprobs in [None, *([ids, matrix("<f4")] for ids in damaged)]:
+        name, _, inbox = await core.start(logprobs=0)
+        core.send([name, [7], logprobs])
+        assert await core.next(b"\1") == [name]
+        await until(inbox.has_ended)
+        assert (inbox.error.status, inbox.outputs) == (502, [])
+
+
+@on_a_core()
+async def test_each_way_to_end(core):
+    for reason, expected in enumerate(["stop", "length", "abort", 502, "length", 502]):
+        name, _, inbox = await core.start()
+        core.send(last(name, 7, reason=reason))
+        await until(inbox.has_ended)
+        assert (inbox.ids, inbox.error.status if inbox.error else inbox.outputs[-1].finish_reason) == ([7], expected)
+
+
+@on_a_core()
+async def test_a_closed_flow_hears_no_more(core):
+    name, flow, inbox = await core.start()
+    core.send([name, [7]])
+    flow.close()
+    flow.close()
+    flow.resume()
+    assert await core.next(b"\1") == [name]
+    await core.settle()
+    assert (inbox.outputs, inbox.error) == ([], None)
+
+
+@on_a_core()
+async def test_a_core_that_reconnects_is_told_what_was_given_up(core):
+    name, _, inbox = await core.start()
+    core.input.close()
+    await until(inbox.has_ended)
+    assert inbox.error.status == 503
+    await core.health_until(lambda fault: "gone" in fault)
+    core.input = core.connect(zmq.DEALER, core.addresses["inputs"][0])
+    assert await core.next(b"\1") == [name]
+    await core.settle()
+
+
+@on_a_core()
+async def test_a_stray_connection_does_no_harm(core):
+    name, _, inbox = await core.start()
+    for (address,) in core.addresses.values():
+        for data in b"", b"GET / HTTP/1.1\r\n" * 50:
+            with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))) as probe:
+                probe.sendall(data)
+                await core.settle()
+                await core.settle()
+    await core.settle()
+    core.send(last(name, 7))
+    await until(inbox.has_ended)
+    assert (inbox.ids, inbox.error) == ([7], None)
+
+
+@on_a_core()
+async def test_no_flow_goes_on_past_a_gap_in_the_outputs(core):
+    name, _, inbox = await core.start()
+    core.output.close()
+    assert await core.next(b"\1") == [name]
+    await until(inbox.has_ended)
+    assert inbox.error.status == 503
+
+
+@on_a_core()
+async def test_a_paused_flow_outlives_its_core(core):
+    name, flow, inbox = await core.start()
+    flow.pause()
+    core.send([name, [7]])
+    await core.settle()
+    await core.adapter.aclose()
+    flow.resume()
+    await until(inbox.has_ended)
+    assert (inbox.ids, inbox.error.status) == ([7], 503)

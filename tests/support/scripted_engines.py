@@ -1,7 +1,7 @@
 """Stand-ins for vLLM, SGLang and llama-server that play a script in each one's wire format.
 
 They are for quick tests of the server, and for faults that the real engines cannot be made to show. What an adapter
-sends is tested on the real ones, in tests/engines and tests/server/test_real_engines.py.
+sends is tested on the real ones, in tests/engines.
 """
 
 import asyncio

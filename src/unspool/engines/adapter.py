@@ -54,7 +54,7 @@ class GeneratorClient(EngineClient):
     """An engine whose generations are async generators. A task reads each, and hands its outputs on."""
 
     def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._flows: dict[asyncio.Task[None], Flow] = {}
 
     @abstractmethod
     def _generate(self, prompt: list[int], sampling: Sampling, index: int) -> Outputs:
@@ -66,16 +66,15 @@ class GeneratorClient(EngineClient):
 
     async def start(self, prompt: list[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
         flow = _GeneratorFlow(partial(self._generate, prompt, sampling, index), index, receiver)
-        self._tasks.add(flow.task)
-        flow.task.add_done_callback(self._tasks.discard)
+        self._flows[flow.task] = flow
+        flow.task.add_done_callback(self._flows.pop)
         return flow
 
     async def aclose(self) -> None:
-        for task in self._tasks:
-            if not task.cancelling():
-                task.cancel()
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=_CLEANUP_SECONDS)
+        for flow in self._flows.values():
+            flow.close()
+        if self._flows:
+            await asyncio.wait(list(self._flows), timeout=_CLEANUP_SECONDS)
         await self._release()
 
 

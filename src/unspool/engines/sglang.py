@@ -98,14 +98,14 @@ class SglangEngine(RemoteEngine[_Target]):
             is_router = is_router or server is not None
         server = server or _ServerInfo()
 
-        context_length = server.max_req_len or card.max_model_len
+        context_length = server.max_req_len
         if context_length is None and is_router:
             context_length = await self._context_from_refusal(card)
         dialect: Dialect = "lark" if server.grammar_backend == "llguidance" else "structural_tag"
         return _Target(
             card=card,
             dialect=self._dialect or dialect,
-            context_length=context_length,
+            context_length=context_length or card.max_model_len,
             server=server,
             is_router=is_router,
         )
@@ -257,13 +257,11 @@ def _check(target: _Target, prompt: list[int], sampling: Sampling) -> None:
 
 def _max_tokens(target: _Target, prompt: list[int], sampling: Sampling) -> int | None:
     """The limit. None runs to the end of the context, but only where no router drops it."""
-    if sampling.max_tokens is not None:
+    if sampling.max_tokens is not None or not target.is_router:
         return sampling.max_tokens
-    if target.context_length is not None:
-        return target.context_length - len(prompt)
-    if target.is_router:
+    if target.context_length is None:
         raise RequestError("Give max_tokens: the engine does not tell its context length.", "max_tokens")
-    return None
+    return target.context_length - len(prompt)
 
 
 def _parameters(sampling: Sampling, max_tokens: int | None) -> dict[str, Any]:

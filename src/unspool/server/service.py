@@ -62,7 +62,7 @@ _RESPONSES: Final = _Schema(responses.FIELDS | ENGINE_FIELDS, responses.REFUSED)
 _MESSAGES: Final = _Schema(messages.FIELDS | ENGINE_FIELDS, messages.REFUSED)
 _COMPLETIONS: Final = _Schema(completions.FIELDS | ENGINE_FIELDS, completions.REFUSED, takes_ids=True)
 _EMBEDDINGS: Final = _Schema(embeddings.FIELDS, embeddings.REFUSED, takes_ids=True)
-_TOKENIZE: Final = _Schema(TOKENIZE_FIELDS | SAMPLING_FIELDS, chat_completions.REFUSED)
+_TOKENIZE: Final = _Schema(TOKENIZE_FIELDS | ENGINE_FIELDS, chat_completions.REFUSED)
 _DETOKENIZE: Final = _Schema(DETOKENIZE_FIELDS, {}, takes_ids=True)
 
 

@@ -13,6 +13,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
+from tests.engines import receiving
 from tests.engines.harness.script import AGAIN, ALTERNATIVES, KILL, LOGPROB, RAISE
 from tests.engines.harness.servers import in_front_of, model_folder
 from tests.support.chat_model import WEATHER, WEATHER_CALL
@@ -172,8 +173,8 @@ def generate(engine, **sampling):
 
     async def run():
         async with aclosing(engines.open_engine(engine.name, engine.url)) as adapter:
-            outputs = adapter.generate(encode("Hi"), engines.Sampling(max_tokens=50, **sampling), 0)
-            return [token async for output in outputs for token in output.token_ids]
+            outputs = await receiving.generate(adapter, encode("Hi"), engines.Sampling(max_tokens=50, **sampling))
+            return [token for output in outputs for token in output.token_ids]
 
     return tokenizer().decode(asyncio.run(run()), skip_special_tokens=False)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.dynamo.fleet import Fleet
+from tests.engines.dynamo.fleet import Fleet
 from tests.support.chat_model import write_chat_model
 from tests.support.needs import lacking, need
 

@@ -1,4 +1,4 @@
-"""The three HTTP adapters against scripted servers, for what the real engines cannot be made to show."""
+"""The three HTTP engines against scripted servers, for what the real engines cannot be made to show."""
 
 import asyncio
 import json
@@ -8,8 +8,10 @@ from contextlib import aclosing
 import pytest
 
 import unspool
+from tests.engines.receiving import generate
 from tests.support.chat_model import END_ID, encode
 from tests.support.needs import need
+from tests.support.serving import fetch
 from unspool.openai import BackendError
 
 engines = need("tests.support.scripted_engines")
@@ -118,6 +120,54 @@ def test_no_default_is_left_to_the_engine(shared, kind, expected):
     assert sent(shared(kind)).items() >= {**NEUTRAL, **expected}.items()
 
 
+@pytest.mark.parametrize(
+    ("fields", "window", "has_bias"),
+    [
+        ({}, 0, False),
+        ({"repetition_penalty": 1.5}, 8192, False),
+        ({"frequency_penalty": 1}, 8192, True),
+        ({"presence_penalty": 1}, None, False),
+        ({"frequency_penalty": 1, "repeat_penalty": 1.5}, None, False),
+        ({"frequency_penalty": 1, "repeat_last_n": 32}, 32, False),
+    ],
+)
+def test_llamacpps_window_for_penalties(shared, fields, window, has_bias):
+    body = sent(shared("LlamaCpp"), **fields)
+    assert (body.get("repeat_last_n"), bool(body["logit_bias"])) == (window, has_bias)
+
+
+def test_a_conversation_is_named_to_each_kind_of_router(server):
+    def session(headers=None, **fields):
+        fetch(f"{server.url}/v1/completions", {"prompt": "Hi", **fields}, headers)
+        names = {server.engine.headers.get(name) for name in ("x-session-id", "x-smg-routing-key")}
+        assert len(names) == 1
+        return names.pop()
+
+    assert session() is None
+    assert session({"X-Session-Id": "one"}, user="a") == session({"X-Claude-Code-Session-Id": "one"}) == "one"
+    keys = [session(**{name: key}) for key in ("Zoë\r\nX-A: 1", "b") for name in ("prompt_cache_key", "user")]
+    assert keys[0] == keys[1] != keys[2] == keys[3] and keys[0].isalnum()
+
+
+def test_only_the_headers_of_routers_and_tracers_are_passed_on(server):
+    passed = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "x-request-id": "r1", "x-tenant-id": "t"}
+    private = {"authorization": "Bearer mine", "cookie": "a=b", "x-override-rid": "1", "x-data-parallel-rank": "1"}
+    fetch(f"{server.url}/v1/completions", {"prompt": "Hi"}, passed | private)
+    assert {name: server.engine.headers[name] for name in {*passed, *private} & {*server.engine.headers}} == passed
+
+
+def test_sglangs_outputs_each_have_one_version_of_the_weights(scripted):
+    engine, url = scripted("Sglang")
+    frames = [frame("Sglang", [5] * count, count, weight_version=version) for count, version in enumerate("aab", 1)]
+    frames.append(frame("Sglang", [5] * 3, 3, weight_version="b", finish_reason={"type": "abort"}))
+    engine.script = [b"\n\ndata: ".join(frames)]
+    outputs = run(url, lambda adapter: drain(adapter, adapters.Sampling()), "sglang")
+    assert [(len(each.token_ids), each.weight_version, each.finish_reason) for each in outputs] == [
+        (2, "a", None),
+        (1, "b", "abort"),
+    ]
+
+
 def test_a_top_p_of_zero_is_greedy(each_server):
     assert sent(each_server, top_p=0)["temperature"] == 0
 
@@ -125,10 +175,13 @@ def test_a_top_p_of_zero_is_greedy(each_server):
 @pytest.mark.parametrize(
     ("kind", "fields"),
     [
-        ("LlamaCpp", {"presence_penalty": 1}),
         ("LlamaCpp", {"min_tokens": 1}),
-        ("LlamaCpp", {"frequency_penalty": 1, "repetition_penalty": 1.5}),
-        ("Sglang", {"repetition_penalty": 1.5}),
+        ("LlamaCpp", {"cache_salt": "mine"}),
+        ("LlamaCpp", {"regex": "a+"}),
+        ("LlamaCpp", {"grammar": "root ::= ("}),
+        ("Sglang", {"bad_words": ["a"]}),
+        ("Vllm", {"typical_p": 0.5}),
+        ("Vllm", {"regex": "a+", "response_format": {"type": "json_object"}}),
     ],
 )
 def test_what_an_engine_cannot_honour_is_named(shared, kind, fields):
@@ -142,26 +195,26 @@ def test_a_dialect_that_an_engine_cannot_take_is_refused(name, dialect):
         adapters.open_engine(name, "http://127.0.0.1:1", dialect=dialect)
 
 
-def run(url, work, **options):
+def run(url, work, name="vllm", **options):
     async def main():
-        async with aclosing(adapters.open_engine("vllm", url, **options)) as adapter:
+        async with aclosing(adapters.open_engine(name, url, **options)) as adapter:
             return await work(adapter)
 
     return asyncio.run(main())
 
 
 async def drain(adapter, sampling):
-    return [output async for output in adapter.generate([5], sampling, 0)]
+    return await generate(adapter, [5], sampling)
 
 
-def test_a_routers_model_is_chosen_or_else_named_in_the_log(scripted, caplog):
+def test_among_several_models_one_must_be_chosen(scripted, caplog):
     engine, url = scripted()
     engine.models = [{"id": "first", "max_model_len": 10}, {"id": "second", "max_model_len": 20}]
     run(url, lambda adapter: drain(adapter, adapters.Sampling()), model="second")
-    assert not caplog.text
-    run(url, lambda adapter: drain(adapter, adapters.Sampling()))
-    assert [(body["model"], body["max_tokens"]) for body in engine.bodies] == [("second", 19), ("first", 9)]
-    assert "Using 'first'; choose one with --engine-model" in caplog.text
+    with pytest.raises(BackendError, match="several models") as caught:
+        run(url, lambda adapter: drain(adapter, adapters.Sampling()))
+    assert [(body["model"], body["max_tokens"]) for body in engine.bodies] == [("second", 19)]
+    assert "first" not in str(caught.value) and "'first', 'second'" in caplog.text
 
 
 def test_an_engine_is_not_ready_until_it_has_the_model(scripted):

@@ -3,14 +3,14 @@
 import asyncio
 import shutil
 import subprocess
-from contextlib import aclosing
+from contextlib import aclosing, closing, suppress
 
 import pytest
 
 from tests.support.chat_model import encode
 from tests.support.needs import lacking, need
 from tests.support.serving import serving
-from unspool import InputError
+from unspool import InputError, UnspoolError
 from unspool.openai import BackendError
 
 engines = need("tests.support.scripted_engines")
@@ -44,8 +44,8 @@ def against(reply, ask, closes=False, url="http://{}"):
     return asyncio.run(run()), connections
 
 
-def context_length(engine):
-    return engine.context_length()
+async def context_length(engine):
+    return (await engine.info()).context_length
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,83 @@ def test_a_connection_is_used_again_with_the_urls_path_and_login():
     _, (heads,) = against(SIZED, lambda engine: engine.check_health(), url="http://me:p%40ss@{}/team/v1/")
     assert [head.split()[1] for head in heads] == ["/team/health", "/team/v1/models"]
     assert "Authorization: Basic bWU6cEBzcw==" in heads[0] and "me:" not in heads[0]
+
+
+def test_the_urls_query_goes_with_each_request():
+    _, (heads,) = against(SIZED, lambda engine: engine.check_health(), url="http://{}/v1?tenant=a%20b")
+    assert [head.split()[1] for head in heads] == ["/health?tenant=a%20b", "/v1/models?tenant=a%20b"]
+
+
+def test_a_redirect_is_named():
+    reply = b"HTTP/1.1 308 Moved\r\nLocation: /elsewhere\r\nContent-Length: 0\r\n\r\n"
+    with pytest.raises(BackendError, match="redirects"):
+        against(reply, context_length)
+
+
+@pytest.mark.parametrize("status", [400, 403, 404, 429, 500, 502, 503, 504])
+def test_a_proxys_page_goes_to_the_log_only(status, caplog):
+    page = b"<html>No upstream at gpu-7.internal</html>"
+    with pytest.raises(UnspoolError) as caught:
+        against(reply_with(status, page), lambda engine: engine.check_health())
+    assert "gpu-7" not in str(caught.value)
+    assert "gpu-7" in caplog.text or status == 404
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [
+        (502, "gpu-7 is down"),
+        (500, "Cannot reach http://gpu-7/"),
+        (503, "gpu-7:30000 is busy"),
+        (500, "10.0.0.7 gpu-7"),
+    ],
+)
+def test_a_routers_error_does_not_name_its_workers(status, message, caplog):
+    with pytest.raises(BackendError) as caught:
+        against(reply_with(status, b'{"error": {"message": "%b"}}' % message.encode()), context_length)
+    assert "gpu-7" not in str(caught.value) and "gpu-7" in caplog.text
+
+
+def reply_with(status, body):
+    return b"HTTP/1.1 %d Sorry\r\nContent-Length: %d\r\n\r\n%b" % (status, len(body), body)
+
+
+def requests_to(replies):
+    """How many requests a health check sends, and its error. Each gets the next reply, and a short one a hang-up."""
+    left = list(replies)
+
+    async def answer(reader, writer):
+        with closing(writer), suppress(asyncio.IncompleteReadError):
+            reply = SIZED
+            while reply == SIZED:
+                await reader.readuntil(b"\r\n\r\n")
+                writer.write(reply := left.pop(0))
+
+    async def run():
+        async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+            url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            async with aclosing(adapters.open_engine("vllm", url)) as engine:
+                try:
+                    return await engine.check_health()
+                except BackendError as error:
+                    return error.status
+
+    status = asyncio.run(run())
+    return len(replies) - len(left), status
+
+
+@pytest.mark.parametrize(
+    ("replies", "expected"),
+    [
+        ([SIZED, b"", SIZED], (3, None)),
+        ([SIZED, b"", b"", SIZED], (3, 502)),
+        ([SIZED, SIZED[:10], SIZED], (2, 502)),
+        ([b"", SIZED], (1, 502)),
+    ],
+    ids=["kept", "only-once", "not-once-answered", "not-on-a-new-one"],
+)
+def test_a_request_is_sent_again_if_its_kept_connection_was_closed(replies, expected):
+    assert requests_to(replies) == expected
 
 
 def test_a_key_cannot_add_a_header():

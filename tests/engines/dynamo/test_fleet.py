@@ -15,7 +15,7 @@ import openai
 import psutil
 import pytest
 
-from tests.dynamo.fleet import ENDPOINT, text_of
+from tests.engines.dynamo.fleet import ENDPOINT, text_of
 from tests.support.chat_model import encode
 from tests.support.serving import fetch, wait_for
 
@@ -125,8 +125,6 @@ def test_an_empty_fleet_is_a_503_until_a_worker_comes(fleet):
     wait_for(lambda: replica.post()[0] == 200, 60)
     request = fleet.last_request()
     assert len(request["token_ids"]) + request["stop_conditions"]["max_tokens"] == 500
-    status, error = replica.post(repetition_penalty=1.5)
-    assert (status, error["param"]) == (400, "repetition_penalty")
 
 
 def test_a_frozen_worker_is_a_504(fleet):

@@ -6,7 +6,8 @@ import json
 import openai
 import pytest
 
-from tests.dynamo.fleet import ENDPOINT, Fleet, text_of
+from tests.engines import receiving
+from tests.engines.dynamo.fleet import ENDPOINT, Fleet, text_of
 from tests.support.chat_model import END_ID, WEATHER, WEATHER_CALL, decode, encode
 from tests.support.serving import metric, wait_for
 
@@ -73,6 +74,13 @@ def test_every_sampling_field_arrives(fleet, replica):
     assert request["stop_conditions"].items() >= {"min_tokens": 2, "max_tokens": 9}.items()
 
 
+def test_the_salt_and_the_priority_arrive_and_no_grammar_is_held_back(fleet, replica):
+    replica.chat(extra_body={"cache_salt": "mine", "priority": 3})
+    request = fleet.last_request()
+    assert request["routing"].items() >= {"cache_salt": "mine", "priority": 3}.items()
+    assert request["extra_args"].items() >= {"nvext": {"cache_salt": "mine"}, "reasoning_ended": True}.items()
+
+
 TAG = '{"type": "structural_tag", "format": {"type": "const_string", "value": "é"}}'
 SCHEMA = {"type": "object", "properties": {"z": {"const": None}, "a": {"maximum": 2**63}}}
 
@@ -83,6 +91,7 @@ SCHEMA = {"type": "object", "properties": {"z": {"const": None}, "a": {"maximum"
         (None, {"constraint": TAG}, {"structural_tag": TAG}),
         ("lark", {"constraint": 'start: "a"'}, {"grammar": 'start: "a"'}),
         (None, {"grammar": 'root ::= "a"'}, {"grammar": 'root ::= "a"'}),
+        (None, {"native": {"regex": "a+"}}, {"regex": "a+"}),
         (None, {"json_schema": SCHEMA}, {"json": SCHEMA}),
     ],
 )
@@ -95,12 +104,11 @@ def test_a_constraint_arrives_as_written(fleet, monkeypatch, dialect, fields, gu
 
     async def generate():
         try:
-            return [output async for output in engine.generate([7, 8], Sampling(**fields), 3)]
+            return await receiving.generate(engine, [7, 8], Sampling(**fields), 3)
         finally:
             await engine.aclose()
 
     outputs = asyncio.run(generate())
-    assert engine.dialect == (dialect or "structural_tag")
     assert [(output.index, *output.token_ids) for output in outputs] == [
         (3, i) for i in [*encode("Hello there"), END_ID]
     ]

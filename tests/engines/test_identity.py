@@ -1,0 +1,68 @@
+"""Noticing an engine that runs another model. The real engines' answers are tested with each of them."""
+
+import asyncio
+from contextlib import aclosing
+
+import pytest
+
+from tests.support.chat_model import END_ID, decode
+from tests.support.needs import need
+from tests.support.serving import serving
+from unspool.openai import BackendError
+
+engines = need("tests.support.scripted_engines")
+adapters = need("unspool.engines")
+responses = need("starlette.responses")
+
+
+def spelling(ids):
+    return "".join(f" {decode([token])}" for token in ids)
+
+
+def with_another_end(ids):
+    return "<|eot_id|>" if ids == [END_ID] else spelling(ids)
+
+
+def without_specials(ids):
+    return "" if ids == [END_ID] else spelling(ids)
+
+
+@pytest.fixture(scope="module")
+def check(chat_model):
+    """From an engine's size, as a share of the model's, and its spelling of ids, to the error of its health check."""
+    engine, told = engines.LlamaCpp(chat_model.vocabulary), {}
+
+    async def detokenize(request):
+        if told["spell"] is None:
+            return responses.Response(status_code=404)
+        return responses.JSONResponse({"content": told["spell"]((await request.json())["tokens"])})
+
+    async def health(url):
+        async with aclosing(adapters.open_engine("llamacpp", url, vocabulary=chat_model.vocabulary)) as client:
+            try:
+                await client.check_health()
+            except BackendError as error:
+                assert error.status == 503
+                return str(error)
+
+    def check(share, spell):
+        told["spell"] = spell
+        engine.models = [{"id": "m", "meta": {"n_vocab": int(len(chat_model.vocabulary) * share)}}]
+        return asyncio.run(health(url))
+
+    engine.app.add_route("/detokenize", detokenize, ["POST"])
+    with serving(engine.app) as url:
+        yield check
+
+
+@pytest.mark.parametrize(("share", "spell"), [(1, spelling), (2, spelling), (1, without_specials), (1.03, None)])
+def test_the_same_model_passes_however_it_is_padded(check, share, spell):
+    assert check(share, spell) is None
+
+
+@pytest.mark.parametrize(
+    ("share", "spell"),
+    [(1, lambda ids: spelling([token + 1 for token in ids])), (1, with_another_end), (0.5, spelling), (1.3, None)],
+)
+def test_another_model_is_named(check, share, spell):
+    assert "runs another model than MODEL" in check(share, spell)
