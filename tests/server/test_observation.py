@@ -27,6 +27,14 @@ def chat(server, id=None, **fields):
     return exchange(f"{server.url}/v1/chat/completions", HI | fields, {"X-Request-Id": id} if id else {})
 
 
+def with_cached_tokens(text, count):
+    """A script that ends as vLLM does, with the usage."""
+    usage = {"prompt_tokens_details": {"cached_tokens": count}}
+    last = {"choices": [{"token_ids": [], "finish_reason": "stop"}], "usage": usage}
+    first, *rest = encode(text)
+    return [first, 0.1, *rest, json.dumps(last).encode(), "end"]
+
+
 def line_of(log, id):
     """The fields of a request's line."""
     [line] = wait_for(lambda: [line for line in log.messages if line.startswith(f"request={id} method=")])
@@ -50,7 +58,7 @@ def test_the_sdks_show_the_id(server):
 
 
 def test_a_request_has_one_line_with_its_counts(server, log):
-    server.say(WEATHER_CALL)
+    server.engine.script = with_cached_tokens(WEATHER_CALL, 7)
     usage = json.loads(chat(server, "counted", tools=[WEATHER], n=2).text)["usage"]
     line = line_of(log, "counted")
     assert float(line.pop("seconds")) >= float(line.pop("first_token_seconds")) > 0
@@ -61,7 +69,7 @@ def test_a_request_has_one_line_with_its_counts(server, log):
         "status": "200",
         "client": "127.0.0.1",
         "prompt_tokens": str(usage["prompt_tokens"]),
-        "cached_tokens": str(usage["prompt_tokens_details"]["cached_tokens"]),
+        "cached_tokens": "7",
         "output_tokens": str(usage["completion_tokens"]),
         "finish": "tool_calls",
         "calls": "2",
@@ -92,14 +100,13 @@ def test_a_broken_call_is_logged_under_its_own_request_on_a_kept_connection(serv
     chat(server, "earlier")
     server.say('<tool_call>\n{"name": "weather", "arguments": {"city": ')
     chat(server, "broken", tools=[WEATHER])
-    assert "request=broken The model wrote a broken call: truncated, at character 0 of choice 0." in log.messages
-    assert line_of(log, "broken")["problems"] == "truncated:1"
+    assert "request=broken The model wrote a broken call: malformed, at character 0 of choice 0." in log.messages
+    assert line_of(log, "broken")["problems"] == "malformed:1"
 
 
 def with_a_secret_in_each_place(value):
-    """Copies of a body, each with one value or key replaced."""
-    for secret in SECRET, f"it's \"{SECRET}\"", [SECRET], {SECRET: SECRET}:
-        yield secret
+    """Copies of a body, each with one value replaced."""
+    yield from (SECRET, f'it\'s "{SECRET}"', [SECRET], {SECRET: SECRET})
     if isinstance(value, dict | list):
         for key in value if isinstance(value, dict) else range(len(value)):
             for changed in with_a_secret_in_each_place(value[key]):
@@ -155,7 +162,7 @@ def test_nor_does_an_engines_error_or_a_crash_bring_any(server, log, monkeypatch
     def crash(*arguments):
         raise KeyError(SECRET)
 
-    monkeypatch.setattr("unspool.server.service.plan_turn", crash)
+    monkeypatch.setattr("unspool.plan.choose_steering", crash)
     assert chat(server, "crash").status == 500 and line_of(log, "crash")["reason"] == "KeyError"
     fetch(f"{server.url}/v1/a%0Ab?key={SECRET}")
     wait_for(lambda: "path=/v1/a%0Ab " in log.text)
@@ -164,23 +171,23 @@ def test_nor_does_an_engines_error_or_a_crash_bring_any(server, log, monkeypatch
 
 def test_the_metrics_that_operators_alert_on(start):
     with start() as server:
-        server.say(WEATHER_CALL)
-        cached = server.chat(tools=[WEATHER]).usage.prompt_tokens_details.cached_tokens
+        server.engine.script = with_cached_tokens(WEATHER_CALL, 7)
+        server.chat(tools=[WEATHER])
         hello, there = encode("Hello there")
-        server.engine.script = [hello, 0.05, there, hello]
+        server.engine.script = [hello, 0.1, there, hello]
         server.chat(max_tokens=2)
         fetch(f"{server.url}/nowhere")
         expected = {
             'request_duration_seconds_count{endpoint="chat"}': 2,
             "time_between_tokens_seconds_count": 2,
-            "cached_tokens_total": 2 * cached,
+            "cached_tokens_total": 7,
             'choices_total{finish_reason="tool_calls"}': 1,
             'choices_total{finish_reason="length"}': 1,
             "tool_calls_total": 1,
             'requests_total{endpoint="none",status="404"}': 1,
             "engine_up": 1,
         }
-        assert cached and {name: metric(server.url, name) for name in expected} == expected
+        assert {name: metric(server.url, name) for name in expected} == expected
         assert 'unspool_info{model="tiny"' in fetch(f"{server.url}/metrics")[1]
         server.engine.status = 503
         assert metric(server.url, "engine_up") == 0

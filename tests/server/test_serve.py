@@ -182,6 +182,7 @@ def test_the_documented_nginx_carries_on_when_a_replica_stops(serve, engine, tmp
             assert first.wait(10) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "mention"),
     [

@@ -136,7 +136,7 @@ def test_deleting_removes_a_text_from_all_that_came_after(start, store_url, redi
         assert turns(server) == ["One", "Fine.", "Three", "Fine.", "Four"]
         chain(server, ["More"], quoting["id"])
         assert turns(server) == ["Quote", "Fine.", "More"]
-    assert not any(b"secret" in field for key in redis.keys() for field in redis.hvals(key))
+    assert not any(b"secret" in field for key in redis.scan_iter() for field in redis.hvals(key))
 
 
 def test_an_entry_expires_once_nothing_uses_it(start, store_url):

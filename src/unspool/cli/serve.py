@@ -64,7 +64,7 @@ def serve(
         str | None, Option(metavar="JSON", help="The template's variables, for requests that do not set them.")
     ] = None,
     thinking_budget: Annotated[
-        int | None, Option(min=0, help="The most tokens of reasoning, for requests that set no budget.")
+        int | None, Option(min=-1, help="The most tokens of reasoning, for requests that set no budget.")
     ] = None,
     revision: Revision = None,
     chat_template: Template = None,
