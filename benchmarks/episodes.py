@@ -139,9 +139,8 @@ async def main() -> None:
         ]
         inside, outside = (1000 * statistics.median(each) / loop[0] for each in zip(*runs, strict=True))
         held = await bytes_per_token(app, engine, tokenizer, loop)
-        print(
-            f"{title}: {inside:.2f} ms a turn, {outside:.2f} outside: {inside / outside:.2f} times; {held:.1f} B a token"
-        )
+        print(f"{title}: {inside:.2f} ms a turn and {outside:.2f} outside, {inside / outside:.2f} times")
+        print(f"    {held:.1f} bytes a token")
 
 
 if __name__ == "__main__":

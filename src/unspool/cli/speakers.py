@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from unspool.chat.request import Call, ChatMessage, ChatRequest, Text
+from unspool.chat.request import Call, ChatMessage, ChatRequest, Text, Thinking
 from unspool.chat.tools import function_tool
 from unspool.derivation.markup import TAG
 from unspool.derivation.seams import Seams
@@ -84,8 +84,9 @@ def _asides(model: Model) -> Iterator[_Aside]:
     for is_result in (True, False):
         # A model with no template, or with one that cannot be extended, has no rollouts of several turns.
         with suppress(UnspoolError):
-            opening, closing = _around(model, is_result, thinks=True)
-            closings = sorted([closing, _around(model, is_result, thinks=False)[1]], key=len, reverse=True)
+            ways = [_around(model, is_result, thinks) for thinks in (None, True, False)]
+            opening = ways[0][0]
+            closings = sorted({closing for _, closing in ways}, key=len, reverse=True)
             for dropped in ([], special):
                 start = _without(dropped, opening)
                 # Some trainers go on right after the end token, without the newline that the template has there.
@@ -96,7 +97,7 @@ def _asides(model: Model) -> Iterator[_Aside]:
                     yield _Aside(is_result, re.compile(_pattern(start)), ending, is_markup=bool(TAG.search(start)))
 
 
-def _around(model: Model, is_result: bool, thinks: bool) -> tuple[str, str]:
+def _around(model: Model, is_result: bool, thinks: bool | None) -> tuple[str, str]:
     """What the template writes before and after a result, or a user's message."""
     question = ChatMessage("user", (Text(_TEXT),))
     turn, added, tools = ChatMessage("assistant"), question, []
@@ -104,7 +105,7 @@ def _around(model: Model, is_result: bool, thinks: bool) -> tuple[str, str]:
         turn = ChatMessage("assistant", calls=(Call(_ID, _NAME, "{}"),))
         added = ChatMessage("tool", (Text(_TEXT),), call_id=_ID)
         tools = [function_tool(_NAME, "A tool.", {"type": "object", "properties": {}})]
-    request = ChatRequest(messages=[], tools=tools, variables={"enable_thinking": thinks})
+    request = ChatRequest(messages=[], tools=tools, thinking=Thinking(thinks))
     seam = Seams(renderer_of(model), request, model.stop_ids).after([question, turn], [added])
     before, _, after = seam.rest.partition(_TEXT)
     # The end stays with the model's turn, unless it is all that opens the next speaker's.
