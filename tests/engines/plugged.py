@@ -44,16 +44,20 @@ SCHEMA = {
 HI = [{"role": "user", "content": "Hi"}]
 
 
-def install(folder):
-    """Fill a folder as pip would, with the source, the entry points and the one dependency that the hosts lack."""
+def install(folder, change=""):
+    """Fill a folder as pip would, with the source, the entry points and the one dependency that the hosts lack.
+
+    `change` is code that runs in the host just before our plug-in, to stand for another release.
+    """
     (folder / "unspool").symlink_to(ROOT / "src/unspool")
     (folder / "mypy_extensions.py").symlink_to(mypy_extensions.__file__)
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["entry-points"]
     about = folder / "unspool-0.dist-info"
     about.mkdir()
     (about / "METADATA").write_text("Metadata-Version: 2.1\nName: unspool\nVersion: 0\n")
-    sections = [f"[{group}]\nunspool = {points['unspool']}\n" for group, points in groups.items()]
+    sections = [f"[{group}]\nchange = change:run\nunspool = {points['unspool']}\n" for group, points in groups.items()]
     (about / "entry_points.txt").write_text("\n".join(sections))
+    (folder / "change.py").write_text(f"def run():\n    exec({change!r}, {{}})\n")
     (folder / "template.jinja").write_text(TEMPLATE)
     return Path(folder)
 

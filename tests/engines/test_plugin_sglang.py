@@ -50,3 +50,12 @@ def test_a_call_is_forced(client, route, force):
 def test_a_strict_call_keeps_to_its_schema(client, route):
     reply = client.ask(route, f"<think>Hm.</think>Well.\n{call(days='about 3')}", strict=True)
     assert (reply.content, reply.calls) == ("Well.", [OSLO])
+
+
+def test_moved_hooks_stop_a_server_that_asks_for_us(launcher, tmp_path):
+    change = "import sglang.srt.function_call.base_format_detector as module; del module.BaseFormatDetector.finish"
+    with (
+        pytest.raises(AssertionError, match=r"cannot plug into SGLang .*'finish'. It is tested with SGLang 1.0"),
+        launcher.start("sglang", "--tool-call-parser", "unspool", site=install(tmp_path, change)),
+    ):
+        pass

@@ -110,7 +110,8 @@ def test_a_breach_that_no_grammar_can_prevent_is_an_error(client, route):
     fields = {"text": {"format": {"type": "json_schema", **wanted}}}
     if route in CHAT_ROUTES:
         fields = {"response_format": {"type": "json_schema", "json_schema": wanted}}
-    with pytest.raises(openai.APIError, match="uniqueItems"):
+    # vLLM has no event for a failure in a streamed response, and drops the connection.
+    with pytest.raises(openai.APIError, match="Connection" if route == "responses-stream" else "uniqueItems"):
         client.ask(route, '{"all": [1, 1]}', tools=(), **fields)
 
 
@@ -187,3 +188,19 @@ def test_the_models_own_format_under_llguidance_and_beside_a_reasoning_parser_of
     with launcher.start("vllm", *flags, site=site) as engine:
         script = 'No.<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 3}}\n</tool_call>'
         assert Client(engine).ask("chat", script, force="any") == Reply(calls=[OSLO], end="calls")
+
+
+MOVED = "from vllm.parser.abstract_parser import Parser; Parser.parse_delta = lambda self, step: None"
+
+
+def test_moved_hooks_stop_a_server_that_asks_for_us(launcher, tmp_path):
+    message = r"cannot plug into vLLM 0.\d+.*new parameter, step. It is tested with vLLM 0.35"
+    with pytest.raises(AssertionError, match=message), launcher.start("vllm", *FLAGS, site=install(tmp_path, MOVED)):
+        pass
+
+
+def test_a_server_that_does_not_ask_for_us_is_left_alone(launcher, tmp_path):
+    site = install(tmp_path, f"{MOVED}; import sys; sys.modules['unspool.model'] = None")
+    with launcher.start("vllm", *FLAGS[:2], "hermes", site=site) as engine:
+        script = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 3}}\n</tool_call>'
+        assert Client(engine).ask("chat-stream", script).calls == [OSLO]

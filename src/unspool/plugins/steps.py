@@ -29,30 +29,39 @@ class Delta:
     calls: list[CallDelta] = field(default_factory=list)
 
 
-class StepReader(Sink):
-    """Reads one choice. With `ignores_end`, the host goes on past end tokens.
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stopping:
+    """How the host ends an output: at any of `strings` past `min_tokens`, and at an end token unless `ignores_end`."""
 
-    The host ends an output at any of its `stops`, in reasoning too, but the ids that it hands over still spell that
-    string. So the last characters wait for the next step, and are cut if there is none.
+    strings: Sequence[str] = ()
+    min_tokens: int = 0
+    ignores_end: bool = False
+
+
+class StepReader(Sink):
+    """Reads one choice.
+
+    The host stops at a string wherever that stands, in reasoning too, but the ids that it hands over still spell it.
+    So the last characters of each step wait for the next, and the string is cut from the last.
     """
 
-    def __init__(self, model: Model, options: Options, *, stops: Sequence[str] = (), ignores_end: bool = False) -> None:
+    def __init__(self, model: Model, options: Options, stopping: Stopping) -> None:
         self.broke_off = False  # a call has gone out that was never completed
-        self._stops = stops
-        self._waiting = max(map(len, stops), default=1) - 1
-        self._ignored = frozenset(model.stop_ids if ignores_end else ())
+        self._stopping = stopping
+        self._waiting = max(map(len, stopping.strings), default=1) - 1
+        self._ignored = frozenset(model.stop_ids if stopping.ignores_end else ())
         self._delta = Delta()
         self._open_field: Literal["reasoning", "content"] | None = None
         self._reasoning_tokens = 0
         self._generation = open_generation(model, self, options)
 
     def read(self, ids: list[int], *, is_last: bool) -> Delta:
-        """Take a step's ids. The host does not say why it has stopped, so only an end token shows a normal end."""
+        """Take a step's ids, and give what they add."""
         if self._ignored:
             ids = [token for token in ids if token not in self._ignored]
-        self._generation.feed(ids)
         if is_last:
-            return self._finish()
+            return self._read_last(ids)
+        self._generation.feed(ids)
         delta, self._delta = self._delta, Delta()
         if delta.reasoning:
             self._reasoning_tokens += len(ids)
@@ -72,16 +81,24 @@ class StepReader(Sink):
         """How a finished output breaks what the request demands (rule 28), or ""."""
         return self._generation.breach()
 
-    def _finish(self) -> Delta:
-        was_stopped = not self._generation.done
-        self._generation.finish(truncated=True if self._stops else None)
-        delta = self._delta
+    def _read_last(self, ids: list[int]) -> Delta:
+        """The host does not say why it has stopped, so only the output itself can show a normal end."""
+        generation, delta = self._generation, self._delta
+        unstoppable = max(self._stopping.min_tokens - generation.tokens, 0)
+        generation.feed(ids[:unstoppable])
+        reasoning_so_far, content_so_far = len(delta.reasoning), len(delta.content)
+        generation.feed(ids[unstoppable:])
+        was_stopped = not generation.done
+        generation.finish(truncated=None)
         if was_stopped:
-            delta.reasoning, delta.content = self._before_stop(delta.reasoning), self._before_stop(delta.content)
+            delta.reasoning = self._before_stop(delta.reasoning, reasoning_so_far)
+            delta.content = self._before_stop(delta.content, content_so_far)
         return delta
 
-    def _before_stop(self, text: str) -> str:
-        return text[: min((text.find(stop) for stop in self._stops if stop in text), default=len(text))]
+    def _before_stop(self, text: str, passed: int) -> str:
+        """The text up to the first stop string that ends after the characters which the host has `passed`."""
+        starts = [text.find(stop, max(passed - len(stop) + 1, 0)) for stop in self._stopping.strings]
+        return text[: min((start for start in starts if start >= 0), default=len(text))]
 
     def reasoning(self, text: str) -> None:
         self._delta.reasoning += text

@@ -24,7 +24,7 @@ from unspool.plan import turn_options
 from unspool.plugins.hosts import NAME, VLLM, host_flags, require_names, require_parameters
 from unspool.plugins.models import model_for
 from unspool.plugins.steps import CallDelta, Delta, StepReader
-from unspool.plugins.vllm_requests import check_request_fields, constrain, turn_of
+from unspool.plugins.vllm_requests import check_request_fields, constrain, stopping_of, turn_of
 from unspool.policy import Policy
 
 _HOLD = Policy().hold
@@ -46,7 +46,8 @@ class UnspoolParser(Parser):
         if self._end_ids is None and model_config is not None:
             # vLLM also stops at those in generation_config.json, of which a tokenizer knows nothing.
             ends = model_config.try_get_generation_config().get("eos_token_id")
-            type(self)._end_ids = [ends] if isinstance(ends, int) else list(ends or ())
+            listed = [ends] if isinstance(ends, int) else ends or []
+            type(self)._end_ids = [token for token in listed if token not in self.model.stop_ids]
 
     @property
     def broke_off(self) -> bool:
@@ -75,15 +76,9 @@ class UnspoolParser(Parser):
         model_output_token_ids: Sequence[int] = (),
     ) -> tuple[str | None, str | None, list[FunctionCall]]:
         self._reader = self._open(request, hold=None)
-        ids = list(model_output_token_ids)
-        # vLLM does not look for stop strings in the first `min_tokens`.
-        unstoppable = min(getattr(request, "min_tokens", 0), len(ids))
-        deltas = [self._read(ids[:unstoppable], is_last=False), self._read(ids[unstoppable:], is_last=True)]
-        reasoning = "".join(delta.reasoning for delta in deltas)
-        content = "".join(delta.content for delta in deltas)
-        calls = [call for delta in deltas for call in delta.calls]
-        functions = [FunctionCall(id=call.id, name=call.name, arguments=call.arguments) for call in calls]
-        return reasoning or None, content or None, functions
+        delta = self._read(list(model_output_token_ids), is_last=True)
+        calls = [FunctionCall(id=call.id, name=call.name, arguments=call.arguments) for call in delta.calls]
+        return delta.reasoning or None, delta.content or None, calls
 
     def parse_delta(
         self,
@@ -104,13 +99,9 @@ class UnspoolParser(Parser):
         return self._reader.reasoning_tokens() if self._reader else 0
 
     def _open(self, request: Any, *, hold: int | None) -> StepReader:
-        ignores_end = request.ignore_eos
-        turn = turn_of(request, self.strict_level, end_ids=() if ignores_end else self._end_ids or ())
+        turn = turn_of(request, self.strict_level, end_ids=self._end_ids or ())
         options = turn_options(self.model, turn, self._prompt, hold=hold, enforces=True)
-        stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
-        if request.include_stop_str_in_output:
-            stops = []
-        return StepReader(self.model, options, stops=stops, ignores_end=ignores_end)
+        return StepReader(self.model, options, stopping_of(request))
 
     def _read(self, ids: list[int], *, is_last: bool) -> Delta:
         assert self._reader is not None

@@ -20,6 +20,7 @@ from unspool.errors import RequestError
 from unspool.model import Model
 from unspool.plan import Steering, TurnGrammar, choose_steering
 from unspool.plugins.hosts import host_flags, require_names
+from unspool.plugins.steps import Stopping
 from unspool.policy import Policy
 
 # Where a request keeps what was read of it, since a grammar takes the place of its `response_format`.
@@ -54,8 +55,20 @@ def constrain(request: Any, model: Model, prompt: list[int], strict_level: str) 
 def turn_of(request: Any, strict_level: str, *, end_ids: Sequence[int]) -> ChatRequest:
     """What bears on how a request's output is read. vLLM ends that at `end_ids`, besides the request's own."""
     turn: ChatRequest = request.__pydantic_private__.get(_KEPT) or _read(request, strict_level)
-    stop_ids = [*end_ids, *(getattr(request, "stop_token_ids", None) or ())]
+    stop_ids = list(getattr(request, "stop_token_ids", None) or ())
+    if not request.ignore_eos:
+        stop_ids += end_ids
     return structs.replace(turn, sampling=SamplingFields(stop_token_ids=stop_ids))
+
+
+def stopping_of(request: Any) -> Stopping:
+    """How vLLM ends a request's output. A stop string that the client wants to see need not be cut."""
+    strings = [request.stop] if isinstance(request.stop, str) else request.stop or []
+    return Stopping(
+        strings=() if request.include_stop_str_in_output else strings,
+        min_tokens=getattr(request, "min_tokens", 0),
+        ignores_end=request.ignore_eos,
+    )
 
 
 def _read(request: Any, strict_level: str) -> ChatRequest:
