@@ -20,7 +20,8 @@ def model():
     ("text", "stopping", "expected"),
     [
         ("<think>a</think>b EN<|end_of_text|>", END, ("a", "b EN", "")),
-        ("<think>one ENDING", END, ("one ", "", "")),
+        ("<think>one END", END, ("one ", "", "")),
+        ("<think>a Hello", Stopping(strings=["ell"]), ("a H", "", "")),
         ("<think>a EN</think>D b\nObservation:", END, ("a EN", "D b", "")),
         ("so it ends in EN", END, ("", "so it ends in EN", "")),
         ("END b c d END", Stopping(strings=["END"], min_tokens=3), ("", "END b c d ", "")),
