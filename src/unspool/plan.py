@@ -155,10 +155,11 @@ def plan_completions(model: Model, request: CompletionRequest, engine: EngineInf
     """Plan each of a request's raw prompts."""
     if request.sampling.grammar is not None and request.answer is not None:
         raise RequestError(f"Give either grammar or {request.answer.param}, not both.", "grammar")
-    plans = []
+    renderer, plans = renderer_of(model), []
     for given in request.prompts:
-        # Unguarded: whoever writes a raw prompt writes its special tokens too.
-        prompt = renderer_of(model).encode(given, "prompt", engine.context_length, framed=request.add_special_tokens)
+        # Whoever writes a raw prompt writes its special tokens too.
+        item = renderer.guard_raw(given) if isinstance(given, str) else given
+        prompt = renderer.encode(item, "prompt", engine.context_length, framed=request.add_special_tokens)
         sampling = _with_schema(_sampling(model, request, prompt, engine, policy), request.answer)
         options = completion_options(request, prompt, enforces=policy.enforces)
         plans.append(Plan(prompt=prompt, sampling=sampling, options=options))

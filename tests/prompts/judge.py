@@ -6,7 +6,7 @@ Every text of a history is a word that stands nowhere else, so the judge needs t
 import json
 import random
 import re
-from itertools import count, pairwise, product
+from itertools import count, groupby, pairwise, product
 
 import unspool
 from tests.support.needs import need
@@ -73,19 +73,22 @@ class Agent:
         """System, Developer, User, an Image from the user, an Answer; a Call, Words and a call, Parallel calls.
 
         T is the result of the first open call, L of the last, and V a result with a picture. X answers no call.
+        B is a call that broke off. A small letter is a message with no text.
         """
-        for letter in letters:
+        for given in letters:
+            letter = given.upper()
             if letter in "SDU":
                 role = {"S": "system", "D": "developer", "U": "user"}[letter]
                 self.messages.append({"role": role, "content": self.word(role)})
             elif letter == "I":
-                self.messages.append(
-                    {"role": "user", "content": [{"type": "text", "text": self.word("user")}, PICTURE]}
-                )
-            elif letter in "ACWP":
+                parts = [{"type": "text", "text": self.word("user")}, PICTURE]
+                self.messages.append({"role": "user", "content": parts})
+            elif letter in "ACWPB":
                 self._turn(letter)
             else:
                 self._result(letter)
+            if given != letter:
+                self.messages[-1]["content"] = ""
         return self.messages
 
     def _turn(self, letter):
@@ -94,7 +97,8 @@ class Agent:
             turn["reasoning_content"] = self.word("thought")
         for _ in range({"A": 0, "P": 2}.get(letter, 1)):
             number = next(self._numbers)
-            called = {"name": "Zqtool0z", "arguments": json.dumps({"Zqkey0z": f"Zqvalue{number}z"})}
+            arguments = json.dumps({"Zqkey0z": f"Zqvalue{number}z"})
+            called = {"name": "Zqtool0z", "arguments": arguments[:-2] if letter == "B" else arguments}
             turn.setdefault("tool_calls", []).append({"id": f"id{number:07}", "type": "function", "function": called})
             self._open.append(number)
         self.messages.append(turn)
@@ -128,14 +132,18 @@ MISHAPS = [
     "SUCTU",
     "UCUT",
 ]
+STEPS = ["S", "D", "U", "U", "U", "A", "A", "CT", "WT", "PTT", "BT", "a", "Ct", "u", "s", "X", "C", "PT"]
 
 
-def sessions(seed):
-    """For each client, the letters of one or two questions with their tool loops."""
+def histories(seed):
+    """For each client, one or two questions with their tool loops; then mishaps, and any steps at all."""
     chance = random.Random(seed)
     for opening, steps in CLIENTS.values():
         loops = ["".join(chance.choices(steps, k=chance.randint(1, 3))) for _ in range(chance.randint(1, 2))]
         yield opening + "AU".join(loops)
+    yield from MISHAPS
+    for _ in range(4):
+        yield "".join(chance.choices(STEPS, k=chance.randint(1, 6))) + chance.choice(["U", "CT"])
 
 
 def words(value, kinds=""):
@@ -149,10 +157,12 @@ class Judge:
         self.model, self.tokenizer, self.source = model, tokenizer, source
 
     def faults(self, seed):
-        for letters, reasons in product([*sessions(seed), *MISHAPS], (False, True)):
+        for letters, reasons in product(histories(seed), (False, True)):
             messages = Agent(reasons).write(letters)
             try:
-                found = [*self.texts_arrive(messages), *self.results_pair(messages), *self.is_transformers(messages)]
+                found = [*self.texts_arrive(messages), *self.results_pair(messages)]
+                if letters.isupper() and "B" not in letters:
+                    found += self.is_transformers(messages)
             except unspool.UnspoolError as error:
                 found = [str(error)]
             yield from (f"{letters}{' with reasoning' * reasons}: {fault}" for fault in found[:1])
@@ -162,7 +172,7 @@ class Judge:
         yield from self.text_stays_text()
 
     def prompt(self, messages, tools=PLAIN_TOOLS, **variables):
-        return CLOCK.sub("", self.tokenizer.decode(self.model.render(messages, tools, **variables), False))
+        return CLOCK.sub("", self.model.vocabulary.decode(self.model.render(messages, tools, **variables), False))
 
     def texts_arrive(self, messages):
         for tools in (PLAIN_TOOLS, None):
@@ -184,9 +194,12 @@ class Judge:
             is_gap = first["id"] not in answered and second["id"] in answered
             if is_gap and not self._names(prompt, second["id"]) and "[No result.]" not in prompt:
                 return False
+        runs = [list(run) for _, run in groupby(messages, lambda message: message["role"])]
+        steps = [{call["id"] for turn in run for call in turn.get("tool_calls", ())} for run in runs]
         for first, second in pairwise(places):
             ids = messages[first]["tool_call_id"], messages[second]["tool_call_id"]
-            if ids[0] > ids[1] and not any(self._names(prompt, id) for id in ids):
+            is_step = second == first + 1 and any(set(ids) <= step for step in steps)
+            if is_step and ids[0] > ids[1] and not any(self._names(prompt, id) for id in ids):
                 results = [prompt.find(f"Zqresult{int(id[2:])}z") for id in ids]
                 if results[0] < results[1]:
                     return False
@@ -202,12 +215,12 @@ class Judge:
             return
         if next((each["role"] for each in messages if each["role"] not in ("system", "developer")), "") != "user":
             return  # some templates would print an assistant's greeting as the user's
-        references = []
+        ours, references = self.prompt(messages), []
         for decodes, empty, developer in product((True, False), ("", None), ("developer", "system")):
             shaped = [_shaped(message, decodes, empty, developer) for message in messages]
             reference = self._reference(shaped)
             references.append(reference)
-            if reference == self.prompt(messages):
+            if reference == ours:
                 return
         if any(self._loses_nothing(messages, reference) for reference in references[:1]):
             yield "it is not transformers' prompt"

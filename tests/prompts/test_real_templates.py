@@ -1,10 +1,10 @@
 """Histories and conversations on the chat templates that TRL and llama.cpp ship."""
 
 import json
-import random
 
 import pytest
 
+from tests.prompts.judge import Judge
 from tests.support.real_templates import model_of, package_templates
 from tests.support.turns import tool
 from unspool.formats.writing import write_turn
@@ -14,48 +14,23 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::unspool.Unsp
 
 TIDE = tool("tide", {"port": {"type": "string", "description": "Where."}})
 TIDE["function"]["description"] = "A table."
-BARE = {"type": "function", "function": {"name": "tide"}}
 ROLES = {"S": "system", "D": "developer", "U": "user", "T": "tool"}
 SHARES = 4
 
 
 def history(letters):
-    """Besides `ROLES`: an Answer, a Call, Words and a call, Parallel calls, a Broken one. Small ones have no text."""
+    """Besides `ROLES`: an Answer, a Call, and Parallel calls."""
     messages, ids = [], []
     for index, letter in enumerate(letters):
-        text = f"Word{index}." if letter in "SDUTAW" else "" if letter == "u" else None
-        messages.append({"role": ROLES.get(letter.upper(), "assistant"), "content": text})
-        if letter in "CWPB":
+        text = None if letter in "CP" else f"Word{index}."
+        messages.append({"role": ROLES.get(letter, "assistant"), "content": text})
+        if letter in "CP":
             ids = [f"call{index:03}n{number}" for number in range(1 + (letter == "P"))]
-            texts = [json.dumps({"port": f"{id}port"})[: -2 if letter == "B" else None] for id in ids]
-            messages[-1]["tool_calls"] = [
-                {"id": id, "type": "function", "function": {"name": "tide", "arguments": text}}
-                for id, text in zip(ids, texts, strict=True)
-            ]
-        elif letter in "Tt":
-            messages[-1]["tool_call_id"] = ids.pop(0) if ids else "stray"
+            functions = {id: {"name": "tide", "arguments": json.dumps({"port": f"{id}port"})} for id in ids}
+            messages[-1]["tool_calls"] = [{"id": id, "type": "function", "function": functions[id]} for id in ids]
+        elif letter == "T":
+            messages[-1]["tool_call_id"] = ids.pop(0)
     return messages
-
-
-def words(message):
-    return [*filter(None, [message["content"]]), *(call["id"] + "port" for call in message.get("tool_calls", ()))]
-
-
-def histories(seed):
-    steps = ["S", "D", "U", "U", "U", "A", "A", "CT", "WT", "PTT", "BT", "a", "Ct", "u", "T", "C", "PT"]
-    chance = random.Random(seed)
-    mixed = ["".join(chance.choices(steps, k=chance.randint(1, 6))) + chance.choice(["U", "CT"]) for _ in range(8)]
-    return ["UBT", "SSU", "SDU", "US", "UASU", "UU", "UCTU", "UPTT", *mixed]
-
-
-def faults_in_histories(model, seed):
-    for letters in histories(seed):
-        for tools in ([TIDE], None, [BARE]):
-            messages = history(letters)
-            text = model.vocabulary.decode(model.render(messages, tools), False)
-            yield from ((letters, word) for message in messages for word in words(message) if word not in text)
-            if letters == "UASU" and text.rfind("Word2") < text.find("Word1"):
-                yield letters, "moved"
 
 
 def sampled(model, talk, said, added, tools):
@@ -103,11 +78,11 @@ def written(model, content, calls, prompt):
 
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("package", ["trl", "llama.cpp"])
-def test_no_text_is_lost_and_a_conversation_is_the_whole_rendering(package, share, tmp_path):
+def test_a_history_keeps_its_meaning_and_a_conversation_is_the_whole_rendering(package, share, tmp_path):
     faults, left_alone = {}, []
     for source, name in package_templates(package, "-tts|translategemma|-ASR")[share::SHARES]:
-        model, _ = model_of(source, tmp_path)
-        faults[name] = list(faults_in_histories(model, name))
+        model, tokenizer = model_of(source, tmp_path)
+        faults[name] = list(Judge(model, tokenizer, source).faults(seed=name))
         left_alone.append(converse(model, "SU" + ("CTPTTAU" if model.format.reads_calls else "AUAU") * 3))
     assert {name: found for name, found in faults.items() if found} == {}
     assert sum(left_alone) >= len(left_alone) / 4

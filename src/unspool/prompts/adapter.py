@@ -10,6 +10,7 @@ from operator import itemgetter
 
 import msgspec
 from cachetools import LRUCache
+from msgspec import structs
 
 from unspool.chat.request import ChatMessage, Text
 from unspool.formats import Format
@@ -22,7 +23,6 @@ from unspool.prompts.guards import ESCAPED_GUARD, RequestGuard
 from unspool.prompts.recasts import INSTRUCTIONS, recast, with_paragraph
 from unspool.prompts.remedies import Remedies
 from unspool.prompts.source import Template
-from unspool.prompts.template import render_leniently
 from unspool.prompts.thinking import ThinkingControls
 from unspool.prompts.tools import ToolFitter, tool_list
 from unspool.prompts.values import copied, json_guard
@@ -70,31 +70,35 @@ class TemplateAdapter:
             remedies = replace(remedies, reasoning_as_text=False)  # the template then writes an empty block itself
         history, variables = self.guard.messages(messages), self.guard.variables(variables)
 
-        if remedies.check_tools:
-            offered = [self._fitted_tool(tool) for tool in tools]
-        else:
-            offered = [self.guard.outside(tool) for tool in tools]
-        if remedies.list_tools:
-            history = _with_system_paragraph(history, tool_list(offered, self._format))
+        def rendered(offered: list[Json], history: list[ChatMessage]) -> str:
+            if remedies.list_tools:
+                history = _with_system_paragraph(history, tool_list(offered, self._format))
+            return self._rendered(history, offered, variables, add_generation_prompt, remedies)
+
         if tools and not remedies.check_tools:
             # A template that prints all of a schema may still break on one.
             with suppress(RenderError):
-                return self._render(history, offered, variables, add_generation_prompt, remedies)
-            offered = [self._fitted_tool(tool) for tool in tools]
-        return self._render(history, offered, variables, add_generation_prompt, remedies)
+                return rendered([self.guard.outside(tool) for tool in tools], history)
+        fitted = [self._fitted_tool(tool) for tool in tools]
+        if any(message.reasoning for message in history):
+            # It may also refuse reasoning in a place that no probe tried.
+            with suppress(RenderError):
+                return rendered(fitted, history)
+            history = [structs.replace(message, reasoning="") for message in history]
+        return rendered(fitted, history)
 
-    def _render(
+    def _rendered(
         self, history: list[ChatMessage], tools: list[Json], variables: Json, prompt: bool, remedies: Remedies
     ) -> str:
-        def rendered(hides_notes: bool) -> str:
+        def render(hides_notes: bool) -> str:
             messages = [each.to_dict() for each in recast(history, remedies, self._format, hides_notes)]
-            return render_leniently(self._template, self._conventions, messages, tools, prompt, variables)
+            return self._conventions.render(self._template, messages, tools, prompt, variables)
 
         outer = json_guard.set(self.guard.again)
         try:
-            text = self._user_turn.restore(rendered(hides_notes=True)) if self._user_turn else None
+            text = self._user_turn.restore(render(hides_notes=True)) if self._user_turn else None
             if text is None:
-                text = rendered(hides_notes=False)
+                text = render(hides_notes=False)
         finally:
             json_guard.reset(outer)
         return text.replace(ESCAPED_GUARD, GUARD)

@@ -30,13 +30,15 @@ _HISTORIES = (
     *("UAU", "UAAU", "UACTAU", "UPTT", "UPTTAU", "UCU", "UPT", "UCCT", "UCCTT", "UCST", "UCUT"),
     *("UWT", "UWTU", "UWTAU", "UCTWT", "UAT", "UT", "UCTT", "SUTTUT", "SUATAU", "UCAUT"),
     *("SSU", "SDU", "DSU", "DDU", "US", "UD", "SUSAU", "UASU", "UADU", "UCTS", "UCTD", "UCTUS", "UCTSAU"),
-    *("SUCTU", "SUCU", "S", "AU", "SAU", "CTU", "UCTU", "UCTUAU", "UU", "UAUU", "SUUAU"),
+    *("SUCTU", "SUCU", "S", "AU", "SAU", "CT", "CTU", "UCTU", "UCTUAU", "UU", "UAUU", "SUUAU"),
     *("UaU", "u", "sU", "UCt"),
 )
 # Tool loops in which each turn has reasoning.
 _LOOPS = ("UCTS", "UCTD", "UCTU", "UCTSU", "UCST", "UCDT", "UWTWT", "UWTAU", "UPTTCT")
 # Tool loops whose prompt should start as that of the plain loop does.
 _REMINDED_LOOPS = ("SUCTS", "SUCTD", "SUCTCST", "SUCTCDT")
+# Each remedy by itself, and then the two that a template needs together if it knows nothing of tools.
+_ADDITIONS = (*((name,) for name in TRIED_TOGETHER), ("results_as_user", "calls_as_text"))
 _ROLES: dict[str, Role] = {"S": "system", "D": "developer", "U": "user", "T": "tool"}
 # What a history scores. Its texts come first, and then the tools, the reasoning or the cache.
 _REFUSED, _ARRIVED, _KEPT = 0, 1, 2
@@ -89,16 +91,16 @@ class Diagnosis:
         def is_no_worse(option: Remedies) -> bool:
             return all(score(letters, option) >= old for (score, letters), old in zip(probes, scores, strict=True))
 
-        def helps(name: str) -> bool:
-            option = replace(remedies, **{name: True})
+        def helps(names: tuple[str, ...]) -> bool:
+            option = replace(remedies, **dict.fromkeys(names, True))
             for (score, letters), old in zip(probes, scores, strict=True):
-                counts = name not in LAST_RESORTS or letters in _COMMON_HISTORIES
+                counts = names[0] not in LAST_RESORTS or letters in _COMMON_HISTORIES
                 if counts and old < _KEPT and score(letters, option) > old:
                     return is_no_worse(option)
             return False
 
-        while added := next((name for name in TRIED_TOGETHER if not getattr(remedies, name) and helps(name)), None):
-            remedies = replace(remedies, **{added: True})
+        while added := next(filter(helps, _ADDITIONS), None):
+            remedies = replace(remedies, **dict.fromkeys(added, True))
             scores = [score(letters, remedies) for score, letters in probes]
         for name in reversed(TRIED_TOGETHER):
             if getattr(remedies, name) and is_no_worse(fewer := replace(remedies, **{name: False})):

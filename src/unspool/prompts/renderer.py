@@ -22,6 +22,7 @@ from unspool.interrupts import pause
 from unspool.parsing.parser import MessageParser
 from unspool.prompts.adapter import TemplateAdapter
 from unspool.prompts.encoder import Encoder
+from unspool.prompts.encoders.spellings import GUARD
 from unspool.prompts.guards import OWN_SPELLINGS
 from unspool.prompts.notations import to_json
 from unspool.prompts.recasts import with_paragraph
@@ -56,7 +57,8 @@ class PromptTooLong(RequestError):
 class Renderer:
     """Makes one model's prompts. Any thread may call its methods.
 
-    `context` is always the engine's context length, if that is known. `guard` makes any text safe to `encode`.
+    `context` is always the engine's context length, if that is known. Before a client's text is given to `encode`, it
+    goes through `guard`, which hides the special tokens in it, or through `guard_raw`, which lets them count.
     """
 
     def __init__(self, vocabulary: Vocabulary, format: Format) -> None:
@@ -71,6 +73,7 @@ class Renderer:
         self._special = {spelling for spelling, token in added.items() if token in vocabulary.special_ids}
         self._markers = {spelling for spelling in added if spelling.strip() and spelling in syntax}
         self.guard = Guard({*self._special, *OWN_SPELLINGS})
+        self.guard_raw = Guard({GUARD})
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -137,7 +140,9 @@ class Renderer:
     def variables(self, request: ChatRequest, defaults: Json = MappingProxyType({})) -> Json:
         """The template's variables: the request's own, then what it says of thinking, and then the defaults."""
         thinking = request.thinking
-        asked = {SWITCH: thinking.enabled, EFFORT: thinking.effort or None, KEEPER: thinking.keeps_earlier}
+        # Where the effort is a template's only switch, one that came beside `disabled` would turn it on again.
+        effort = None if thinking.enabled is False else thinking.effort or None
+        asked = {SWITCH: thinking.enabled, EFFORT: effort, KEEPER: thinking.keeps_earlier}
         variables = request.variables
         for weaker in ({name: value for name, value in asked.items() if value is not None}, defaults):
             if weaker and variables:

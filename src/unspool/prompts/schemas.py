@@ -1,6 +1,6 @@
 """Rewriting a tool's JSON Schema in the plainer terms that some templates need. Nothing here is ever enforced."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -35,9 +35,30 @@ def with_defaults(tool: Json) -> Json:
     return with_function(tool, description=function.get("description") or "", parameters=parameters)
 
 
+def without_default_values(tool: Json) -> Json:
+    """As `with_defaults`, and no parameter has a `default`. Some templates take each for a string."""
+    return _with_keywords(with_defaults(tool), lambda keyword: keyword != "default")
+
+
+def in_outline(tool: Json) -> Json:
+    """As `with_defaults`, with only the type and the description of each parameter."""
+    return with_defaults(_with_keywords(with_defaults(tool), lambda keyword: keyword in ("type", "description")))
+
+
 def simplified(schema: Json) -> Json:
     """The schema with its references copied into place, and with `nullable` for a union of one schema and null."""
     return _Simplifier(schema).simplified()
+
+
+def _with_keywords(tool: Json, keeps: Callable[[str], bool]) -> Json:
+    schema = tool["function"]["parameters"]
+    if schema["type"] != "object":
+        return tool
+    properties = {
+        name: {keyword: value for keyword, value in parameter.items() if keeps(keyword)}
+        for name, parameter in schema["properties"].items()
+    }
+    return with_function(tool, parameters={**schema, "properties": properties})
 
 
 def _typed(given: object) -> dict[str, Any]:
@@ -82,7 +103,7 @@ class _Simplifier:
             return [self._schema(each, references) for each in given]
         if not isinstance(given, Mapping):
             return given
-        schema = dict(given)
+        schema = {"type": "object", **given} if "properties" in given else dict(given)
         for key, value in given.items():
             if key in SUBSCHEMAS:
                 schema[key] = self._schema(value, references)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from unspool.decoding.checkpoint import Checkpoint
 from unspool.prompts.budget import RenderError
-from unspool.prompts.conventions import Conventions, reasoning_of
+from unspool.prompts.conventions import reasoning_of
 from unspool.prompts.discovery import conventions_of
 from unspool.prompts.schemas import with_defaults
 from unspool.prompts.source import Template
@@ -36,25 +37,13 @@ class ChatTemplate(Template):
     ) -> str:
         """Render a history in OpenAI's shape, after putting it in the shape that this template wants."""
         conventions = conventions_of(self)
-        return render_leniently(self, conventions, messages, tools or (), add_generation_prompt, variables)
-
-
-def render_leniently(
-    template: Template,
-    conventions: Conventions,
-    messages: Sequence[Json],
-    tools: Sequence[Json],
-    add_generation_prompt: bool,
-    variables: Json,
-) -> str:
-    """Render a history. If the template refuses it, try again with the tools' defaults, and then without reasoning."""
-    with suppress(RenderError):
-        return conventions.render(template, messages, tools, add_generation_prompt, variables)
-    completed = [with_defaults(tool) for tool in tools]
-    if conventions.reasoning and any(map(reasoning_of, messages)):
-        with suppress(RenderError):
-            return conventions.render(template, messages, completed, add_generation_prompt, variables)
-        conventions = replace(conventions, reasoning="")
-        with suppress(RenderError):
-            return conventions.render(template, messages, tools, add_generation_prompt, variables)
-    return conventions.render(template, messages, completed, add_generation_prompt, variables)
+        # Some templates refuse reasoning in some places, and some need more of a tool than OpenAI does.
+        shapes = [conventions]
+        if conventions.reasoning and any(map(reasoning_of, messages)):
+            shapes.append(replace(conventions, reasoning=""))
+        offers = [tools, [with_defaults(tool) for tool in tools]] if tools else [tools]
+        *earlier, (last_shape, last_offer) = product(shapes, offers)
+        for shape, offer in earlier:
+            with suppress(RenderError):
+                return shape.render(self, messages, offer, add_generation_prompt, variables)
+        return last_shape.render(self, messages, last_offer, add_generation_prompt, variables)

@@ -21,9 +21,11 @@ from unspool.prompts.schemas import (
     NAMED_SCHEMAS,
     SUBSCHEMAS,
     UNIONS,
+    in_outline,
     simplified,
     with_defaults,
     with_function,
+    without_default_values,
 )
 from unspool.signatures import Json
 
@@ -32,6 +34,8 @@ _UNTRACED = frozenset({"$comment", "$id", "$schema", "title", "required", "nulla
 _FIRST_TRACER = 735190000000000
 _TRACER = re.compile(r"73519\d{10}")
 _NOTE = "More about the parameters, in JSON Schema:"
+# For a template that breaks on a tool. Each keeps less of it than the one before.
+_REDUCTIONS: tuple[Callable[[Json], Json], ...] = (lambda tool: tool, with_defaults, without_default_values, in_outline)
 # It has one of each kind of thing that some template leaves out.
 _RICH_SCHEMA = {
     "type": "object",
@@ -89,20 +93,18 @@ class ToolFitter:
             return tool
         schema = tool["function"].get("parameters") or {}
         plainer = with_function(tool, parameters=simplified(schema)) if schema else tool
-        if self._render(plainer):
-            return _noted(plainer, self._lost(plainer))
-        completed = with_defaults(plainer)
-        if self._render(completed):
-            return _noted(completed, self._lost(plainer, with_defaults))
+        for reduce in _REDUCTIONS:
+            if self._render(reduced := reduce(plainer)):
+                return _noted(reduced, self._lost(plainer, reduce))
         return _noted(with_defaults(with_function(tool, parameters=None)), schema or None)
 
-    def _lost(self, tool: Json, completed: Callable[[Json], Json] = lambda tool: tool) -> Any:
-        """The part of the tool's schema that the template does not show, once it is `completed`."""
+    def _lost(self, tool: Json, reduce: Callable[[Json], Json] = _REDUCTIONS[0]) -> Any:
+        """The part of the tool's schema that is not shown, once `reduce` and the template have had it."""
         schema = tool["function"].get("parameters")
         if not schema:
             return None
         trace = self._schema(schema, depth=0)
-        prompt = self._render(completed(with_function(tool, parameters=trace.value)))
+        prompt = self._render(reduce(with_function(tool, parameters=trace.value)))
         return trace.lost(set(_TRACER.findall(prompt)))
 
     def _schema(self, schema: object, depth: int) -> _Trace:
