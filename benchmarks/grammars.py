@@ -1,12 +1,15 @@
 """What grammars cost, and what they do for a real model. Run it from the repository's root, with the extra `test-all`.
 
 python -m benchmarks.grammars cost                        # fails if a figure misses its mark
+python -m benchmarks.grammars masks                       # the same; needs xgrammar
 python -m benchmarks.grammars granite llamacpp --seeds 2  # needs llama-server and llama-quantize
 python -m benchmarks.grammars granite transformers --seeds 1
 """
 
 import argparse
 import json
+import math
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,10 +28,15 @@ from tests.support.scripted_engines import LlamaCpp
 from tests.support.serving import free_port, running
 from tests.support.serving import serving as scripted
 from tests.support.vocabularies import GRANITE, hub_tokenizer
+from unspool.formats.writing import write_turn
 
 TEXT = {"type": "string"}
 ARGUMENTS = {"query": "tides", "paths": ["docs"], "options": {"depth": 1, "mode": "slow"}, "note": "None."}
 CALL = f"<tool_call>\n{json.dumps({'name': 'tool_3', 'arguments': ARGUMENTS})}\n</tool_call>"
+PROSE = (
+    "The table is read in two places, and only one of them knows about summer time. I will read the file first, then "
+    "write the helper and run its tests (about 40, so a < 2 s job). After that I will look for open issues.\n\n"
+)
 
 
 def integer(low, high):
@@ -155,10 +163,97 @@ def server_share(model, rounds=6, requests=20):
     return with_it / without - 1
 
 
+def coding_tools(count):
+    """Tools like a coding agent's and an MCP server's, and a call of each kind."""
+    whole, flag, name = {"type": "integer"}, {"type": "boolean"}, TEXT | {"minLength": 1}
+    edit = closed(old=TEXT, new=TEXT)
+    code = 'def tide(port):\n    """The next high water, as "HH:MM"."""\n    return TABLE[port.upper()].next(now())\n'
+    kinds = [
+        ({"path": name, "offset": integer(0, 100_000), "limit": whole}, {"path": "src/tides/table.py", "offset": 120}),
+        ({"path": name, "content": TEXT}, {"path": "src/tides/next.py", "content": code * 3}),
+        (
+            {"path": name, "edits": {"type": "array", "items": edit}, "dry_run": flag},
+            {"path": "README.md", "edits": [{"old": "Tides of Oban", "new": "Tides of <any> port"}], "dry_run": False},
+        ),
+        (
+            {"command": TEXT, "summary": TEXT | {"maxLength": 200}, "timeout": {"type": "number", "minimum": 1}},
+            {"command": "pytest -q tests/test_table.py | tail -5", "summary": "Run the table's tests", "timeout": 90},
+        ),
+        (
+            {"owner": TEXT, "repo": TEXT, "state": {"enum": ["open", "closed"]}, "labels": {"type": "array", "items": TEXT}}
+            | {"since": TEXT | {"format": "date"}, "sort": TEXT, "page": integer(1, 100), "draft": flag},
+            {"owner": "acme", "repo": "tides", "state": "open", "labels": ["bug", "help wanted"], "since": "2026-03-01"},
+        ),
+    ]
+    tools, calls = [], []
+    for index in range(count):
+        properties, arguments = kinds[index % len(kinds)]
+        own = {f"option_{index}": flag}
+        tools.append(tool(f"tool_{index}", closed(**properties, **own) | {"required": list(properties)[:1]}))
+        calls.append((f"tool_{index}", arguments))
+    return tools, calls[: len(kinds)]
+
+
+def native_tag(tools, style):
+    """xgrammar's own structural tag for the tools, as the engines' frontends build it."""
+    tags = []
+    for each in tools:
+        name, schema = each["function"]["name"], each["function"]["parameters"]
+        begin, end = f'<tool_call>\n{{"name": "{name}", "arguments": ', "}\n</tool_call>"
+        if style == "qwen_xml":
+            begin, end = f"<tool_call>\n<function={name}>\n", "</function>\n</tool_call>"
+        tags.append({"begin": begin, "content": {"type": "json_schema", "json_schema": schema, "style": style}, "end": end})
+    format = {"type": "triggered_tags", "triggers": ["<tool_call>"], "tags": tags}
+    return json.dumps({"type": "structural_tag", "format": format})
+
+
+def mask_seconds(xgrammar, vocabulary, tag, ids, rounds=5):
+    """The CPU time to compile a tag, and that of the mask before each token: the least of some rounds."""
+    start = time.process_time()
+    compiled = xgrammar.GrammarCompiler(vocabulary, max_threads=1).compile_structural_tag(tag)
+    compiling = time.process_time() - start
+    mask, seconds = xgrammar.allocate_token_bitmask(1, vocabulary.vocab_size), [math.inf] * len(ids)
+    for _ in range(rounds):
+        matcher = xgrammar.GrammarMatcher(compiled)
+        for index, token in enumerate(ids):
+            start = time.thread_time()
+            matcher.fill_next_token_bitmask(mask)
+            seconds[index] = min(seconds[index], time.thread_time() - start)
+            assert matcher.accept_token(token), f"the grammar refuses token {index}"
+    return compiling, seconds
+
+
+def masks():
+    """xgrammar's masks over Granite's vocabulary for prose and five calls, under our grammar and under its own."""
+    import xgrammar
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(GRANITE)
+    vocabulary = xgrammar.TokenizerInfo.from_huggingface(tokenizer)
+    tools, calls = coding_tools(30)
+    is_within_marks = True
+    for name, style in (("hermes", "json"), ("qwen3_coder", "qwen_xml")):
+        model = unspool.load(GRANITE, unspool.get_format(name))
+        text = PROSE + "\n".join(write_turn(model.format, calls=[call]) for call in calls)
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        figures = []
+        for whose, tag in (("ours", model.grammar(tools).structural_tag()), ("its own", native_tag(tools, style))):
+            compiling, seconds = mask_seconds(xgrammar, vocabulary, tag, ids)
+            mean, worst = statistics.mean(seconds), max(seconds)
+            figures.append((mean, worst))
+            masks = f"{len(ids)} masks of {mean * 1e6:.0f} µs, and at worst {worst * 1e6:.0f} µs"
+            print(f"{name}, {whose}: {compiling * 1e3:.0f} ms to compile, and {masks}")
+        (mean, worst), (own_mean, own_worst) = figures
+        print(f"{name}: {mean / own_mean:.1f} times its mean, and {worst / own_worst:.1f} times its worst")
+        is_within_marks &= mean <= 8 * own_mean and worst <= 20 * own_worst
+    return is_within_marks
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["cost", "granite"])
+    parser.add_argument("part", choices=["cost", "masks", "granite"])
     parser.add_argument("engine", nargs="?", choices=["llamacpp", "transformers"], default="llamacpp")
     parser.add_argument("--seeds", type=int, default=2)
     options = parser.parse_args()
-    sys.exit(not (cost() if options.part == "cost" else granite(options.engine, options.seeds)))
+    parts = {"cost": cost, "masks": masks, "granite": lambda: granite(options.engine, options.seeds)}
+    sys.exit(not parts[options.part]())

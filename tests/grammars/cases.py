@@ -12,7 +12,7 @@ from tests.grammars.matchers import SPECIAL, refusal
 from tests.support.real_templates import BOS, EOS, package_templates
 from tests.support.turns import FORMATS as USUAL_FORMATS
 from tests.support.turns import tool
-from unspool.formats import NestedXml, catalog
+from unspool.formats import NestedXml, Pythonic, catalog
 from unspool.formats.writing import spelling, usual_syntax, write_turn
 from unspool.templates import ChatTemplate
 
@@ -132,6 +132,7 @@ def fault(model, request, ids, finished, prompt=()):
     # Where a key can come twice, `unenforced` says so.
     repeats = {name for name, _, keyword in listed if keyword in ("properties", "additionalProperties")}
     problems = [each for each in message.problems if not (each.kind == "invalid" and repeats.intersection(names))]
+    problems = [each for each in problems if "a key stands in quotes" not in each.detail]  # a free one may look so
     # Under a length or a pattern, llama.cpp and xgrammar cannot keep a special token out.
     if any('"title"' in call.arguments for call in message.tool_calls) or not finished:
         problems = [each for each in problems if each.raw not in SPECIAL]
@@ -157,9 +158,13 @@ def fault(model, request, ids, finished, prompt=()):
 
 
 def for_walks(format, request):
-    """A closing tag that repeats a key of the model's own choice is beyond any grammar, as `unenforced` says."""
-    repeats_keys = format.reads_calls and isinstance(spelling(format).arguments, NestedXml)
-    return request | {"tools": request["tools"][:6]} if repeats_keys else request
+    """The request, without free keys where no grammar can hold them, as `unenforced` says.
+
+    A closing tag cannot be made to repeat a key of the model's choice, and a keyword has too many letters to list.
+    """
+    if any(isinstance(syntax.arguments, NestedXml | Pythonic) for syntax in format.calls):
+        return request | {"tools": request["tools"][:6]}
+    return request
 
 
 def turns(format):

@@ -103,7 +103,7 @@ class Llguidance:
 
     def allowed(self):
         mask = numpy.frombuffer(self._matcher.compute_logit_bias(), numpy.uint8) > 0
-        assert not self._matcher.is_error(), self._matcher.get_error()[:2000]
+        assert not self._matcher.is_error(), self._matcher.get_error().partition("\n")[0]
         return mask
 
     def accept(self, token):

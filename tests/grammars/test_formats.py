@@ -36,7 +36,8 @@ def check(kind, format, tokens, walks, indices=None, prompt=()):
         matcher.load(model.grammar(**request, prompt=prompt))
         for _ in range(walks * EFFORT):
             ids, finished = walk(matcher, world, weights, rng)
-            assert fault(model, request, ids, finished, prompt)[0] is None, world.text(ids)
+            found = fault(model, request, ids, finished, prompt)[0]
+            assert found is None, f"{found} in {world.text(ids)!r}"
 
 
 @both_ways

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from unspool.formats import Brace, CallSyntax, HeaderJson, JsonObject, NestedXml, Pythonic, Tagged, patterns
 from unspool.formats.arguments import Arguments
-from unspool.grammars.lists import free_key, items, members_in_any_order
+from unspool.grammars.lists import bare_free_key, items, members_in_any_order
 from unspool.grammars.literals import ANY_KEY, COMMA, Braces, Json, Python, keyword_spellings, report_inexact
 from unspool.grammars.markers import NAME, NAME_CHARACTERS, WHITESPACE, Speller, shortest
 from unspool.grammars.nodes import (
@@ -44,7 +44,9 @@ from unspool.parsing.arguments.untyped import TYPE_BY_FIRST_CHARACTER
 from unspool.parsing.schema import ANY, ARRAY, BOOLEAN, NULL, OBJECT, STRING, Schema
 
 _TAGGED_KEY = re.compile(r"[^\s<>/]([^\n<>]{0,254}[^\s<>])?")
-_KEYWORD_CHARACTERS = NAME_CHARACTERS | ~ASCII - WHITESPACE
+# A keyword may have any letter. These are the blocks of signs, in which there are next to none.
+_SIGNS = chars("×÷", "\x80\xa9", "\u2000\u206f", "\u2190\u2bff", "\u3000\u3004", "\U0001f300\U0001faff")
+_KEYWORD_CHARACTERS = NAME_CHARACTERS | (~ASCII - WHITESPACE - _SIGNS)
 _TYPE_NAMES = {
     BOOLEAN: ["boolean"],
     NUMBER: ["number", "integer"],
@@ -115,8 +117,8 @@ class _Keywords:
         declared = {key: self._member(key, value) for key, value in kept.items()}
         free = []
         for keys in shape.free:
-            key = free_key(shape, keys, _KEYWORD_CHARACTERS, _KEYWORD_CHARACTERS, self._work)
-            free.append(self._member(lexeme(key), keys.value))
+            key = bare_free_key(shape, keys, _KEYWORD_CHARACTERS, _KEYWORD_CHARACTERS, self._work)
+            free.append(self._member(key, keys.value))
         return sequence("(", members_in_any_order(shape, declared, choice(*free), COMMA, self._work), ")")
 
     def _member(self, key: Node | str, value: Value) -> Node:
@@ -210,7 +212,7 @@ class _Tags:
         # Right after an opener, its last tag would count as doubled.
         words = re.findall(r"<[^<>{}]+>(?=\s*\Z)", syntax.open)
         for marker in (syntax.open, syntax.close, call.tail.strip() or call.close):
-            words += _first_words(marker)
+            words.append(_first_word(marker))
         self._raw = _RawValues(work, shortest(words), cdata=isinstance(syntax, Tagged) and syntax.cdata)
 
     def _fits(self, key: str) -> bool:
@@ -223,17 +225,17 @@ class _Tags:
         start = alphabet - WHITESPACE - chars("/")
         members = []
         for keys in shape.free:
-            key = rule("key", lexeme(free_key(shape, keys, start, alphabet, self._work)))
+            key = bare_free_key(shape, keys, start, alphabet, self._work)
             members.append(write(key, keys.value))
         return choice(*members)
 
 
-def _first_words(marker: str) -> list[str]:
+def _first_word(marker: str) -> str:
     """How a marker starts. `<parameter name=` starts with a word and a space, so `<parameters>` is not like it."""
     lead = patterns.lead(marker)
-    if lead[-1:].isalnum() and marker.partition(lead)[2][:1].isspace():
-        return [lead + space for space in " \n\t"]
-    return [lead]
+    if lead[-1:].isalnum() and marker.partition(lead)[2].startswith(" "):
+        return lead + " "
+    return lead
 
 
 class _Tagged(_Tags):

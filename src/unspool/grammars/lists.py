@@ -11,7 +11,9 @@ from unspool.grammars.nodes import (
     Node,
     chars,
     choice,
+    lexeme,
     optional,
+    raw_text,
     repeat,
     respelled,
     rule,
@@ -19,6 +21,7 @@ from unspool.grammars.nodes import (
 )
 from unspool.grammars.shapes import Array, FreeKeys, Object, Value
 from unspool.grammars.work import Budget, Work
+from unspool.parsing.scanner import MAX_NAME_LENGTH
 
 # To know which keys have come takes a rule for each set of them.
 MOST_TRACKED = 6
@@ -113,11 +116,19 @@ def _or_none(members: Node, shape: Object, is_needed: bool) -> Node:
     return members
 
 
-def free_key(shape: Object, keys: FreeKeys, start: Chars, alphabet: Chars, work: Work) -> Node:
-    """The characters of a key that the object does not declare. The first is in `start`, and the rest in `alphabet`."""
+def bare_free_key(shape: Object, keys: FreeKeys, start: Chars, alphabet: Chars, work: Work) -> Node:
+    """A key without quotes that the object does not declare. The parser limits its length."""
+    key = free_key(shape, keys, start, repeat(alphabet, 0, MAX_NAME_LENGTH - _COMPARED - 1), alphabet, work)
+    return rule("key", lexeme(raw_text(key, ())))
+
+
+def free_key(shape: Object, keys: FreeKeys, start: Chars, rest: Node, alphabet: Chars, work: Work) -> Node:
+    """The characters of a key that the object does not declare.
+
+    The first is in `start`, and the others in `alphabet`. Once it differs from all declared keys, `rest` follows.
+    """
     if keys.names is not ANY_TEXT:
         return respelled(keys.names, lambda allowed: allowed & alphabet)
-    rest = repeat(alphabet)
     starts = {key[:size] for key in shape.members for size in range(min(len(key), _COMPARED))}
     if not starts or not work.for_free_keys.take(len(starts)):
         return sequence(start, rest)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Hashable
 
-from unspool.grammars.lists import free_key, items, members_in_any_order, members_in_order
+from unspool.grammars.lists import bare_free_key, free_key, items, members_in_any_order, members_in_order
 from unspool.grammars.markers import BLANK, WHITESPACE
 from unspool.grammars.nodes import (
     ANY,
@@ -117,7 +117,7 @@ class Json:
             return self._shape(ANY_STRING)
         if not is_exact(keys.names, self._words):
             self._work.report(shape.place, "additionalProperties")
-        names = free_key(shape, keys, ANY, ANY, self._work)
+        names = free_key(shape, keys, ANY, ANY_TEXT, ANY, self._work)
         if keys.names is ANY_TEXT and "" not in shape.members:
             names = choice(names, EMPTY)
         return rule("key", self._string(names))
@@ -158,8 +158,8 @@ class Braces(Json):
         return self._constants([key])
 
     def _free_key(self, shape: Object, keys: FreeKeys) -> Node:
-        bare = free_key(shape, keys, _BARE_KEY_STARTS, _BARE_KEY_CHARACTERS, self._work)
-        return rule("key", choice(lexeme(bare), super()._free_key(shape, keys)))
+        bare = bare_free_key(shape, keys, _BARE_KEY_STARTS, _BARE_KEY_CHARACTERS, self._work)
+        return rule("key", choice(bare, super()._free_key(shape, keys)))
 
     def _keyword(self, shape: Keyword) -> Node:
         return keyword_spellings(shape)

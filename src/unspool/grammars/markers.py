@@ -18,7 +18,8 @@ BLANK = Padding("blank", optional(" "))
 # What the parser takes for a name or a keyword that is not quoted.
 NAME = re.compile(r"[\w.:/@$#+?-]{1,256}")
 NAME_CHARACTERS = chars("_.:/@$#+?-", "az", "AZ", "09")
-WORD = Lexeme(repeat(chars("_.-", "az", "AZ", "09"), 1, 64))
+WORD_CHARACTERS = chars("_.-", "az", "AZ", "09")
+WORD = Lexeme(repeat(WORD_CHARACTERS, 1, 64))
 
 # Where an answer and a call both start as JSON, a lexer must cut the two alike.
 _PIECE = re.compile(r'"\{name\}"|"\w+"|\{(?:name|id|index|key|type|_)\}|\s+|\w+|.', re.DOTALL)

@@ -12,6 +12,7 @@ from unspool.grammars.nodes import (
     Character,
     Chars,
     Node,
+    Repeat,
     Without,
     chars,
     choice,
@@ -22,7 +23,6 @@ from unspool.grammars.nodes import (
 from unspool.grammars.numbers import digits_between
 
 _CONTROLS = chars("", "\0\x1f")
-_LETTERS = chars("", "az", "AZ", "09")
 _PRINTABLE = chars("", " ~")
 _LATIN_1 = chars("", "\0\xff")
 _BASIC_PLANE = chars("", "\0\uffff")
@@ -39,9 +39,10 @@ class Quoting:
 
     def string(self, text: Node, words: tuple[str, ...]) -> Node:
         """A tree of characters between quotes, in which the words do not stand."""
-        alphabet = _character(self, ANY)
+        is_free = isinstance(text, Repeat) and text.item == ANY and text.most is None
+        alphabet = _free_character(self) if is_free else _character(self, ANY)
         assert isinstance(alphabet, Character)
-        inside = respelled(text, lambda allowed: _character(self, allowed))
+        inside = respelled(text, lambda allowed: alphabet if allowed == ANY else _character(self, allowed))
         return sequence(self.quote, Without(inside, words, alphabet), self.quote)
 
 
@@ -63,30 +64,35 @@ def python_spellings(text: str) -> list[str]:
 
 @lru_cache(maxsize=1024)
 def _character(quoting: Quoting, allowed: Chars) -> Node:
-    """One of these characters in a string."""
+    """One of these characters in a string. Nobody writes a printable one of ASCII by its code."""
+    short = _SHORT_ESCAPES | ({"'": "'"} if quoting.is_python else {"/": "/"})
+    letters = chars(letter for char, letter in short.items() if char in allowed)
+    coded = allowed if allowed == ANY else allowed - _PRINTABLE
+    return _with_escapes(quoting, allowed, _escape(letters, coded, quoting.is_python))
+
+
+@lru_cache(maxsize=4)
+def _free_character(quoting: Quoting) -> Node:
+    """A character of a string that can be of any length. An escape that Python does not know keeps its backslash."""
+    if not quoting.is_python:
+        return _character(quoting, ANY)
+    return _with_escapes(quoting, ANY, _escape(_PRINTABLE - chars("uUxN"), ANY, is_python=True))
+
+
+def _with_escapes(quoting: Quoting, allowed: Chars, escape: Node) -> Node:
     plain = allowed - chars(quoting.quote + "\\")
     # Some templates escape nothing in a Python string, and the parser takes its line breaks as they come.
     if not quoting.is_python:
         plain -= _CONTROLS
-    escape = _any_escape(quoting.is_python) if allowed == ANY else _escape(allowed - _LETTERS, quoting.is_python)
     if escape is NEVER:
         return plain
     return Character("char", choice(plain, sequence("\\", escape)), plain, escape)
 
 
-@lru_cache(maxsize=2)
-def _any_escape(is_python: bool) -> Node:
-    letters = chars("/" + "".join(_SHORT_ESCAPES.values()))
-    if is_python:
-        letters = _PRINTABLE - chars("uUxN")  # an escape that Python does not know keeps its backslash
-    return choice(letters, _codes(ANY, is_python))
-
-
-def _escape(allowed: Chars, is_python: bool) -> Node:
-    """What follows the backslash for one of these characters. Nobody writes a printable one of ASCII by its code."""
-    short = _SHORT_ESCAPES | ({"'": "'"} if is_python else {"/": "/"})
-    letters = chars(letter for char, letter in short.items() if char in allowed)
-    return choice(letters, _codes(allowed - _PRINTABLE, is_python))
+@lru_cache(maxsize=256)
+def _escape(letters: Chars, coded: Chars, is_python: bool) -> Node:
+    """What follows a backslash: one of the letters, or the code of a character."""
+    return choice(letters, _codes(coded, is_python))
 
 
 @lru_cache(maxsize=256)

@@ -70,7 +70,7 @@ class Turn:
         self._prose_words = shortest([*words, *self._unmarked_words()])
         self._has_prose = spec.answer is None and not spec.forced
         # Where prose can start as well, a marker has to be one piece for a lexer.
-        self._gap = lexeme(GAP, self._prose_words) if self._has_prose else GAP
+        self._gap = lexeme(GAP, self._prose_words) if self._has_prose and not self._format.channels else GAP
         self._calls = self._calls_by_opening()
 
         openers, closers = self._reasoning_markers()

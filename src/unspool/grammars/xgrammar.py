@@ -8,7 +8,7 @@ tokens can leave the rule. Each rule here goes on to what follows it, or else ha
 from dataclasses import dataclass
 
 from unspool.grammars.gbnf import Gbnf, class_ranges, literal
-from unspool.grammars.markers import SPACE, shortest
+from unspool.grammars.markers import SPACE, WORD, WORD_CHARACTERS, shortest
 from unspool.grammars.nodes import (
     ASCII,
     EMPTY,
@@ -30,18 +30,21 @@ from unspool.grammars.nodes import (
 from unspool.grammars.texts import SHORT_COUNT, TextRules, Unit, plain_of, word_matcher
 
 
-@dataclass(eq=False, slots=True)
-class _Dispatch(Rule):
-    """xgrammar's own free text, which lacks the `excluded` words."""
-
-    excluded: tuple[str, ...]
+_AFTER_STRING = SPACE | chars(",:]})")
 
 
 @dataclass(eq=False, slots=True)
 class _Followed(Rule):
-    """A rule with a look-ahead."""
+    """A rule with a look-ahead. Only its last character may allow more than can really follow."""
 
-    follow: Chars
+    follow: Node
+
+
+@dataclass(eq=False, slots=True)
+class _Dispatch(_Followed):
+    """xgrammar's own free text, which lacks the `excluded` words."""
+
+    excluded: tuple[str, ...]
 
 
 class _TextRules(TextRules):
@@ -93,12 +96,14 @@ class _TextRules(TextRules):
         """Runs of xgrammar's free text, with escapes between them."""
         plain = plain_of(self._alphabet)
         barred = [chr(code) for code in range(128) if chr(code) not in plain]
-        run = _Dispatch("text", EMPTY, shortest([*barred, *self._all_words, *_overlaps(self._all_words)]))
+        excluded = shortest([*barred, *self._all_words, *_overlaps(self._all_words)])
+        run = _Dispatch("text", EMPTY, follow=EMPTY, excluded=excluded)
         if not isinstance(self._alphabet, Character):
             return rule("text", sequence(run, self._end))
-        # A rule that is used once gets what follows it there as its look-ahead.
         text = Rule("text", EMPTY)
-        text.body = sequence(run, rule("text", choice(self._end, self._escaped(self._alphabet, text))))
+        escaped = self._escaped(self._alphabet, text)
+        text.body = sequence(run, rule("text", choice(self._end, escaped)))
+        run.follow = rule("follow", choice(sequence(self._end, _AFTER_STRING | chars(self._firsts)), escaped))
         return text
 
 
@@ -112,6 +117,8 @@ class XgrammarEbnf(Gbnf):
     def _show(self, node: Node) -> str:
         if isinstance(node, Token):
             return f"Token({node.id})"
+        if node is WORD:  # to count its letters would take a second to compile
+            return self._show(repeat(WORD_CHARACTERS, 1))
         if isinstance(node, Chars) and node.ranges[-1][1] > 127:
             others = ~node
             if others and not others - ASCII:  # a class that names only ASCII is some fifty times as quick
@@ -121,10 +128,12 @@ class XgrammarEbnf(Gbnf):
     def _body(self, node: Rule) -> str:
         if isinstance(node, _Dispatch):
             excluded = "".join(f"{literal(word)}, " for word in node.excluded)
-            return f"TagDispatch(loop_after_dispatch=false, excludes=({excluded}))"
-        if isinstance(node, _Followed):
-            return f"{super()._body(node)} (= {self._show(node.follow)})"
-        return super()._body(node)
+            body = f"TagDispatch(loop_after_dispatch=false, excludes=({excluded}))"
+        else:
+            body = super()._body(node)
+        if isinstance(node, _Followed) and node.follow is not EMPTY:
+            return f"{body} (= {self._show(node.follow)})"
+        return body
 
     def _sequence(self, items: tuple[Node, ...]) -> str:
         """Print padding in one rule with what follows it, since half of all tokens start with a space."""
