@@ -180,9 +180,20 @@ def coding_tools(count):
             {"command": "pytest -q tests/test_table.py | tail -5", "summary": "Run the table's tests", "timeout": 90},
         ),
         (
-            {"owner": TEXT, "repo": TEXT, "state": {"enum": ["open", "closed"]}, "labels": {"type": "array", "items": TEXT}}
+            {
+                "owner": TEXT,
+                "repo": TEXT,
+                "state": {"enum": ["open", "closed"]},
+                "labels": {"type": "array", "items": TEXT},
+            }
             | {"since": TEXT | {"format": "date"}, "sort": TEXT, "page": integer(1, 100), "draft": flag},
-            {"owner": "acme", "repo": "tides", "state": "open", "labels": ["bug", "help wanted"], "since": "2026-03-01"},
+            {
+                "owner": "acme",
+                "repo": "tides",
+                "state": "open",
+                "labels": ["bug", "help wanted"],
+                "since": "2026-03-01",
+            },
         ),
     ]
     tools, calls = [], []
@@ -202,7 +213,9 @@ def native_tag(tools, style):
         begin, end = f'<tool_call>\n{{"name": "{name}", "arguments": ', "}\n</tool_call>"
         if style == "qwen_xml":
             begin, end = f"<tool_call>\n<function={name}>\n", "</function>\n</tool_call>"
-        tags.append({"begin": begin, "content": {"type": "json_schema", "json_schema": schema, "style": style}, "end": end})
+        tags.append(
+            {"begin": begin, "content": {"type": "json_schema", "json_schema": schema, "style": style}, "end": end}
+        )
     format = {"type": "triggered_tags", "triggers": ["<tool_call>"], "tags": tags}
     return json.dumps({"type": "structural_tag", "format": format})
 
