@@ -57,6 +57,7 @@ PromptSource = Callable[[ChatRequest, Opening, int | None], list[int]]
 
 _ANY_OBJECT: Final = {"type": "object"}
 _UNLIMITED: Final = 2**31
+_NEUTRAL: Final = Sampling()
 
 
 class Steering(Enum):
@@ -157,6 +158,8 @@ def plan_completions(model: Model, request: CompletionRequest, engine: EngineInf
         raise RequestError(f"Give either grammar or {request.answer.param}, not both.", "grammar")
     renderer, plans = renderer_of(model), []
     for given in request.prompts:
+        if engine.takes_text and isinstance(given, list):
+            raise RequestError("The engine takes text and no ids. Give the prompt as text.", "prompt")
         # Whoever writes a raw prompt writes its special tokens too.
         item = renderer.guard_raw(given) if isinstance(given, str) else given
         prompt = renderer.encode(item, "prompt", engine.context_length, framed=request.add_special_tokens)
@@ -289,9 +292,7 @@ def _demands(answer: AnswerFormat | None, *, forces_call: bool, enforces: bool) 
 def _sampling(
     model: Model, request: GenerationRequest, prompt: list[int], engine: EngineInfo, policy: Policy
 ) -> Sampling:
-    if request.return_token_ids and engine.drops_ids:
-        message = "The engine does not give the ids that end inside a character. Leave return_token_ids out."
-        raise RequestError(message, "return_token_ids")
+    _check_ids(request, engine)
     sampling = resolve_sampling(
         request.sampling,
         policy.sampling,
@@ -300,10 +301,29 @@ def _sampling(
         max_tokens=policy.max_tokens if request.max_tokens is None else request.max_tokens,
         logprobs=request.logprobs,
     )
+    for name, reason in engine.lacks.items():
+        if getattr(sampling, name) != getattr(_NEUTRAL, name):
+            param = "ignore_eos" if name == "min_tokens" and request.sampling.ignore_eos else name
+            raise RequestError(f"The engine cannot honour {param}: {reason}. Leave it out.", param)
     # Engines differ on a max_tokens that does not fit. Here it means "as many as do".
     if sampling.max_tokens and sampling.max_tokens >= _room(prompt, engine):
         return replace(sampling, max_tokens=None)
     return sampling
+
+
+def _check_ids(request: GenerationRequest, engine: EngineInfo) -> None:
+    """Refuse what needs ids that the engine does not take or give."""
+    if engine.takes_text:
+        for param, value in (
+            ("return_token_ids", request.return_token_ids),
+            ("logit_bias", request.sampling.logit_bias),
+            ("stop_token_ids", request.sampling.stop_token_ids),
+        ):
+            if value:
+                raise RequestError(f"{param} needs ids, and the engine takes and gives text. Leave it out.", param)
+    if request.return_token_ids and engine.drops_ids:
+        message = "The engine does not give the ids that end inside a character. Leave return_token_ids out."
+        raise RequestError(message, "return_token_ids")
 
 
 def _room(prompt: list[int], engine: EngineInfo) -> int:

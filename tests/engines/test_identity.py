@@ -38,7 +38,7 @@ def check(chat_model):
         return responses.JSONResponse({"content": told["spell"]((await request.json())["tokens"])})
 
     async def health(url):
-        async with aclosing(adapters.open_engine("llamacpp", url, vocabulary=chat_model.vocabulary)) as client:
+        async with aclosing(adapters.open_engine("llamacpp", url, served=chat_model)) as client:
             try:
                 await client.check_health()
             except BackendError as error:

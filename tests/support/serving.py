@@ -49,8 +49,8 @@ def serving(app, **options):
 
 
 @contextmanager
-def running(command, port, **options):
-    """The process, once its `/health` on `port` answers 200."""
+def running(command, port, health="/health", **options):
+    """The process, once its route `health` on `port` answers 200."""
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen([str(word) for word in command], stdout=log, stderr=log, **options)
 
@@ -59,7 +59,7 @@ def running(command, port, **options):
                 log.seek(0)
                 raise AssertionError(f"{command[0]} ended early:\n{log.read()}")
             try:
-                return fetch(f"http://127.0.0.1:{port}/health")[0] == 200
+                return fetch(f"http://127.0.0.1:{port}{health}")[0] == 200
             except OSError:
                 return False
 

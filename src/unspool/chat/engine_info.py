@@ -1,6 +1,7 @@
 """What an engine supports, as far as that bears on how a request is planned."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 Dialect = Literal["gbnf", "structural_tag", "lark"]
@@ -13,8 +14,12 @@ class EngineInfo:
     - `context_length`: how many tokens a prompt and its output can have together, if the engine tells.
     - `dialect`: the form in which it takes our grammars, or None if it takes none.
     - `drops_ids`: it gives text in place of some ids, such as those that end inside a character.
+    - `takes_text`: it is sent text and gives text, so it can honour nothing that names an id.
+    - `lacks`: the fields of `Sampling` that it cannot honour, each with the reason.
     """
 
     context_length: int | None = None
     dialect: Dialect | None = None
     drops_ids: bool = False
+    takes_text: bool = False
+    lacks: Mapping[str, str] = field(default_factory=dict)

@@ -36,8 +36,8 @@ def serve(
         Option(metavar="ORIGIN", help="A web page that may call, besides those on localhost; give it again for more."),
     ] = None,
     engine: Annotated[
-        Literal["transformers", "llamacpp", "vllm", "vllm-core", "sglang", "dynamo"],
-        Option(help="What generates the ids."),
+        Literal["transformers", "llamacpp", "vllm", "vllm-core", "sglang", "dynamo", "ollama", "completions"],
+        Option(help="What generates the tokens."),
     ] = "transformers",
     engine_url: Annotated[
         str | None, Option(metavar="URL", help="Where the engine listens, or for vllm-core where it connects.")
@@ -101,7 +101,7 @@ def serve(
     ] = None,
     drain_timeout: Annotated[int, Option(min=0, help="Seconds that requests get to end after SIGTERM.")] = 30,
 ) -> None:
-    """Serve OpenAI's and Anthropic's protocols in front of an engine that turns ids into ids.
+    """Serve OpenAI's and Anthropic's protocols in front of an engine.
 
     Each flag can come from the environment instead: --engine-url from UNSPOOL_ENGINE_URL, and so on.
     """
@@ -109,12 +109,19 @@ def serve(
     if episodes and workers > 1 and store_url is None:
         raise InputError("Any worker may get an episode's next turn, so --episodes with --workers needs --store-url.")
     try:
+        from unspool.engines.text import ollama_models
         from unspool.server import Limits
         from unspool.server.process import Recipe, run
     except ModuleNotFoundError as error:
         extra = "local" if engine == "transformers" else "server"
         remedy = f"Install the extra: pip install '.[{extra}]' in a clone."
         raise InputError(f"The server needs {error.name}. {remedy}") from error
+
+    own = None  # the model, if MODEL is Ollama's name for it
+    if engine == "ollama":
+        engine_url = engine_url or ollama_models.default_url()
+        if engine_model is None and (own := ollama_models.find_model(model, engine_url, engine_api_key)):
+            engine_model = model
 
     engine_options = _given(
         name=engine,
@@ -148,7 +155,10 @@ def serve(
         episodes=episodes,
         episodes_key=episodes_key,
     )
-    loaded = load_model(model, tool_call_parser, reasoning_parser, revision, chat_template)
+    loaded = load_model(own.file if own else model, tool_call_parser, reasoning_parser, revision, chat_template)
+    if own:
+        ollama_models.check_file(loaded, model)
+        app_options["sampling"] = own.sampling | app_options.get("sampling", {})
     recipe = Recipe(loaded, engine_options, app_options)
     run(recipe, host=host, port=port, processes=workers, drain_seconds=drain_timeout, log_level=log_level)
 
@@ -156,7 +166,7 @@ def serve(
 def _check_engine(engine: str, url: str | None, workers: int) -> None:
     if engine == "transformers" and url is not None:
         raise InputError("--engine-url needs --engine to say what listens there, such as llamacpp, vllm or sglang.")
-    if engine != "transformers" and url is None:
+    if engine not in ("transformers", "ollama") and url is None:
         example = _EXAMPLE_URLS.get(engine, "http://127.0.0.1:8080")
         raise InputError(f"--engine {engine} needs --engine-url, such as {example}.")
     if engine == "vllm-core" and workers > 1:

@@ -6,19 +6,23 @@ from typing import Any
 
 from unspool.chat.engine_info import Dialect
 from unspool.chat.sampling import Sampling
-from unspool.decoding.vocabulary import Vocabulary
 from unspool.engines.adapter import Engine
 from unspool.engines.identity import ModelCheck
 from unspool.engines.interface import EngineClient
 from unspool.engines.llamacpp import LlamaCppEngine
 from unspool.engines.remote import RemoteEngine
 from unspool.engines.sglang import SglangEngine
+from unspool.engines.text.completions import CompletionsEngine
+from unspool.engines.text.engine import TextEngine
+from unspool.engines.text.ollama import OllamaEngine
 from unspool.engines.vllm import VllmEngine
 from unspool.errors import InputError
+from unspool.model import Model
 
 __all__ = ["Engine", "Sampling", "open_engine"]
 
 _REMOTE: dict[str, type[RemoteEngine[Any]]] = {"llamacpp": LlamaCppEngine, "vllm": VllmEngine, "sglang": SglangEngine}
+_TEXT: dict[str, type[TextEngine]] = {"ollama": OllamaEngine, "completions": CompletionsEngine}
 
 
 def open_engine(
@@ -30,8 +34,8 @@ def open_engine(
     model: str | None = None,
     dialect: Dialect | None = None,
     revision: str | None = None,
-    vocabulary: Vocabulary | None = None,
     vocabulary_size: int | None = None,
+    served: Model | None = None,
 ) -> EngineClient:
     """The engine `llamacpp`, `vllm`, `vllm-core`, `sglang` or `dynamo` at a URL, or `transformers` on a hub id or path.
 
@@ -39,9 +43,17 @@ def open_engine(
     - `timeout` is how many seconds a remote engine may be silent, before its first token or between two.
     - `model` is one of its models or LoRA adapters, and `dialect` the form in which it takes grammars.
     - `revision` is that of a hub id.
-    - With the served model's `vocabulary`, an engine that runs another model is refused. `vocabulary_size` alone
+    - With the model that is `served`, an engine that runs another model is refused. `vocabulary_size` alone
       catches fewer. With either, `vllm-core` refuses the ids that its core would fail on.
+    - The engines `ollama` and `completions` are at a URL too. They take text, for which they need the `served` model.
     """
+    if name in _TEXT:
+        if served is None:
+            raise InputError(f"The engine {name} takes text, so it needs the model that is served: give served=model.")
+        if dialect:
+            raise InputError(f"The engine {name} takes no grammars. Leave out --grammar-dialect.")
+        return _TEXT[name](location, served, api_key=api_key, timeout=timeout, model=model)
+    vocabulary = served.vocabulary if served else None
     if vocabulary is not None:
         vocabulary_size = vocabulary_size or len(vocabulary)
     if name in _REMOTE:
@@ -58,7 +70,7 @@ def open_engine(
             from unspool.engines.dynamo import DynamoEngine
         return DynamoEngine(location, timeout=timeout, model=model, dialect=dialect)
     if name != "transformers":
-        names = ", ".join(["transformers", *_REMOTE, "dynamo", "vllm-core"])
+        names = ", ".join(["transformers", *_REMOTE, "dynamo", "vllm-core", *_TEXT])
         raise InputError(f"There is no engine {name!r}. Choose one of {names}.")
     if location.lower().endswith(".gguf"):
         remedy = f"Start `llama-server -m {location}`, and add --engine llamacpp --engine-url http://127.0.0.1:8080."

@@ -15,7 +15,9 @@ logger = logging.getLogger("unspool.server")
 UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 # The engines tell these faults of a request only in words, and llama.cpp gives some of them status 500.
-_TOO_LONG = re.compile("maximum (context|model) length|(available|max) context size|too large to process")
+_TOO_LONG = re.compile(
+    "maximum (context|model) length|(available|max) context size|too large to process|exceeds the context length"
+)
 _ONLY_EMBEDS = "does not logits computation"
 # A URL, an IPv4 address, or a host with a port. A router's errors name its workers so.
 _ADDRESS = re.compile(r"://|\b\d{1,3}(\.\d{1,3}){3}\b|[\w\]]:\d{2,5}\b")

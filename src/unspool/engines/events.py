@@ -76,7 +76,7 @@ class EventStream:
         """The frames up to the first that is no output, and what that one means if the generation is still open."""
         frames: list[Any] = []
         for line in lines:
-            if not line.startswith(b"data:"):
+            if not line.startswith((b"data:", b"{")):  # Ollama's lines are bare JSON
                 continue
             data = line.removeprefix(b"data:")
             try:

@@ -35,14 +35,14 @@ class ModelCheck:
         if self._vocabulary and await self._spells_alike(self._vocabulary, engine_size, detokenize):
             return
         if self._size and engine_size and abs(engine_size - self._size) > self._size * _SIZE_TOLERANCE:
-            raise _another_model(f"it has {engine_size} tokens, and MODEL has {self._size}")
+            raise another_model(f"it has {engine_size} tokens, and MODEL has {self._size}")
 
     async def _spells_alike(self, vocabulary: Vocabulary, engine_size: int | None, detokenize: Detokenize) -> bool:
         """Whether the engine confirms our spellings. It raises if the engine has others."""
-        words = _sample_words(vocabulary)
+        words = sample_words(vocabulary)
         ends = sorted(vocabulary.end_ids)
         if engine_size and any(token >= engine_size for token in [*words, *ends]):
-            raise _another_model(f"it has {engine_size} tokens, and MODEL has {len(vocabulary)}")
+            raise another_model(f"it has {engine_size} tokens, and MODEL has {len(vocabulary)}")
         text = await detokenize(words) if words else None
         if text is None:
             return False
@@ -53,7 +53,7 @@ class ModelCheck:
         return True
 
 
-def _sample_words(vocabulary: Vocabulary) -> list[int]:
+def sample_words(vocabulary: Vocabulary) -> list[int]:
     """The ids of plain words from all over the vocabulary."""
     added = set(vocabulary.added_tokens.values())
     size = len(vocabulary)
@@ -69,9 +69,9 @@ def _sample_words(vocabulary: Vocabulary) -> list[int]:
 def _compare(theirs: str, vocabulary: Vocabulary, ids: list[int]) -> None:
     ours = vocabulary.decode(ids, skip_special_tokens=False)
     if _SPACING.sub("", theirs) != _SPACING.sub("", ours):
-        raise _another_model(f"the ids that spell {ours[:40]!r} for MODEL spell {theirs[:40]!r} there")
+        raise another_model(f"the ids that spell {ours[:40]!r} for MODEL spell {theirs[:40]!r} there")
 
 
-def _another_model(evidence: str) -> BackendError:
+def another_model(evidence: str) -> BackendError:
     remedy = "Give unspool the model that the engine has loaded."
     return BackendError(f"The engine runs another model than MODEL: {evidence}. {remedy}", 503)

@@ -59,7 +59,7 @@ class Target:
     """The model that requests go to, and what the engine has told of it. Each engine adds what else it needs."""
 
     card: Card
-    dialect: Dialect
+    dialect: Dialect | None
     context_length: int | None
     vocabulary_size: int | None = None
 

@@ -38,7 +38,7 @@ class Recipe:
     app_options: Mapping[str, Any] = field(repr=False)
 
     def build(self) -> Starlette:
-        engine = open_engine(**self.engine_options, vocabulary=self.model.vocabulary)
+        engine = open_engine(**self.engine_options, served=self.model)
         return create_app(self.model, engine, **self.app_options)
 
 
