@@ -14,7 +14,6 @@ import pytest
 from tests.support.chat_model import encode
 from tests.support.needs import lacking
 from tests.support.serving import metric, wait_for
-from unspool.server import Limits
 from unspool.server.connection import DirectWriteProtocol
 
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -132,7 +131,7 @@ def test_the_limit_is_for_each_head_and_not_for_bodies(server):
 
 
 def test_a_head_has_a_deadline_which_a_trickle_does_not_move(server, monkeypatch):
-    monkeypatch.setattr(DirectWriteProtocol, "limits", Limits(head_seconds=0.1))
+    monkeypatch.setattr(DirectWriteProtocol, "head_seconds", 0.1)
     with connected(server) as client:
         reply = client.makefile("rb")
         time.sleep(0.15)  # a connection that has sent nothing is only idle
@@ -148,7 +147,7 @@ def test_a_head_has_a_deadline_which_a_trickle_does_not_move(server, monkeypatch
 
 
 def test_the_body_of_a_refused_request_cannot_hold_the_connection(server, monkeypatch):
-    monkeypatch.setattr(DirectWriteProtocol, "limits", Limits(head_seconds=0.05))
+    monkeypatch.setattr(DirectWriteProtocol, "head_seconds", 0.05)
     with connected(server) as client:
         client.sendall(b"POST /nowhere HTTP/1.1\r\nContent-Length: 100\r\n\r\n")
         reply = client.makefile("rb")

@@ -86,7 +86,8 @@ def test_a_reply_lists_its_problems_and_stop_string_and_the_log_has_no_text(serv
     last = last.get("response") or last.get("choices", [last])[0]
     assert [(each["kind"], "secret" in each["raw"]) for each in last["problems"]] == [("malformed", True)]
     assert last["stop_sequence" if route == "messages" else "stop_reason"] == "STOP"
-    assert caplog.messages == ["The model wrote a broken call: malformed, at character 0."]
+    [line] = caplog.messages
+    assert line.partition(" ")[2] == "The model wrote a broken call: malformed, at character 0 of choice 0."
 
 
 @pytest.mark.parametrize("route", [*BODIES, "completions"])

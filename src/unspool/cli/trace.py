@@ -1,5 +1,6 @@
 """`unspool trace`: why a generation came out as it did."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
@@ -63,10 +64,11 @@ def trace(
 
 def _of_request(records: Iterable[Record], request_id: str, file_name: str) -> list[Record]:
     """The records of one request. Several choices are several records, and so are requests that share an id."""
+    # A line without this need not be read. Any other character may have been written as an escape.
+    plain = max(re.split(r"[^A-Za-z0-9_-]", request_id), key=len)
     found = []
     for record in records:
-        # Most lines of a long file need not be read. JSON may write a slash with an escape.
-        if isinstance(record.source, str) and request_id.partition("/")[0] not in record.source:
+        if isinstance(record.source, str) and plain not in record.source:
             continue
         with suppress(InputError):
             if record.read().get("request_id") == request_id:

@@ -16,7 +16,6 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from unspool.protocols.sse import compact
 from unspool.server.errors import error_body
-from unspool.server.limits import Limits
 from unspool.server.log import logger, new_request_id
 
 # The ASGI extension that holds the transport of an HTTP/1.1 request. To write a body there is safe only while no
@@ -32,7 +31,9 @@ _LINGER_SECONDS = 2
 class DirectWriteProtocol(HttpToolsProtocol):
     """One connection. The `on_*` methods are the parser's callbacks, which run inside `data_received`."""
 
-    limits = Limits()
+    # For a request's line and headers together.
+    head_bytes = 128 * 2**10
+    head_seconds = 20.0
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -62,7 +63,7 @@ class DirectWriteProtocol(HttpToolsProtocol):
         self._parse(data)
         if self._is_refused:
             return
-        if self._unparsed_bytes > self.limits.head_bytes:
+        if self._unparsed_bytes > self.head_bytes:
             self._refuse_long_head()
         elif not self._open_cycles:
             self._await_request()
@@ -72,7 +73,7 @@ class DirectWriteProtocol(HttpToolsProtocol):
             return
         # Each header also has a colon, a space and a line's end.
         size = len(self.url) + sum([len(name) + len(value) + 4 for name, value in self.headers])
-        if size > self.limits.head_bytes:
+        if size > self.head_bytes:
             self._refuse_long_head()
             return
         self._cancel_deadline()
@@ -131,8 +132,8 @@ class DirectWriteProtocol(HttpToolsProtocol):
         if not (self._is_in_body or self._unparsed_bytes):
             self._start_idle_timer()
         elif self._deadline is None:
-            message = f"The request's head did not arrive within {self.limits.head_seconds:g} seconds."
-            self._deadline = self.loop.call_later(self.limits.head_seconds, self._refuse, 408, message)
+            message = f"The request's head did not arrive within {self.head_seconds:g} seconds."
+            self._deadline = self.loop.call_later(self.head_seconds, self._refuse, 408, message)
 
     def _start_idle_timer(self) -> None:
         self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
@@ -148,7 +149,7 @@ class DirectWriteProtocol(HttpToolsProtocol):
             cycle.message_event.set()
 
     def _refuse_long_head(self) -> None:
-        self._refuse(431, f"The request's headers are over this server's limit of {self.limits.head_bytes} bytes.")
+        self._refuse(431, f"The request's headers are over this server's limit of {self.head_bytes} bytes.")
 
     def _refuse(self, status: int, message: str) -> None:
         """Give up on the connection, with an error as its last reply where that would not break into another."""

@@ -9,9 +9,6 @@ from unspool.errors import InputError
 class Limits:
     """The sizes, counts and times that a request may take. One that is past a limit never reaches the engine."""
 
-    # A request's line and headers. Under another ASGI server than `unspool serve`, these two are that server's job.
-    head_bytes: int = 128 * 2**10
-    head_seconds: float = 20.0
     body_bytes: int = 8 * 2**20
     body_seconds: float = 60.0
     # How long a stream waits for a client that has stopped reading.

@@ -10,6 +10,8 @@ _LONGEST = 256
 
 
 class Names:
+    """`listed` are those that /v1/models shows. With "*" among the given ones, any other is taken too."""
+
     def __init__(self, names: str | Sequence[str]) -> None:
         given = [names] if isinstance(names, str) else list(names)
         if not given or not all(isinstance(name, str) for name in given):
@@ -25,7 +27,8 @@ class Names:
             raise HttpError("model must be a string.", "model")
         if name in self.listed or (self._takes_any and len(name) <= _LONGEST):
             return name
-        message = f"There is no model {name!r:.200} here. This server has {', '.join(map(repr, self.listed))}."
-        raise HttpError(
-            f"{message} With --served-model-name '*' it takes any name.", "model", status=404, code="model_not_found"
+        message = (
+            f"There is no model {name!r:.200} here. This server has {', '.join(map(repr, self.listed))}. "
+            "With --served-model-name '*' it takes any name."
         )
+        raise HttpError(message, "model", status=404, code="model_not_found")

@@ -97,6 +97,9 @@ def _ready_app(recipe: Recipe) -> Starlette:
     gc.set_threshold(10_000)
     # The loop gives up the GIL at each socket call, and by default would wait 5 ms for a busy thread to give it back.
     sys.setswitchinterval(0.0002)
+    # Each request is logged, and no line shows its caller, thread or process. These are logging's own switches.
+    logging._srcfile = None  # noqa: SLF001
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     return app
 
 

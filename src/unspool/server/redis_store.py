@@ -43,10 +43,9 @@ class RedisStore:
         """Try every command that the store uses."""
         try:
             async with asyncio.timeout(_WAIT_SECONDS):
-                for _ in range(_PROBES):
-                    await self._redis.hget(_named(f"probe_{os.urandom(8).hex()}"), "response")
-                key = f"probe_{os.urandom(8).hex()}"
-                await self._replacing(key, {"response": b""}).delete(_named(key)).execute()
+                keys = [f"probe_{os.urandom(8).hex()}" for _ in range(_PROBES)]
+                await self._reading(keys, "response").execute()
+                await self._replacing(keys[0], {"response": b""}).delete(_named(keys[0])).execute()
                 await self._warn_of_policy()
         except (RedisError, OSError) as error:
             raise InputError(f"The store at --store-url cannot be used. {_diagnosis(error)}") from None
@@ -57,10 +56,7 @@ class RedisStore:
         await self._run(self._replacing(key, entry))
 
     async def get(self, keys: Sequence[str], field: str) -> list[bytes | None]:
-        commands = self._redis.pipeline(transaction=False)
-        for key in keys:
-            commands.hget(_named(key), field)
-        return await self._run(commands)
+        return await self._run(self._reading(keys, field))
 
     async def renew(self, keys: Sequence[str]) -> None:
         await self._run(self._renewing(keys))
@@ -84,6 +80,15 @@ class RedisStore:
             self._recovery.cancel()
         await self._redis.aclose()
 
+    def _is_silent(self) -> bool:
+        return self._recovery is not None and not self._recovery.done()
+
+    def _reading(self, keys: Sequence[str], field: str) -> Any:
+        commands = self._redis.pipeline(transaction=False)
+        for key in keys:
+            commands.hget(_named(key), field)
+        return commands
+
     def _replacing(self, key: str, entry: Entry) -> Any:
         name = _named(key)
         return self._redis.pipeline().delete(name).hset(name, mapping=entry).pexpire(name, self._milliseconds)
@@ -95,14 +100,14 @@ class RedisStore:
         return commands
 
     async def _run(self, commands: Any) -> list[Any]:
-        if self._recovery and not self._recovery.done():
+        if self._is_silent():
             raise BackendError("The store of responses does not answer.", 503)
         try:
             async with asyncio.timeout(_WAIT_SECONDS):
                 results: list[Any] = await commands.execute()
                 return results
         except (RedisError, OSError) as error:
-            if isinstance(error, TimeoutError) and not (self._recovery and not self._recovery.done()):
+            if isinstance(error, TimeoutError) and not self._is_silent():
                 self._recovery = asyncio.create_task(self._await_answer())
             logger.warning("The store of responses failed. %s", _diagnosis(error))  # clients do not get its address
             raise BackendError("The store of responses cannot be used at present.", 503) from None
