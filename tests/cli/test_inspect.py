@@ -94,3 +94,11 @@ def test_it_prints_a_grammar(tmp_path):
     (tmp_path / "tools.json").write_text(json.dumps([{"name": "tide_table"}]))
     result = run("inspect", GRANITE, "--grammar", "gbnf", "--tools", tmp_path / "tools.json")
     assert result.out.startswith("root ::=") and "tide_table" in result.out
+
+
+def test_it_shows_the_switch_and_the_remedies(tmp_path):
+    template = HERMES.replace("for m in messages", "for m in messages if m.role != 'system' or m == messages[0]")
+    (tmp_path / "chat.jinja").write_text(template + "{% if ponder %}<think>{% endif %}")
+    out = " ".join(run("inspect", tmp_path / "chat.jinja").out.split())
+    assert "thinking switch ponder=true, or false for off" in out
+    assert "remedy the first system and developer messages are joined" in out

@@ -6,52 +6,15 @@ import pickle
 import pytest
 
 import unspool
-from tests.support.chat_model import TEMPLATE, WEATHER, write_chat_model
+from tests.prompts.small_models import ASK, CALL, IMAGE, calling, refusing, result, said, text
+from tests.support.chat_model import WEATHER
 from tests.support.vocabularies import GRANITE, hub_tokenizer
 from unspool.prompts.encoders.spellings import GUARD
-
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-
-
-def said(role, content, **fields):
-    return {"role": role, "content": content, **fields}
-
-
-def calling(*arguments, content=None):
-    functions = [{"name": "weather", "arguments": text} for text in arguments]
-    calls = [{"id": f"call{i}", "type": "function", "function": each} for i, each in enumerate(functions)]
-    return said("assistant", content, tool_calls=calls)
-
-
-def result(content, index=0):
-    return said("tool", content, tool_call_id=f"call{index}")
-
-
-ASK, CALL = said("user", "Weather?"), calling('{"city": "Oslo"}')
 
 
 @pytest.fixture(scope="module")
 def granite():
     return unspool.load(GRANITE)
-
-
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    """The prompt as text, by the tests' template with some Jinja put at the start of each message."""
-    vocabulary = unspool.load_vocabulary(write_chat_model(tmp_path_factory.mktemp("model")))
-
-    def text(messages, tools=None, before="", only="true", **variables):
-        loop = "{%- for message in messages %}"
-        template = TEMPLATE.replace(loop, f"{{%- for message in messages if {only} %}}{before}")
-        model = unspool.load(vocabulary, unspool.get_format("hermes", "think"), chat_template=template)
-        prompt = vocabulary.decode(model.render(messages, tools, **variables), False)
-        return prompt.replace("<|im_start|>", "[").replace("<|im_end|>\n", "]")
-
-    return text
-
-
-def refusing(condition):
-    return f"{{%- if {condition} %}}{{{{ raise_exception('no') }}}}{{% endif %}}"
 
 
 def test_the_ids_are_those_of_the_models_own_template(granite):
@@ -65,11 +28,11 @@ def test_the_ids_are_those_of_the_models_own_template(granite):
 
 
 @pytest.mark.parametrize("arguments", ['{"a": 1, "b', "[1]", "null x"])
-def test_a_call_that_broke_off_is_history(text, arguments):
+def test_a_call_that_broke_off_is_history(arguments):
     assert json.dumps({"invalid_json": arguments}) in text([ASK, calling(arguments), result("Bad.")], [WEATHER])
 
 
-def test_a_template_that_takes_a_history_gets_it_as_it_is(text):
+def test_a_template_that_takes_a_history_gets_it_as_it_is():
     messages = [said("system", "A"), said("system", "B"), ASK, said("system", "C"), said("user", "D"), ASK]
     assert text(messages) == "[system\nA][system\nB][user\nWeather?][system\nC][user\nD][user\nWeather?][assistant\n"
 
@@ -81,24 +44,24 @@ def test_a_template_that_takes_a_history_gets_it_as_it_is(text):
         {"only": "message.role != 'system' or message == messages[0]"},
     ],
 )
-def test_a_late_system_message_keeps_its_place(text, fault):
+def test_a_late_system_message_keeps_its_place(fault):
     messages = [said("system", "A"), said("developer", "B"), ASK, said("assistant", "Fine."), said("system", "C")]
     assert text(messages, **fault) == "[system\nA\n\nB][user\nWeather?][assistant\nFine.][user\nC][assistant\n"
 
 
-def test_roles_that_must_alternate(text):
+def test_roles_that_must_alternate():
     rule = refusing("(message.role == 'user') != (loop.index0 % 2 == 0) or message.role == 'system'")
     messages = [said("system", "A"), ASK, said("user", "B"), said("assistant", "C"), said("assistant", "D"), ASK]
     assert text(messages, before=rule) == "[user\nA\n\nWeather?\n\nB][assistant\nC\n\nD][user\nWeather?][assistant\n"
 
 
-def test_one_call_at_a_time_keeps_each_result_with_its_call(text):
+def test_one_call_at_a_time_keeps_each_result_with_its_call():
     messages = [ASK, calling('{"city": "Oslo"}', '{"city": "Rome"}'), result("Sun", 1), result("Snow", 0)]
     prompt = text(messages, before=refusing("(message.tool_calls or []) | length > 1"))
     assert sorted(["Oslo", "Snow", "Rome", "Sun"], key=prompt.index) == ["Oslo", "Snow", "Rome", "Sun"]
 
 
-def test_older_and_empty_shapes(text):
+def test_older_and_empty_shapes():
     old = [
         ASK,
         said("assistant", None, function_call=CALL["tool_calls"][0]["function"]),
@@ -108,41 +71,23 @@ def test_older_and_empty_shapes(text):
     assert text([ASK, said("assistant", None, refusal="No."), ASK]) == text([ASK, said("assistant", "No."), ASK])
 
 
-def test_a_tool_may_leave_out_what_the_template_needs(text):
+def test_a_tool_may_leave_out_what_the_template_needs():
     needs = "{{ tools[0].function.description + tools[0].function.parameters.type }}"
     assert '"name": "now"' in text([ASK], [{"type": "function", "function": {"name": "now"}}], needs)
 
 
-def test_a_picture_is_a_line_in_a_result_and_an_error_from_a_user(text):
+def test_a_picture_is_a_line_in_a_result_and_an_error_from_a_user():
     assert "Here\n[The tool's image is left out" in text([ASK, CALL, result([{"type": "text", "text": "Here"}, IMAGE])])
     with pytest.raises(unspool.RequestError, match=r"messages\[0\].content\[0\].*only text.*image"):
         text([said("user", [IMAGE])])
 
 
-def test_a_final_message_can_be_continued(text):
+def test_a_final_message_can_be_continued():
     expected = "[user\nWeather?][assistant\nIt is "
     assert text([ASK, said("assistant", "It is ")], continue_final_message=True) == expected
     assert text([ASK, said("assistant", "It is ", prefix=True)]) == expected
     no_last_turn = refusing("loop.last and message.role == 'assistant'")
     assert text([ASK, said("assistant", "It is ")], before=no_last_turn, continue_final_message=True) == expected
-
-
-@pytest.mark.parametrize(
-    ("variables", "shown"),
-    [
-        ({}, "/"),
-        ({"reasoning_effort": None}, "/"),
-        ({"reasoning_effort": "none"}, "False/low"),
-        ({"reasoning_effort": "high"}, "True/high"),
-        ({"reasoning_effort": "max"}, "True/high"),
-        ({"reasoning_effort": "low", "enable_thinking": False}, "False/low"),
-    ],
-)
-def test_the_effort_switches_thinking_and_is_one_that_the_template_takes(text, variables, shown):
-    check = refusing("reasoning_effort is defined and reasoning_effort not in ('low', 'high')")
-    assert text([ASK], before=check + "{{ enable_thinking }}/{{ reasoning_effort }}", **variables).startswith(
-        f"{shown}["
-    )
 
 
 @pytest.mark.parametrize("marker", ["</tool_call>", "<|end_of_text|>"])
@@ -176,32 +121,32 @@ def test_a_key_is_not_completed_into_a_token(granite):
     assert not set(ids) & set(model.vocabulary.added_tokens.values())
 
 
-def test_the_guards_own_escape_is_text(text):
+def test_the_guards_own_escape_is_text():
     escape = ascii(GUARD)[1:-1]
     prompt = text([said("user", escape), calling(json.dumps({"city": escape})), result(escape)])
     assert (prompt.count(escape), prompt.count(json.dumps(escape))) == (2, 1)
 
 
-def test_a_greeting_gets_no_user_before_it_where_only_some_user_is_needed(text):
+def test_a_greeting_gets_no_user_before_it_where_only_some_user_is_needed():
     rule = refusing("messages | selectattr('role', 'eq', 'user') | list | length == 0")
     assert text([said("assistant", "Hi"), ASK], before=rule) == "[assistant\nHi][user\nWeather?][assistant\n"
     assert text([said("system", "A")], before=rule) == "[system\nA][user\n][assistant\n"
 
 
-def test_a_system_prompt_is_recast_only_where_it_would_be_lost(text):
+def test_a_system_prompt_is_recast_only_where_it_would_be_lost():
     only, messages = "message.role != 'system' or messages[-1].role == 'user'", [said("system", "A"), ASK]
     assert text(messages, only=only).startswith("[system\nA]")
     assert text([*messages, CALL, result("Snow")], only=only).startswith("[user\nA]")
 
 
-def test_words_beside_a_last_call_arrive(text):
+def test_words_beside_a_last_call_arrive():
     rule = refusing("not loop.first and message.role == 'assistant' == loop.previtem.role")
     rule += "{% set message = dict(message, content='') if message.tool_calls else message %}"
     prompt = text([ASK, calling('{"city": "Oslo"}', content="Let me look.")], before=rule, add_generation_prompt=False)
     assert "Let me look." in prompt and "Oslo" in prompt
 
 
-def test_a_result_without_an_id_answers_the_first_call_that_has_none(text):
+def test_a_result_without_an_id_answers_the_first_call_that_has_none():
     messages = [ASK, calling("{}", "{}"), result("Snow"), said("tool", "Sun")]
     assert "call1[tool\nSun" in text(messages, before="{{ message.tool_call_id }}")
 
@@ -209,12 +154,12 @@ def test_a_result_without_an_id_answers_the_first_call_that_has_none(text):
 @pytest.mark.parametrize(
     ("message", "cause"), [(calling({"city": b"Oslo"}), "JSON can hold"), ({**CALL, **ASK}, "only an assistant")]
 )
-def test_a_call_that_cannot_be_shown_is_refused(text, message, cause):
+def test_a_call_that_cannot_be_shown_is_refused(message, cause):
     with pytest.raises(unspool.RequestError, match=cause):
         text([ASK, message])
 
 
-def test_words_beside_a_call_stay_there_until_an_answer_would_drop_them(text):
+def test_words_beside_a_call_stay_there_until_an_answer_would_drop_them():
     later = "messages[loop.index :] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') | list"
     rule = f"{{% set message = dict(message, content='') if message.tool_calls and {later} else message %}}"
     messages = [ASK, calling("{}", content="Look."), result("Snow")]

@@ -28,6 +28,7 @@ from unspool.formats.writing import write_turn
 from unspool.model import Model, renderer_of
 from unspool.prompts.discovery import ASK
 from unspool.prompts.probes import Turn, calling
+from unspool.prompts.thinking import Switch, ThinkingControls
 from unspool.templates import ChatTemplate, Finding
 
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
@@ -59,18 +60,27 @@ def inspect(
     revision: Revision = None,
     chat_template: Template = None,
 ) -> None:
-    """Show a model's format, where it came from, an example, and the result of each probe."""
+    """Show a model's format, where it came from, what its template needs, an example, and each probe's result."""
     source = _template_in(Path(model))
-    vocabulary = load_vocabulary(model, revision, chat_template) if source is None else _without_tokens(source)
-    finding = search(vocabulary) if source is None else examine(ChatTemplate(source))
+    if source is None:
+        vocabulary = load_vocabulary(model, revision, chat_template)
+        finding = search(vocabulary)
+    else:
+        vocabulary = _without_tokens(source)
+        finding = examine(ChatTemplate(source))
     loaded = Model(vocabulary, finding.format)
     if as_json:
         print(finding.format.to_json().rstrip())
     elif grammar:
         _print_grammar(loaded, grammar, read_tools_file(tools) if tools else calling(_CALL[0], **_CALL[1]).tools())
     else:
-        summary = [*_summary(finding), *_turns(loaded)]
-        sections = (summary, _markers(finding.format), _example(finding.format), _probes(finding))
+        sections = (
+            _summary(finding),
+            _prompts(loaded),
+            _markers(finding.format),
+            _example(finding.format),
+            _probes(finding),
+        )
         print("\n\n".join(filter(None, ("\n".join(lines) for lines in sections))))
     does_not_run = finding.problem and not finding.probes and finding.source == "default"
     if is_unreadable(finding) or does_not_run or (finding.fault and not finding.format.reads_calls):
@@ -84,11 +94,9 @@ def _without_tokens(template: str) -> Vocabulary:
 
 
 def _print_grammar(model: Model, dialect: str, tools: list[Any]) -> None:
-    prompt = (
-        renderer_of(model).text(read_messages([ASK]), read_tools(tools), {})
-        if model.vocabulary.checkpoint.chat_templates
-        else ""
-    )
+    prompt = ""
+    if model.vocabulary.checkpoint.chat_templates:
+        prompt = renderer_of(model).text(read_messages([ASK]), read_tools(tools), {})
     grammar = model.grammar(tools, prompt=prompt)
     print(getattr(grammar, dialect)().rstrip())
     for tool, path, keyword in grammar.unenforced:
@@ -121,7 +129,9 @@ def _row(label: str, text: str) -> str:
 
 def _summary(finding: Finding) -> Iterator[str]:
     def describe(present: bool, name: str) -> str:
-        return f"{name} (built in)" if name else "derived" if present else "none"
+        if name:
+            return f"{name} (built in)"
+        return "derived" if present else "none"
 
     format = finding.format
     yield "Format"
@@ -131,18 +141,45 @@ def _summary(finding: Finding) -> Iterator[str]:
     yield from (_row("note", note) for note in finding.notes)
 
 
-def _turns(model: Model) -> Iterator[str]:
-    """Whether a conversation that is built turn by turn is the same as its whole rendering."""
+def _prompts(model: Model) -> Iterator[str]:
+    """What the template does with a history, how it is told to reason, and which remedies it needs."""
     if (template := ChatTemplate.of(model.vocabulary.checkpoint, tools=True)) is None:
         return
+    yield "Prompts"
+    yield _earlier_turns(model, template)
+    try:
+        adapter = renderer_of(model).adapter(has_tools=True)
+    except RequestError:  # the row above has the reason
+        return
+    yield from _thinking(adapter.thinking)
+    remedies = adapter.remedies.descriptions()
+    if adapter.cutting_markers:
+        remedies.append(f"it is kept from cutting an assistant's text at {' '.join(adapter.cutting_markers)}")
+    yield from (_row("remedy", remedy) for remedy in remedies or ["none needed"])
+
+
+def _thinking(controls: ThinkingControls) -> Iterator[str]:
+    def describe(switch: Switch) -> str:
+        return f"{switch.name}={json.dumps(switch.on)}, or {json.dumps(switch.off)} for off"
+
+    yield _row("thinking switch", describe(controls.switches[0]) if controls.switches else "none")
+    if effort := controls.effort:
+        levels = ", ".join(map(effort.nearest, effort.levels))
+        yield _row("thinking effort", f"{effort.name}: {levels}" if levels else effort.name)
+    if controls.keeper:
+        yield _row("keep earlier thinking", describe(controls.keeper))
+
+
+def _earlier_turns(model: Model, template: ChatTemplate) -> str:
+    """Whether a conversation that is built turn by turn is the same as its whole rendering."""
     tools = Turn().tools() if model.format.reads_calls else []
     seams = Seams(renderer_of(model), ChatRequest(messages=[], tools=read_tools(tools)))
     try:
         own = examine(template).format  # tokens for reasoning, of which the template knows nothing, do not count
         change = seams.rewrites(thinks=bool(own.reasoning or own.channels))
-        yield _row("earlier turns", f"rewritten by the template: {change}" if change else "left alone by the template")
+        return _row("earlier turns", f"rewritten by the template: {change}" if change else "left alone by the template")
     except (TemplateError, RequestError) as error:
-        yield _row("earlier turns", f"cannot be extended: {error}")
+        return _row("earlier turns", f"cannot be extended: {error}")
 
 
 def _markers(format: Format) -> Iterator[str]:
@@ -176,7 +213,8 @@ def _example(format: Format) -> Iterator[str]:
     for label, field in (("reasoning", _REASONING), ("content", _CONTENT)):
         if field in text:
             before, _, text = text.partition(field)
-            yield from [_row("marker", before)] if before.strip() else []
+            if before.strip():
+                yield _row("marker", before)
             yield _row(label, field)
     if text.strip():
         yield _row("call" if format.reads_calls else "marker", text)

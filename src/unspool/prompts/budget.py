@@ -15,7 +15,7 @@ BASE_SIZE = 8_000_000
 BASE_SECONDS = 5.0
 STEPS_A_SECOND = 200_000
 MAX_INTEGER_BITS = 4096
-TRIFLE = 4096  # characters, on which no one operation takes long enough to look at the clock
+SMALL_TEXT = 4096  # characters, on which no one operation takes long enough to look at the clock
 
 _WIDTH = re.compile(r"[%:][^%{}\d]{0,3}(\d*)\.?(\d*)")
 
@@ -66,7 +66,7 @@ class Budget:
 
     def weigh(self, value: object) -> int:
         """About how long `value` is when written out, which for shared parts is far more than it takes to hold."""
-        if isinstance(value, str) and len(value) <= TRIFLE:
+        if isinstance(value, str) and len(value) <= SMALL_TEXT:
             return len(value)
         return self.measure(value)[0]
 
@@ -77,7 +77,7 @@ class Budget:
             if self._grow():  # the walk was cut short
                 return self.measure(value)
             self.allow(size)
-        if count > 15 or size > TRIFLE:
+        if count > 15 or size > SMALL_TEXT:
             self.step(count // 16)
         return measured
 

@@ -22,7 +22,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from unspool.errors import TemplateError
-from unspool.prompts.budget import BASE_SIZE, GROWING, SLOW, TRIFLE, Budget, RefusalError, RenderError
+from unspool.prompts.budget import BASE_SIZE, GROWING, SLOW, SMALL_TEXT, Budget, RefusalError, RenderError
 from unspool.prompts.notations import Verbatim, from_json, to_json, to_python
 from unspool.prompts.values import CONTAINERS, copied, json_guard
 
@@ -171,14 +171,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             _budget.get().before_operator(operator, left, right)
             return _weighed(self.binop_table[operator](left, right))
         result = left + right
-        if type(result) is not str or len(result) > TRIFLE:
+        if type(result) is not str or len(result) > SMALL_TEXT:
             _budget.get().weigh(result)
         return result
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
         budget.step()
-        if function is _Namespace or _is_trifling(function, args):
+        if function is _Namespace or _is_cheap(function, args):
             kwargs.pop("_loop_vars", None)
             kwargs.pop("_block_vars", None)
             if function is _Namespace or not kwargs:
@@ -188,7 +188,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return _checked(super().call(context, function, *args, **kwargs))
 
 
-def _is_trifling(function: Any, args: tuple[Any, ...]) -> bool:
+def _is_cheap(function: Any, args: tuple[Any, ...]) -> bool:
     """Whether this is one of the usual methods with a few short strings, for which there is nothing to charge."""
     if type(function) is not BuiltinMethodType or len(args) > 2:
         return False
@@ -197,7 +197,7 @@ def _is_trifling(function: Any, args: tuple[Any, ...]) -> bool:
             return False
     subject, name = function.__self__, function.__name__
     if type(subject) is str:
-        return name in _LINEAR or (name in _STRIPPING and len(subject) <= TRIFLE)
+        return name in _LINEAR or (name in _STRIPPING and len(subject) <= SMALL_TEXT)
     return type(subject) is dict and name in ("get", "items")
 
 
@@ -308,7 +308,7 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_short_text(name: str, subject: object) -> bool:
-    return name in ("lower", "safe", "string", "trim", "upper") and type(subject) is str and len(subject) <= TRIFLE
+    return name in ("lower", "safe", "string", "trim", "upper") and type(subject) is str and len(subject) <= SMALL_TEXT
 
 
 def _quick_tojson(metered: Callable[..., str]) -> Callable[..., Any]:
@@ -356,16 +356,16 @@ def _counted(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _weighed(value: Any) -> Any:
-    if type(value) is not str or len(value) > TRIFLE:
+    if type(value) is not str or len(value) > SMALL_TEXT:
         _budget.get().weigh(value)
     return value
 
 
 def _written(value: Any) -> Any:
     """A value that is about to become text."""
-    if type(value) is str and len(value) <= TRIFLE:
+    if type(value) is str and len(value) <= SMALL_TEXT:
         return value
-    is_large = _budget.get().weigh(value) > TRIFLE
+    is_large = _budget.get().weigh(value) > SMALL_TEXT
     return to_python(value) if is_large and type(value) in (list, dict) else value
 
 
