@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 
@@ -47,6 +48,7 @@ def is_asked_for() -> bool:
     return NAME in (flags.get("tool-call-parser"), flags.get("reasoning-parser"))
 
 
+@cache
 def host_flags() -> dict[str, str]:
     """The flags that have a value, on the command line or in its `--config` file. No hook is told of them."""
     flags: dict[str, str] = {}

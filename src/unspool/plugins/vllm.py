@@ -35,19 +35,19 @@ class UnspoolParser(Parser):
     """Reads reasoning, content and calls from ids. `get_parser` makes a subclass for each server."""
 
     always_adjust_request = True
-    model: ClassVar[Model]
     strict_level: ClassVar[str]
     _end_ids: ClassVar[list[int] | None] = None
 
     def __init__(self, tokenizer: Any, tools: Any = None, *args: Any, model_config: Any = None, **kwargs: Any) -> None:
         super().__init__(tokenizer, tools, *args, model_config=model_config, **kwargs)
+        self._model = _model_for(tokenizer)
         self._prompt: Sequence[int] = ()
         self._reader: StepReader | None = None
         if self._end_ids is None and model_config is not None:
             # vLLM also stops at those in generation_config.json, of which a tokenizer knows nothing.
             ends = model_config.try_get_generation_config().get("eos_token_id")
             listed = [ends] if isinstance(ends, int) else ends or []
-            type(self)._end_ids = [token for token in listed if token not in self.model.stop_ids]
+            type(self)._end_ids = [token for token in listed if token not in self._model.stop_ids]
 
     @property
     def broke_off(self) -> bool:
@@ -60,7 +60,7 @@ class UnspoolParser(Parser):
     def adjust_request(self, request: Any) -> Any:
         request.skip_special_tokens = False  # so that a stop string can spell a marker, as with vLLM's own parsers
         try:
-            constrain(request, self.model, list(self._prompt), self.strict_level)
+            constrain(request, self._model, list(self._prompt), self.strict_level)
         except RequestError as error:
             raise VLLMValidationError(str(error), parameter=error.param) from None
         return request
@@ -76,7 +76,8 @@ class UnspoolParser(Parser):
         model_output_token_ids: Sequence[int] = (),
     ) -> tuple[str | None, str | None, list[FunctionCall]]:
         self._reader = self._open(request, hold=None)
-        delta = self._read(list(model_output_token_ids), is_last=True)
+        ids = list(model_output_token_ids) or self.model_tokenizer.encode(model_output, add_special_tokens=False)
+        delta = self._read(ids, is_last=True)
         calls = [FunctionCall(id=call.id, name=call.name, arguments=call.arguments) for call in delta.calls]
         return delta.reasoning or None, delta.content or None, calls
 
@@ -100,8 +101,8 @@ class UnspoolParser(Parser):
 
     def _open(self, request: Any, *, hold: int | None) -> StepReader:
         turn = turn_of(request, self.strict_level, end_ids=self._end_ids or ())
-        options = turn_options(self.model, turn, self._prompt, hold=hold, enforces=True)
-        return StepReader(self.model, options, stopping_of(request))
+        options = turn_options(self._model, turn, self._prompt, hold=hold, enforces=True)
+        return StepReader(self._model, options, stopping_of(request))
 
     def _read(self, ids: list[int], *, is_last: bool) -> Delta:
         assert self._reader is not None
@@ -194,7 +195,7 @@ def get_parser(
             "Pass --tool-call-parser unspool as well."
         )
     bases: tuple[type, ...] = (UnspoolParser,)
-    members: dict[str, object] = {"model": _model_for(tokenizer), "strict_level": tool_strict_level or "auto"}
+    members: dict[str, object] = {"strict_level": tool_strict_level or "auto"}
     if is_harmony:
         # For gpt-oss, vLLM's Responses API calls methods that only its own parser has.
         bases += (original("openai", "openai_gptoss", True, is_harmony=True),)
@@ -203,6 +204,8 @@ def get_parser(
         members["tool_parser_cls"] = UnspoolToolParser if enable_auto_tools else None
         members["reasoning_parser_cls"] = ParserManager.get_reasoning_parser(reasoning_parser_name)
     _report_broken_calls()
+    if tokenizer is not None:
+        _model_for(tokenizer)  # so that a model which cannot be read stops the start-up
     return type(UnspoolParser.__name__, bases, members)
 
 

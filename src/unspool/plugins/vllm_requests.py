@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from msgspec import structs
@@ -145,7 +144,6 @@ def _answer(request: Any, constraint: Any) -> AnswerFormat | None:
     return AnswerFormat(schema or None, strict=bool(getattr(wanted, "strict", False)), param=param)
 
 
-@cache
 def _dialect() -> Dialect | None:
     """The form in which the server's structured outputs backend takes our grammars."""
     settings = " ".join(value for name, value in host_flags().items() if name.startswith("structured-outputs-config"))

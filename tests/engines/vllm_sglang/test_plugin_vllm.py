@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.engines.plugged import HI, SCHEMA, Client, Reply, call, ids, install, ordinary_ids
+from tests.engines.vllm_sglang.plugged import HI, SCHEMA, Client, Reply, call, ids, install, ordinary_ids
 
 FLAGS = ["--enable-auto-tool-choice", "--tool-call-parser", "unspool", "--reasoning-parser", "unspool"]
 ROUTES = [f"{protocol}{mode}" for protocol in ("chat", "responses", "messages") for mode in ("", "-stream")]

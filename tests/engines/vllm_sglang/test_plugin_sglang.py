@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engines.plugged import Client, Reply, call, ids, install
+from tests.engines.vllm_sglang.plugged import Client, Reply, call, ids, install
 
 ROUTES = [f"{protocol}{mode}" for protocol in ("chat", "responses", "messages") for mode in ("", "-stream")]
 OSLO = ("weather", {"city": "Oslo", "days": 3})
