@@ -209,6 +209,8 @@ class NestedXmlReader(ArgumentReader):
                 yield
             elif scanner.peek() == END or (yield from self._markers.closer_follows(scanner)):
                 break
+            elif (yield from scanner.at_marker(self._markers.head)):  # so that no two calls look over the same text
+                break
             elif (yield from scanner.match(self._close)):
                 if not opened:
                     return scanner.key
