@@ -39,14 +39,21 @@ class Engine:
     """Samples from `llm` at temperature 1."""
 
     async def generate(self, prompt, sampling, index):
-        ids, cache = prompt, None
-        for _ in range(sampling.max_tokens):
-            with torch.no_grad():
-                step = llm(torch.tensor([ids]), past_key_values=cache, use_cache=True, logits_to_keep=1)
-            logprobs = step.logits[0, -1].log_softmax(-1)
-            ids, cache = torch.multinomial(logprobs.exp(), 1).tolist(), step.past_key_values
-            yield BackendOutput(index, ids, logprobs[ids].tolist())  # the server closes this at an end token
-        yield BackendOutput(index, finish_reason="length")
+        result = llm.generate(
+            torch.tensor([prompt]),
+            attention_mask=torch.ones(1, len(prompt)),
+            max_new_tokens=sampling.max_tokens,
+            eos_token_id=list(sampling.stop_token_ids),
+            do_sample=True,
+            top_k=0,
+            return_dict_in_generate=True,
+            output_logits=True,
+        )
+        ids = result.sequences[0, len(prompt) :].tolist()
+        logprobs = [logits[0].log_softmax(-1)[token].item() for token, logits in zip(ids, result.logits, strict=True)]
+        yield BackendOutput(
+            index, ids, logprobs, finish_reason="stop" if ids[-1] in sampling.stop_token_ids else "length"
+        )
 
     async def context_length(self):
         return 4096
@@ -132,7 +139,7 @@ with tempfile.TemporaryDirectory() as folder:
         gradient_accumulation_steps=4,
         optim="sgd",
         learning_rate=1e-4,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         bf16=False,
         use_cpu=True,
         logging_steps=1,
