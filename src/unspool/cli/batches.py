@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Final
 
 import msgspec
@@ -22,6 +23,9 @@ from unspool.parsing.sink import Sink
 _MOST_RECORDS: Final = 128
 _MOST_CHARACTERS: Final = 1 << 20
 _NO_EVENTS: Final = Sink()
+_PROMPT_IDS: Final = ("prompt_token_ids", "prompt_ids")
+_PROMPT_END_BYTES: Final = 128
+_decode_ids: Final = msgspec.json.Decoder(list[int]).decode
 
 Batch = list[tuple[int, Record]]
 
@@ -56,6 +60,7 @@ class _Job:
         self.number = number
         self.record = record
         self.failed = False
+        self.unread_ids = 0  # at the start of the prompt
 
 
 @dataclass(frozen=True)
@@ -91,31 +96,56 @@ class BatchParser:
             job.fields = fields = dict(raw)
             try:
                 for key in self.reader.columns.keys_to_decode(tuple(raw)):
-                    fields[key] = msgspec.json.decode(raw[key])
+                    if key in _PROMPT_IDS and (ids := self._last_turn(raw[key])):
+                        fields[key] = ids
+                        job.unread_ids = bytes(raw[key]).count(b",") + 1 - len(ids)
+                    else:
+                        fields[key] = msgspec.json.decode(raw[key])
                 return
             except msgspec.DecodeError:  # a number that only `json` takes, or of which it says what is wrong
-                pass
+                job.unread_ids = 0
         job.fields = job.record.read()
+
+    def _last_turn(self, prompt: msgspec.Raw) -> list[int] | None:
+        """The last few of a prompt's ids, if a turn starts among them. A parser looks no further back."""
+        if len(prompt) <= _PROMPT_END_BYTES:
+            return None
+        end = bytes(memoryview(prompt)[-_PROMPT_END_BYTES:])
+        try:
+            ids = _decode_ids(b"[" + end.partition(b",")[2])
+        except msgspec.DecodeError:
+            return None
+        return None if self._turn_starts.isdisjoint(ids) else ids
+
+    @cached_property
+    def _turn_starts(self) -> frozenset[int]:
+        """The special tokens that are no part of a turn. None will do where ids count all of a prompt's calls."""
+        vocabulary, format = self.model.vocabulary, self.model.format
+        if "{index}" in format.call_id:
+            return frozenset()
+        markers = "\n".join([*format.markers, *format.end])
+        in_turns = {token for spelling, token in vocabulary.added_tokens.items() if spelling.strip() in markers}
+        return vocabulary.special_ids - in_turns
 
     def _find(self, job: _Job) -> None:
         job.rollouts = self.reader.rollouts(job.fields)
 
     def _parse(self, job: _Job) -> None:
-        job.messages = [self._message(each, job.number, index) for index, each in enumerate(job.rollouts)]
+        job.messages = [self._message(job, each, index) for index, each in enumerate(job.rollouts)]
 
     def _write(self, job: _Job) -> None:
         """The record with each result. To write ids costs more than to parse them, so their own text is copied."""
         results = list(map(self._result, job.rollouts, job.messages))
         if job.raw is not None and job.rollouts[0].own is None:
-            job.lines = [exact_json.dumps_plainly({**job.raw, **results[0]})]
+            job.lines = [exact_json.spliced(job.raw, results[0])]
         else:
             exact = job.record.read(exact_json.loads)
             job.lines = [exact_json.dumps(exact | result) for result in results]
 
-    def _message(self, rollout: Rollout, number: int, index: int) -> Message:
+    def _message(self, job: _Job, rollout: Rollout, index: int) -> Message:
         output, prompt = rollout.output, rollout.prompt
         # With the lengths, the turns of one conversation get different call ids even from files of their own.
-        seed = f"{number} {index} {len(prompt)} {len(output)}"
+        seed = f"{job.number} {index} {job.unread_ids + len(prompt)} {len(output)}"
         options = Options(rollout.tools.for_parser(self.validate), prompt=prompt, seed=seed)
         generation = open_generation(self.model, _NO_EVENTS, options)
         if isinstance(output, str):

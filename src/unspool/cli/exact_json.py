@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -39,9 +40,24 @@ def dumps(value: Any) -> str:
     return printable(_dumps(value))
 
 
-def dumps_plainly(value: Any) -> str:
-    """`dumps`, three times as fast, for a value whose floats are all in `msgspec.Raw` and whose text is whole."""
-    return printable(msgspec.json.format(msgspec.json.encode(value), indent=0).decode())
+def spliced(raw: dict[str, msgspec.Raw], added: dict[str, Any]) -> str:
+    """An object with the `raw` members as they are, and the `added` ones, which hold no float, in place of any such."""
+    for key in added:
+        raw.pop(key, None)
+    line = _layout(tuple(raw)) % (*raw.values(), msgspec.json.format(msgspec.json.encode(added), indent=0)[1:])
+    if b"\n" in line:
+        line = msgspec.json.format(line, indent=0)
+    # In UTF-8, each unsafe character starts with one of these.
+    if b"\x7f" in line or b"\xc2" in line or b"\xe2" in line:
+        return printable(line.decode())
+    return line.decode()
+
+
+@lru_cache(maxsize=64)
+def _layout(keys: tuple[str, ...]) -> bytes:
+    """A pattern for `%`, with a place for the value of each key, and one for the rest of the object."""
+    members = [msgspec.json.encode(key).replace(b"%", b"%%") + b": %b, " for key in keys]
+    return b"{" + b"".join(members) + b"%b"
 
 
 def printable(text: str) -> str:
