@@ -13,7 +13,7 @@ from tests.support.real_templates import BOS, EOS, package_templates
 from tests.support.turns import FORMATS as USUAL_FORMATS
 from tests.support.turns import tool
 from unspool.formats import NestedXml, Pythonic, catalog
-from unspool.formats.writing import spelling, usual_syntax, write_turn
+from unspool.formats.writing import usual_syntax, write_turn
 from unspool.templates import ChatTemplate
 
 # Multiplies the random walks and the drawn values.
@@ -165,6 +165,11 @@ def for_walks(format, request):
     if any(isinstance(syntax.arguments, NestedXml | Pythonic) for syntax in format.calls):
         return request | {"tools": request["tools"][:6]}
     return request
+
+
+def ended(format, text):
+    """The writer leaves out what ends a turn, and in a channel format that is the call's own closer."""
+    return text + format.channels.ends[-1] if format.channels and format.channels.namespace else text
 
 
 def turns(format):

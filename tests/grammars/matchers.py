@@ -95,7 +95,7 @@ class Llguidance:
 
     def load(self, grammar):
         self._start = self._library.LLMatcher(self._tokenizer, grammar.lark(), log_level=0)
-        assert not self._start.is_error(), self._start.get_error()[:2000]
+        assert not self._start.is_error(), self._start.get_error().partition("\n")[0]
         return self
 
     def reset(self):

@@ -10,7 +10,7 @@ import pytest
 
 import unspool
 from tests.grammars import drawn
-from tests.grammars.cases import EFFORT, FORMATS, TEXT, VARIED, real_templates
+from tests.grammars.cases import EFFORT, FORMATS, TEXT, VARIED, ended, real_templates
 from tests.grammars.matchers import ENGINES, Llguidance, World, each_engine, refusal
 from tests.support.real_templates import EOS
 from tests.support.turns import reply, tool
@@ -36,11 +36,6 @@ def refusals(matcher, world, model, tools, turns, prompt=""):
 def after_reasoning(format):
     """A prompt from which the model can go straight on to a call."""
     return format.reasoning.close if format.reasoning else ""
-
-
-def ended(format, text):
-    """The writer leaves out what ends a turn, and in a channel format that is the call's own closer."""
-    return text + format.channels.ends[-1] if format.channels and format.channels.namespace else text
 
 
 @cache

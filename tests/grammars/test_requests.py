@@ -5,9 +5,10 @@ import json
 import pytest
 
 import unspool
-from tests.grammars.cases import AS_JSON, TEXT, allowed, named
-from tests.grammars.matchers import Llguidance, World, refusal
+from tests.grammars.cases import AS_JSON, FORMATS, TEXT, allowed, ended, named
+from tests.grammars.matchers import ENGINES, Llguidance, World, each_engine, refusal
 from tests.support.turns import tool
+from unspool.formats.writing import write_turn
 
 FORMAT = unspool.get_format("hermes", "think")
 WORLD = World([FORMAT], True)
@@ -112,3 +113,66 @@ def test_the_cache_keeps_what_is_in_use_and_is_bounded(model):
         large(index)
         assert model.grammar(json.loads(json.dumps(TOOLS)), prompt="Another question") is kept
     assert large(0) is not first
+
+
+def test_descriptions_count_toward_no_limit(model):
+    said = {"description": "x" * 1_000_000, "examples": [nested(200)]}
+    assert model.grammar([tool(f"f{index}", {"a": TEXT | said}) for index in range(6)]).unenforced == []
+
+
+@each_engine
+@pytest.mark.parametrize("tokens", [True, False], ids=["tokens", "spelled"])
+def test_a_turn_goes_on_from_reasoning_that_the_prompt_has_just_closed(engine, tokens):
+    """The server closes the reasoning at its budget, and starts the choice again from there."""
+    formats = [format for format in FORMATS.values() if format.reasoning or format.channels]
+    formats = list({(format.reasoning, format.channels): format for format in formats}.values())
+    world = World(formats, tokens)
+    matcher = engine(world)
+    for format in formats:
+        model, channels = world.model(format), format.channels
+        call = ended(format, write_turn(format, "Hm", calls=[("tide", {"port": "Oban"})]))
+        closer = channels.ends[0] + channels.start if channels else format.reasoning.close
+        thought = call[: call.index(closer) + len(closer)]
+        turns = [
+            ({"tool_choice": "required"}, call),
+            ({}, write_turn(format, "Hm", "High at six.")),
+            ({"response_format": AS_JSON}, write_turn(format, "Hm", '{"name": "Oban"}')),
+        ]
+        for (request, turn), padding in zip(turns, ["", "\n\n", ""], strict=True):
+            prompt = world.encode(f"[INST]{channels.start if channels else ''}{thought}{'' if channels else padding}")
+            matcher.load(model.grammar(TOOLS, **request, prompt=prompt))
+            assert refusal(matcher, world, world.encode(turn.removeprefix(thought))) is None
+            assert refusal(matcher, world, world.encode(closer + turn.removeprefix(thought)))
+
+
+def server_tools(count):
+    """Tools of a real server's size, whose keys, constants and bounds are all their own."""
+
+    def one(index):
+        members = {
+            "owner": TEXT,
+            "repo": TEXT | {"minLength": 1},
+            f"body_{index}": TEXT | {"maxLength": 100 + index % 9},
+        }
+        members[f"state_{index}"] = {"enum": ["open", f"closed_{index}"]}
+        members[f"page_{index}"] = {"type": "integer", "minimum": 1, "maximum": 100 + index % 50}
+        members[f"labels_{index}"] = {"type": "array", "items": TEXT}
+        members[f"filter_{index}"] = {"type": "object", "properties": {"by": TEXT, f"to_{index}": {"type": "boolean"}}}
+        members |= {f"option_{index}_{each}": TEXT for each in range(index % 4)}
+        return tool(f"tool_{index}", members, required=list(members)[: index % 3 + 1])
+
+    return [one(index) for index in range(count)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("engine", "name"),
+    [*((engine, "hermes") for engine in ENGINES), *((Llguidance, name) for name in ("qwen3_coder", "llama3_json"))],
+)
+def test_a_thousand_tools_compile(engine, name):
+    format = FORMATS[name]
+    world = World([format], True)
+    matcher = engine(world).load(world.model(format).grammar(server_tools(1000)))
+    arguments = {"option_999_1": "a", "filter_999": {"to_999": True}, "owner": "acme", "page_999": 7}
+    assert refusal(matcher, world, world.encode(write_turn(format, "Hm", calls=[("tool_999", arguments)]))) is None
+    assert refusal(matcher, world, world.encode(write_turn(format, calls=[("tool_998", arguments)])))

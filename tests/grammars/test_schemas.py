@@ -5,19 +5,23 @@ import enum
 import json
 import random
 import uuid
+from decimal import Decimal
+from functools import cache
 from typing import Annotated, Any, Literal
 
-import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
 import unspool
-from tests.grammars.matchers import Llguidance, World, Xgrammar, llama_cpp, refusal, walk
+from tests.grammars.cases import EFFORT, violations
+from tests.grammars.matchers import EOS, Llguidance, World, each_engine, refusal, walk
 from tests.support.turns import tool
+from unspool.formats.writing import write_turn
 
 FORMAT = unspool.get_format("hermes")
 WORLD = World([FORMAT], True)
 MODEL = WORLD.model(FORMAT)
+WEIGHTS = WORLD.weights(FORMAT)
 TEXT, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 
 
@@ -42,7 +46,7 @@ class Home(BaseModel):
     doors: dict[Colour, bool]
     pets: list[Annotated[Cat | Dog, Field(discriminator="kind")]] = Field(max_length=2)
     at: tuple[float, Colour]
-    rent: datetime.timedelta | None = None
+    sold: datetime.date | None = None
 
 
 HOME = Home(
@@ -51,7 +55,7 @@ HOME = Home(
     doors={Colour.GREEN: True},
     pets=[Cat(kind="cat", lives=9), Dog(kind="pup", friend=Dog(kind="dog"))],
     at=(-0.5, Colour.RED),
-    rent=datetime.timedelta(days=3, hours=1),
+    sold=datetime.date(999, 1, 31),
 )
 # As zod writes a recursive object, with an integer and a tuple.
 ZOD = {
@@ -66,40 +70,69 @@ ZOD = {
     "additionalProperties": False,
 }
 
-# A schema that is held in full, values that are admitted, and values that are not.
-HELD = [
+
+class Spelled(str):
+    """JSON text, where the spelling of a value matters."""
+
+
+def spelled(texts):
+    return [Spelled(text) for text in texts.split()]
+
+
+def record(required="", **properties):
+    return {"type": "object", "properties": properties, "required": required.split()}
+
+
+INNER = record(b={"$ref": "#/$defs/A"}) | {"$id": "urn:inner", "$defs": {"A": INTEGER}}
+ODD_TEXT = '"\n\0\\ %llguidance\nroot ::= /x/ <[1]>'
+
+# A schema that is enforced in full, values that are admitted, and values that are not.
+ENFORCED = [
     (Home.model_json_schema(), [HOME.model_dump(mode="json")], [{}]),
-    (ZOD, [{"next": {"n": 1, "next": None}, "n": -9007199254740991, "pair": ["a"]}], [{"n": 9007199254740992}]),
-    (INTEGER | {"minimum": 17, "maximum": 1203}, [17, 99, 100, 1199, 1203], [16, 1204, -20]),
+    (ZOD, [{"n": -9007199254740991, "pair": ["a"], "next": {"n": 1, "next": None}}], [{"n": 9007199254740992}]),
+    (record("a b", a=TEXT, b=INTEGER), [{"a": "", "b": 1}], [{"b": 1, "a": ""}, {"a": "", "b": 1, "c": 1}]),
+    (INTEGER, [10**30, *spelled("5.0 1e3 -2E+04")], spelled("1.5 1e-3 01")),
+    (INTEGER | {"minimum": 17, "maximum": 1203}, [17, 99, 100, 1199, 1203, *spelled("17.00 1e3 20e1")], [16, 1204]),
     (INTEGER | {"exclusiveMinimum": -3.5, "exclusiveMaximum": 0}, [-3, -1], [-4, 0]),
-    (INTEGER | {"minimum": 3, "maximum": 40, "multipleOf": 15}, [15, 30], [0, 16, 45]),
-    (NUMBER | {"exclusiveMinimum": 0, "exclusiveMaximum": 1}, [0.0001, 0.30000000000000004, 0.999], [0, 1, 1.0]),
-    (NUMBER | {"minimum": -2.05, "maximum": -0.5}, [-2.05, -2, -0.5, -1.25], [-2.051, -0.49, 0]),
-    (NUMBER | {"minimum": 0}, [0, 1e-07, 12.5], [-1]),
-    (NUMBER | {"maximum": 1e308}, [-5, 5.5], ["5"]),
-    (TEXT | {"minLength": 2, "maxLength": 3}, ["é🦀", "abc"], ["a", "abcd"]),
-    (TEXT | {"minLength": 1}, ["a", "<b>\n"], [""]),
-    (TEXT | {"maxLength": 1999}, ['say "a < b"\n' * 3], [1]),
-    (TEXT | {"pattern": "^[a-z]+$", "maxLength": 3}, ["abc"], ["abcd", "A"]),
-    (TEXT | {"pattern": r"\d"}, ['a1"b'], ["ab"]),
-    (TEXT | {"pattern": r"^a\\$|^(?:\S\s?){2}$"}, ["a\\", "é\nb"], ["a"]),
-    (TEXT | {"format": "email"}, ["a.b+c@d-e.org"], ["a@b"]),
-    (TEXT | {"format": "ipv4"}, ["10.0.255.1"], ["10.0.256.1"]),
-    (TEXT | {"format": "date"}, ["2400-02-29"], ["2100-02-29", "2023-04-31"]),
-    ({"enum": ["a", 1, None, [1, {"b": True}]]}, ["a", 1, None, [1, {"b": True}]], [True, [1]]),
-    (TEXT | {"enum": ["a", 1]}, ["a"], [1]),
-    ({"enum": ['"\n\0\\ %llguidance\nroot ::= /x/ <[1]>']}, ['"\n\0\\ %llguidance\nroot ::= /x/ <[1]>'], ["x"]),
-    ({"allOf": [INTEGER | {"minimum": 2}, {"maximum": 4}, {"anyOf": [{"minimum": 4}, TEXT]}]}, [4], [3, 5, "a"]),
+    (INTEGER | {"minimum": 3, "maximum": 40, "multipleOf": 15}, [15, 30, 30.0], [0, 16, 45]),
+    (NUMBER, [1e308, -5e-324, -0.0], ["5"]),
     (
-        {"type": "object", "allOf": [{"properties": {"a": TEXT}, "required": ["a"]}, {"properties": {"b": INTEGER}}]},
-        [{"b": 1, "a": ""}],
-        [{"b": 1}],
+        NUMBER | {"exclusiveMinimum": 0},
+        [5e-324, 1e-05, 1e22, *spelled("1e-5 25e-3 0.5E3")],
+        spelled("0 0.0 0e1 1e-400"),
     ),
+    (NUMBER | {"exclusiveMinimum": 0, "exclusiveMaximum": 1}, [1e-09, 0.30000000000000004, 0.999], [0, 1, 1.0, 1e16]),
+    (NUMBER | {"minimum": -2.05, "maximum": -0.5}, [-2.05, -2, -0.5, Spelled("-5e-1")], [-2.051, -0.49, 0]),
+    (NUMBER | {"minimum": 0}, [0, 1e-07, 12.5], [-1]),
+    (TEXT, ["a <| b <|> c <div> [x]", Spelled(r'"\u00B0\ud83e\udd80\/"')], [Spelled(r'"\ud83e"')]),
+    (TEXT | {"minLength": 2, "maxLength": 3}, ["é🦀", "abc", '"\n\\', "<<<"], ["a", "abcd", "\n\n\n\n"]),
+    (TEXT | {"minLength": 1}, ["a", "<b>\n"], [""]),
+    (TEXT | {"pattern": "^[a-z]+$", "maxLength": 30}, ["abc"], ["a" * 31, "A"]),
+    (TEXT | {"pattern": r"\d"}, ['a1"b'], ["ab"]),
+    (TEXT | {"pattern": r"^\D+$"}, ["Zoë Müller", Spelled(r'"Zo\u00eb"')], ["R2", Spelled(r'"\u0663"')]),
+    (TEXT | {"pattern": r"^a\\$|^(?:\S\s?)+,$"}, ["a\\", "é\nb,"], ["a"]),
+    (TEXT | {"format": "ipv4"}, ["10.0.255.1"], ["10.0.256.1"]),
+    (TEXT | {"format": "date"}, ["2400-02-29", "0004-02-29"], ["2100-02-29", "2023-04-31", "0000-01-01"]),
+    ({"enum": ["a", 1, None, [1, {"b": True}]]}, ["a", 1, 1.0, None, [1, {"b": True}]], [True, [1]]),
+    ({"enum": ["°C/s", 0.001]}, spelled(r'"°C/s" "\u00b0C/s" "\u00B0C/s" "°C\/s" 1e-3 0.0010'), [0.01]),
+    (TEXT | {"enum": ["a", 1]}, ["a"], [1]),
+    ({"enum": [1, 2], "const": 2.0}, [2], [1]),
+    ({"enum": [ODD_TEXT]}, [ODD_TEXT], ["x"]),
+    ({"allOf": [INTEGER | {"minimum": 2}, {"maximum": 4}, {"anyOf": [{"minimum": 4}, TEXT]}]}, [4], [3, 5, "a"]),
+    ({"allOf": [record("a", a=TEXT), record(b=INTEGER)]}, [{"a": "", "b": 1}], [{"b": 1}]),
     ({"oneOf": [TEXT, INTEGER, {"type": "null"}]}, ["a", 1, None], [1.5]),
     ({"type": "array", "items": INTEGER, "minItems": 2, "maxItems": 3}, [[1, 2], [1, 2, 3]], [[1], [1, 2, 3, 4]]),
     ({"type": "array", "prefixItems": [TEXT], "items": INTEGER}, [[], ["a"], ["a", 1, 2]], [[1]]),
-    ({"type": "object", "properties": {"a": False, "b": TEXT}, "minProperties": 1}, [{"b": ""}], [{}, {"a": 1}]),
+    (record(a=False, b=TEXT) | {"minProperties": 1}, [{"b": ""}], [{}, {"a": 1}]),
+    (record(a={"enum": [2], "const": 1}), [{}], [{"a": 1}, {"a": 2}]),
+    (record(title=TEXT, default=TEXT | {"description": "A key"}), [{"title": "", "default": ""}], [{"title": 1}]),
     ({"$defs": {"a/b": TEXT}, "$ref": "#/$defs/a~1b"}, ["a"], [1]),
+    (record(a=INNER) | {"$defs": {"A": TEXT}}, [{"a": {"b": 1}}], [{"a": {"b": "s"}}]),
+    (
+        ZOD | {"properties": {"n": {"$ref": "#/definitions/N", "maximum": 1}}, "definitions": {"N": INTEGER}},
+        [{"n": 5}],
+        [{}],
+    ),
 ]
 
 
@@ -107,76 +140,136 @@ def answer_grammar(schema):
     return MODEL.grammar(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
 
 
-def is_valid(schema, ids):
-    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-    message = MODEL.parse(ids, [], json_answer=True)
-    checker = kind(schema, format_checker=jsonschema.FormatChecker(["date", "email", "ipv4", "uuid"]))
-    return not message.problems and checker.is_valid(json.loads(message.content))
-
-
 def encoded(value):
-    return list(json.dumps(value, ensure_ascii=False).encode())
+    return list((value if isinstance(value, Spelled) else json.dumps(value, ensure_ascii=False)).encode())
 
 
-@pytest.mark.parametrize("kind", [Llguidance, pytest.param(Xgrammar, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("schema", "good", "bad"), HELD)
-def test_a_schema_is_held_in_full(kind, schema, good, bad):
+@cache
+def matcher_of(engine):
+    return engine(WORLD)
+
+
+@each_engine
+@pytest.mark.parametrize(("schema", "good", "bad"), ENFORCED)
+def test_a_schema_is_enforced_in_full(engine, schema, good, bad):
     grammar = answer_grammar(schema)
     assert grammar.unenforced == []
-    matcher, rng, weights = kind(WORLD).load(grammar), random.Random(1), WORLD.weights(FORMAT)
+    matcher, rng = matcher_of(engine).load(grammar), random.Random(1)
     assert [refusal(matcher, WORLD, encoded(value)) for value in good] == [None] * len(good)
-    assert all(refusal(matcher, WORLD, encoded(value)) for value in bad)
-    finished = [ids for ids, done in (walk(matcher, WORLD, weights, rng) for _ in range(12)) if done]
-    assert finished and [WORLD.text(ids) for ids in finished if not is_valid(schema, ids)] == []
-
-
-@pytest.mark.slow
-def test_llama_cpp_follows_each_schema():
-    with llama_cpp(WORLD) as llama_walk:
-        for schema, _, _ in HELD:
-            walks = [llama_walk(answer_grammar(schema), WORLD.weights(FORMAT), seed) for seed in range(4)]
-            finished = [ids for ids, done in walks if done]
-            assert finished and [WORLD.text(ids) for ids in finished if not is_valid(schema, ids)] == []
+    assert [value for value in bad if not refusal(matcher, WORLD, encoded(value))] == []
+    walks = [walk(matcher, WORLD, WEIGHTS, rng) for _ in range(8 * EFFORT)]
+    answers = [WORLD.text(ids[:-1]).removesuffix(EOS) for ids, finished in walks if finished]
+    assert answers and [text for text in answers if violations(schema, text, ())] == []
 
 
 def test_bounds_are_exact_on_random_ranges():
-    rng, matcher = random.Random(3), Llguidance(WORLD)
-    for _ in range(60):
-        places = rng.choice([0, 1, 2])
-        low, high = sorted(rng.randint(-1200, 1200) for _ in range(2))
-        scale = 10**places
-        schema = (NUMBER if places else INTEGER) | {"minimum": low / scale, "maximum": high / scale}
-        matcher.load(answer_grammar(schema))
-        for number in [low - 1, low, high, high + 1, 0, *(rng.randint(-1300, 1300) for _ in range(10))]:
-            assert (refusal(matcher, WORLD, encoded(number / scale if places else number)) is None) == (
-                low <= number <= high
-            )
+    rng, matcher = random.Random(3), matcher_of(Llguidance)
+    for _ in range(30 * EFFORT):
+        is_whole, is_exclusive = rng.random() < 0.3, rng.random() < 0.5
+        unit = Decimal(10) ** rng.choice([0, 0, 3] if is_whole else [0, -1, -2, -6, 4])
+        low, high = sorted(rng.sample(range(-1200, 1200, 2), 2))
+        keywords = ("exclusiveMinimum", "exclusiveMaximum") if is_exclusive else ("minimum", "maximum")
+        bounds = dict(zip(keywords, (float(low * unit), float(high * unit)), strict=True))
+        matcher.load(answer_grammar((INTEGER if is_whole else NUMBER) | bounds))
+        for count in [low - 1, low, low + 1, high, high + 1, *(rng.randint(-1300, 1300) for _ in range(8))]:
+            is_inside = low < count < high if is_exclusive else low <= count <= high
+            for style in "f" if is_whole or not count else "fe":
+                text = Spelled(format(count * unit, style))
+                assert (refusal(matcher, WORLD, encoded(text)) is None) == is_inside, (bounds, text)
 
 
+FREE_KEYS = "additionalProperties"
+TWO_LINES = ["Fix the crash when the config file is missing.\nUse the defaults.", '"a"\n' * 120, "x" * 500]
+MENTIONED = {"if": record(a={"const": 1}), "then": record("b", b=TEXT), "dependentRequired": {"a": ["c"]}}
+
+
+@each_engine
 @pytest.mark.parametrize(
-    ("schema", "keywords", "value"),
+    ("schema", "keywords", "values"),
     [
-        ({"type": "array", "items": TEXT, "uniqueItems": True}, ["uniqueItems"], ["a"]),
-        (TEXT | {"maxLength": 2000}, ["maxLength"], "a"),
-        (TEXT | {"pattern": r"^(a)\1$"}, ["pattern"], "aa"),
-        (TEXT | {"pattern": r"^(a*)*$"}, ["pattern"], "aa"),
-        (TEXT | {"pattern": r"^\p{L}+$"}, ["pattern"], "é"),
-        (TEXT | {"pattern": r"^(?!\.)[a-z.]+$", "format": "email"}, ["pattern", "format"], "a.b"),
-        (TEXT | {"pattern": "^a+b+$", "minLength": 3}, ["minLength"], "aab"),
-        (TEXT | {"not": {"const": "a"}}, ["not"], "b"),
-        (NUMBER | {"multipleOf": 0.25}, ["multipleOf"], 0.5),
-        (INTEGER | {"minimum": 5, "maximum": 4}, ["minimum", "maximum"], 1),
-        ({"oneOf": [INTEGER, NUMBER]}, ["oneOf"], 0.5),
-        ({"type": "object", "additionalProperties": INTEGER}, ["additionalProperties"], {"a": 1}),
-        ({"$ref": "other.json#/a"}, ["$ref", "additionalProperties"], [1]),
-        ({"type": "dict-like"}, ["type", "additionalProperties"], {}),
+        ({"type": "array", "items": TEXT, "uniqueItems": True}, ["uniqueItems"], [["a"]]),
+        (TEXT | {"maxLength": 500}, ["maxLength"], TWO_LINES),
+        (TEXT | {"minLength": 20}, ["minLength"], TWO_LINES),
+        (TEXT | {"maxLength": 2000}, ["maxLength"], ["a"]),
+        (TEXT | {"pattern": r"^(a)\1$"}, ["pattern"], ["aa"]),
+        (TEXT | {"pattern": r"^(a*)*$"}, ["pattern"], ["aa"]),
+        (TEXT | {"pattern": r"^\p{L}+$"}, ["pattern"], ["é"]),
+        (TEXT | {"pattern": r"^\w+\W$"}, ["pattern"], ["Zoë—"]),
+        (TEXT | {"pattern": r"(?s)^a.b$"}, ["pattern"], ["a\nb"]),
+        (TEXT | {"pattern": r"^(?!\.)[a-z.]+$", "format": "email"}, ["pattern", "format"], ["a.b"]),
+        (TEXT | {"pattern": "^a+b+$", "minLength": 3}, ["minLength"], ["aab"]),
+        (TEXT | {"format": "email"}, ["format"], ["o'neil@x.ie", "a@b", '"a b"@[10.0.0.1]', "zoë@müller.de"]),
+        (TEXT | {"format": "uri"}, ["format"], ["HTTP://[::1]:80/a%20b?c=d#e", "https://x.de/Müller", "about:"]),
+        (TEXT | {"format": "duration"}, ["format"], ["P3DT1H", "PT0.5S", "P2W"]),
+        (TEXT | {"not": {"const": "a"}}, ["not"], ["b"]),
+        (NUMBER | {"multipleOf": 0.25}, ["multipleOf"], [0.5]),
+        (NUMBER | {"maximum": 1e308}, ["maximum"], [-5, 1e300]),
+        (INTEGER | {"minimum": 5, "maximum": 4}, ["minimum", "maximum"], [1]),
+        ({"oneOf": [INTEGER, NUMBER]}, ["oneOf"], [0.5]),
+        ({"minimum": 1}, [FREE_KEYS], [1, "a", None, {"b": []}]),
+        ({"type": "object", "properties": {}}, [FREE_KEYS], [{"a b": {"$c": 1}}]),
+        (record(name=TEXT) | {FREE_KEYS: INTEGER}, [FREE_KEYS], [{"": 1, "nam": 1, "name": "", "names": 2, 'n"<': 3}]),
+        ({"type": "object", "patternProperties": {"^a": TEXT}}, ["patternProperties", FREE_KEYS], [{"ab": "", "c": 1}]),
+        (record(a=INTEGER) | MENTIONED, ["if", "dependentRequired"], [{"a": 1, "b": "", "c": [2]}]),
+        ({"anyOf": [record("a", a=TEXT), record("b", b=TEXT)]}, [], [{"a": "", "b": ""}, {"a": "", "b": 1}]),
+        ({"$ref": "other.json#/a"}, ["$ref", FREE_KEYS], [[1]]),
+        ({"type": "dict-like"}, ["type", FREE_KEYS], [{}]),
     ],
 )
-def test_what_cannot_be_held_is_listed_and_refuses_nothing(schema, keywords, value):
+def test_what_cannot_be_enforced_is_listed_and_refuses_nothing(engine, schema, keywords, values):
     grammar = MODEL.grammar([tool("f", {"x": schema})])
-    assert grammar.unenforced == [("f", "/properties/x", keyword) for keyword in keywords]
-    call = f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': {'x': value}}, ensure_ascii=False)}\n</tool_call>"
-    assert refusal(Llguidance(WORLD).load(grammar), WORLD, WORLD.encode(call)) is None
+    assert [keyword for _, path, keyword in grammar.unenforced if path == "/properties/x"] == keywords
+    matcher = matcher_of(engine).load(grammar)
+    for value in values:
+        assert refusal(matcher, WORLD, WORLD.encode(write_turn(FORMAT, calls=[("f", {"x": value})]))) is None
+
+
+@each_engine
+def test_a_length_holds_in_text_that_has_no_escape(engine):
+    matcher = matcher_of(engine).load(answer_grammar(TEXT | {"minLength": 20, "maxLength": 500}))
+    is_admitted = {size: not refusal(matcher, WORLD, encoded("é" * size)) for size in (19, 20, 500, 501)}
+    assert is_admitted == {19: False, 20: True, 500: True, 501: False}
+
+
+@each_engine
+def test_raw_text_under_a_constraint_can_hold_tags_but_not_its_closer(engine):
+    format = unspool.get_format("qwen3_coder")
+    schemas = {
+        "a": TEXT,
+        "b": TEXT | {"maxLength": 500},
+        "c": TEXT | {"pattern": "^[^#]+$"},
+        "d": TEXT | {"minLength": 1},
+    }
+    grammar = WORLD.model(format).grammar([tool("f", schemas)])
+    assert grammar.unenforced == [("f", "/properties/b", "maxLength"), ("f", "/properties/c", "pattern")]
+    matcher = matcher_of(engine).load(grammar)
+    for key in schemas:
+        for text, is_admitted in [
+            ("<<parameters></parent> a </p", True),
+            ("</parameter>x", False),
+            ("a</function>", False),
+        ]:
+            ids = WORLD.encode(write_turn(format, calls=[("f", {key: text})]))
+            assert (refusal(matcher, WORLD, ids) is None) == is_admitted, (key, text)
+
+
+@each_engine
+def test_the_order_of_a_calls_keys(engine):
+    def admitted(keys, required, *orders):
+        grammar = MODEL.grammar([tool("f", dict.fromkeys(keys, INTEGER), required=list(required))])
+        matcher = matcher_of(engine).load(grammar)
+        calls = {order: ", ".join(f'"{key}": 1' for key in order) for order in orders}
+        texts = {
+            order: f'<tool_call>\n{{"name": "f", "arguments": {{{each}}}}}\n</tool_call>'
+            for order, each in calls.items()
+        }
+        return [
+            order for order in orders if not refusal(matcher, WORLD, WORLD.encode(texts[order]))
+        ], grammar.unenforced
+
+    assert admitted("abcdef", "be", "fedcba", "eb", "ab", "aabe") == (["fedcba", "eb"], [])
+    assert admitted("abcdefgh", "be", "hebag", "hab", "beb") == (["hebag"], [("f", "", "properties")])
+    assert admitted("hgfedcbaz", "abcdefgh", "hgzfedcba", "zabcdefgh", "hgfedcb")[0] == ["hgzfedcba", "zabcdefgh"]
 
 
 def test_raw_text_that_may_be_read_as_another_type_is_listed():
@@ -189,7 +282,7 @@ def test_raw_text_that_may_be_read_as_another_type_is_listed():
 def test_a_key_or_name_that_the_format_cannot_write_is_listed():
     tools = [tool("f", {"a b": TEXT}, required=["a b"]), tool("g(")]
     unenforced = WORLD.model(unspool.get_format("pythonic")).grammar(tools).unenforced
-    assert unenforced == [("f", "", "required"), ("g(", "", "name")]
+    assert sorted(unenforced) == [("f", "", "required"), ("g(", "", "name")]
 
 
 KEYWORDS = """type enum const $ref allOf anyOf oneOf not items prefixItems additionalItems minItems maxItems uniqueItems

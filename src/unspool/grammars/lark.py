@@ -5,6 +5,7 @@ free text is one terminal together with the word that ends it.
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -28,7 +29,10 @@ from unspool.grammars.nodes import (
 )
 from unspool.grammars.printer import Printer, Show, alternatives, ranges, suffix
 
-_ANYTHING = "/(?s:.*)/"
+# The complement of nothing. llguidance sees at once that this is any text, where it has to prove it of `/(?s:.*)/`,
+# and under a long count gives up and lets a lexeme run on past its end.
+_ANYTHING = '(~("a" & "b"))'
+_MOST_USES = 8
 _BEFORE_A_WORD = 32  # as much as `[{"name": ` before the name of a tool
 
 
@@ -37,22 +41,30 @@ class Lark:
 
     def __init__(self) -> None:
         self._printer = Printer(": ")
+        self._uses: Counter[str] = Counter()
 
     def print(self, root: Node) -> str:
         return self._printer.print("start", lambda: alternatives(root, self._in_rule))
 
     def _in_rule(self, node: Node) -> str:
         match node:
-            case Rule(_, Lexeme(item, ())):  # a rule for it would only use up a symbol
-                return self._printer.name(node, node.name.upper(), lambda: alternatives(item, self._in_terminal))
             case Rule():
                 return self._printer.name(node, node.name, lambda: alternatives(node.body, self._in_rule))
+            case Text():
+                return self._shared(_literal(node.text))
             case Lexeme():
                 body = alternatives(node.item, self._in_terminal)
-                return self._printer.name(body, "T", lambda: body)
+                return self._shared(self._printer.name(body, "T", lambda: body))
             case Sequence():
                 return _show(_with_free_text_joined(node), self._in_rule)
         return _show(node, self._in_rule)
+
+    def _shared(self, terminal: str) -> str:
+        """A terminal, or a rule for one that is used often. Each use of it would take one of llguidance's symbols."""
+        self._uses[terminal] += 1
+        if self._uses[terminal] <= _MOST_USES:
+            return terminal
+        return self._printer.name((terminal, "rule"), "t", lambda: terminal)
 
     def _in_terminal(self, node: Node) -> str:
         match node:

@@ -68,6 +68,7 @@ class Turn:
 
         words = marker_words(self._rules, spec.tools)
         self._prose_words = shortest([*words, *self._unmarked_words()])
+        self._has_few_tools = len(spec.callable) <= MOST_TOOLS_IN_ANY_SYNTAX
         self._has_prose = spec.answer is None and not spec.forced
         # Where prose can start as well, a marker has to be one piece for a lexer.
         self._gap = lexeme(GAP, self._prose_words) if self._has_prose and not self._format.channels else GAP
@@ -117,7 +118,7 @@ class Turn:
         for opening, calls in self._calls.items():
             if self._format.channels or is_marker(opening):
                 marked[opening] = calls
-            else:
+            elif self._has_few_tools:  # a lexer needs a copy of the prose for each name
                 unmarked[opening] = calls
         prose = raw_text(ANY_TEXT, words, rivals=self._unnamed_starts())
         onward = choice(self._calls_after_content(marked), sequence(self._noise(), self._end()))
@@ -190,7 +191,7 @@ class Turn:
 
     def _unnamed_starts(self) -> tuple[str, ...]:
         """How a call with no marker starts if its arguments come before the name that would tell it from prose."""
-        if not 0 < len(self._spec.callable) <= MOST_TOOLS_IN_ANY_SYNTAX:
+        if not self._spec.callable or not self._has_few_tools:
             return ()
         starts = []
         for syntax in self._format.calls:

@@ -29,7 +29,6 @@ from unspool.grammars.nodes import (
 )
 from unspool.grammars.texts import SHORT_COUNT, TextRules, Unit, plain_of, word_matcher
 
-
 _AFTER_STRING = SPACE | chars(",:]})")
 
 
