@@ -3,7 +3,7 @@
 Theory of operation
 -------------------
 The machine is a generator that reads a turn from start to end, and yields whenever it runs out of text. A feed
-appends to the scanner and resumes it. There is no other way in, so a whole parse and a stream cannot disagree.
+appends to the scanner and resumes it. There is no other way in, so parsing and streaming cannot disagree.
 
     TurnReader           passes text on, up to the next word that could start a marker, and tries what may stand there
       SectionReader      reads a section of calls: the markers around and between them
