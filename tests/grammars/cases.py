@@ -8,7 +8,7 @@ from functools import cache
 import jsonschema
 
 import unspool
-from tests.grammars.matchers import SPECIAL, refusal
+from tests.grammars.matchers import refusal
 from tests.support.real_templates import BOS, EOS, package_templates
 from tests.support.turns import FORMATS as USUAL_FORMATS
 from tests.support.turns import tool
@@ -133,9 +133,6 @@ def fault(model, request, ids, finished, prompt=()):
     repeats = {name for name, _, keyword in listed if keyword in ("properties", "additionalProperties")}
     problems = [each for each in message.problems if not (each.kind == "invalid" and repeats.intersection(names))]
     problems = [each for each in problems if "a key stands in quotes" not in each.detail]  # a free one may look so
-    # Under a length or a pattern, llama.cpp and xgrammar cannot keep a special token out.
-    if any('"title"' in call.arguments for call in message.tool_calls) or not finished:
-        problems = [each for each in problems if each.raw not in SPECIAL]
     # Prose is free to quote a tool's name with arguments, which rule 21 notes.
     problems = [each for each in problems if not (each.kind == "stray" and each.raw[:1] in ("(", "{"))]
     if not finished and "```" in message.content:  # a call in an open fence stays text if the turn is cut (rule 13)

@@ -72,11 +72,13 @@ class World:
     def text(self, ids):
         return b"".join(self.tokens[token] for token in ids).decode(errors="replace")
 
-    def weights(self, format):
-        """Whatever closes something is likely, so that walks end."""
+    def weights(self, format, specials=True):
+        """Whatever closes something is likely, so that walks end. Without `specials`, only EOS ends the turn."""
         own = {tag for marker in (*format.markers, *format.end) for tag in _TAG.findall(marker)}
         by_text = dict.fromkeys(map(chr, range(128)), 0.3) | dict.fromkeys([*SCRAPS, *self.names, *_pieces(format)], 2)
         by_text |= dict.fromkeys([*SPECIAL, EOS], 8) | dict.fromkeys([*CLOSERS, *_words(format), *own], 20)
+        if not specials:
+            by_text |= dict.fromkeys([*SPECIAL, *(end.strip() for end in format.end)], 1e-9)
         return numpy.array([by_text.get(token.decode(errors="replace"), 0.01) for token in self.tokens])
 
 

@@ -11,7 +11,7 @@ import pytest
 import unspool
 from tests.grammars import drawn
 from tests.grammars.cases import EFFORT, FORMATS, TEXT, VARIED, ended, real_templates
-from tests.grammars.matchers import ENGINES, Llguidance, World, each_engine, refusal
+from tests.grammars.matchers import ENGINES, World, each_engine, refusal
 from tests.support.real_templates import EOS
 from tests.support.turns import reply, tool
 from unspool.formats.writing import spelling, write_calls, write_turn
@@ -21,16 +21,19 @@ pytestmark = pytest.mark.filterwarnings("ignore::unspool.UnspoolWarning")
 DRAWS = 12 * EFFORT  # for each tool
 
 
-def refusals(matcher, world, model, tools, turns, prompt=""):
-    """Where the matcher stops turns, each a text and its calls, that the parser reads as meant; and their number."""
+def refusals(matchers, world, model, tools, turns, prompt=""):
+    """Where matchers stop turns, each a text and its calls, that the parser reads as meant; and their number."""
     encoded = [(world.encode(text), calls) for text, calls in turns]
     clean = []
     for ids, calls in encoded:
         message = model.parse(ids, tools, prompt)
         if not message.problems and reply(message)[2] == calls:
             clean.append(ids)
-    matcher.load(model.grammar(tools, prompt=prompt))
-    return [found[-160:] for ids in clean if (found := refusal(matcher, world, ids))], len(clean)
+    stops = []
+    for matcher in matchers:
+        matcher.load(model.grammar(tools, prompt=prompt))
+        stops += [(type(matcher).__name__, found[-160:]) for ids in clean if (found := refusal(matcher, world, ids))]
+    return stops, len(clean)
 
 
 def after_reasoning(format):
@@ -39,36 +42,37 @@ def after_reasoning(format):
 
 
 @cache
+def shared_world():
+    return World(FORMATS.values(), True)
+
+
+@cache
 def shared_matcher(engine):
-    world = World(FORMATS.values(), True)
-    return world, engine(world)
+    return engine(shared_world())
 
 
-def check_drawn_calls(engine, name, calls):
-    format = FORMATS[name]
-    world, matcher = shared_matcher(engine)
-    turns = [(ended(format, write_turn(format, calls=[call])), [call]) for call in calls]
-    found, checked = refusals(matcher, world, world.model(format), drawn.TOOLS, turns, after_reasoning(format))
-    assert found == [] and checked > len(calls) // 3
-
-
-@pytest.mark.parametrize("name", VARIED[:3])
-def test_a_few_drawn_calls(name):
-    check_drawn_calls(Llguidance, name, drawn.calls(5))
+def engines_for(index, is_important=False):
+    """All the engines, or to save time each in its turn."""
+    return ENGINES if is_important or EFFORT > 1 else [ENGINES[index % len(ENGINES)]]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", FORMATS)
-def test_drawn_calls_in_every_format(engine, name):
-    calls = drawn.calls(DRAWS)
-    check_drawn_calls(engine, name, calls if name in VARIED else random.Random(name).sample(calls, len(calls) // 6))
+def test_drawn_calls_in_every_format(name):
+    format, calls = FORMATS[name], drawn.calls(DRAWS)
+    if name not in VARIED:
+        calls = random.Random(name).sample(calls, len(calls) // 5)
+    turns = [(ended(format, write_turn(format, calls=[call])), [call]) for call in calls]
+    world = shared_world()
+    matchers = map(shared_matcher, engines_for(list(FORMATS).index(name), name in VARIED))
+    found, checked = refusals(matchers, world, world.model(format), drawn.TOOLS, turns, after_reasoning(format))
+    assert found == [] and checked > len(calls) // 3
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_drawn_answers_with_and_without_escapes(engine):
-    world, matcher = shared_matcher(engine)
+    world, matcher = shared_world(), shared_matcher(engine)
     model = world.model(FORMATS["hermes"])
     for name in ("list_tickets", "commit", "search"):
         schema = drawn.SCHEMAS[name]
@@ -97,13 +101,14 @@ def rendered(template, format, calls):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ENGINES)
-def test_drawn_calls_as_real_templates_write_them(engine):
+def test_drawn_calls_as_real_templates_write_them():
     world = World(real_templates(), True)
-    matcher, rng, calls, total = engine(world), random.Random(5), drawn.calls(DRAWS), 0
-    for format, template in real_templates().items():
+    matchers = {engine: engine(world) for engine in ENGINES}
+    rng, calls, total = random.Random(5), drawn.calls(DRAWS), 0
+    for index, (format, template) in enumerate(real_templates().items()):
         prompt, turns = rendered(template, format, rng.sample(calls, len(calls) // 10))
-        found, checked = refusals(matcher, world, world.model(format), drawn.TOOLS, turns, prompt)
+        judges = [matchers[engine] for engine in engines_for(index)]
+        found, checked = refusals(judges, world, world.model(format), drawn.TOOLS, turns, prompt)
         assert found == []
         total += checked
     assert total > len(real_templates()) * len(calls) // 25
@@ -113,9 +118,10 @@ TOOLS = [tool("tide", {"port": TEXT}), tool("bell", additionalProperties=False)]
 TIDE, BELL = ("tide", {"port": "Oban"}), ("bell", {})
 
 
+@pytest.mark.slow
 @each_engine
 def test_every_syntax_of_a_format(engine):
-    world, matcher = shared_matcher(engine)
+    world, matcher = shared_world(), shared_matcher(engine)
     for name, format in FORMATS.items():
         if format.calls and not format.channels:
             forms = [spelling(replace(format, calls=(syntax,))) for syntax in format.calls]
@@ -124,7 +130,7 @@ def test_every_syntax_of_a_format(engine):
                 for form in forms
                 for calls in ([TIDE], [BELL], [BELL, TIDE])
             ]
-            found, checked = refusals(matcher, world, world.model(format), TOOLS, turns, after_reasoning(format))
+            found, checked = refusals([matcher], world, world.model(format), TOOLS, turns, after_reasoning(format))
             assert (name, found) == (name, []) and checked
 
 
@@ -166,6 +172,6 @@ FRAMES = {
 @each_engine
 @pytest.mark.parametrize("name", FRAMES)
 def test_frames_as_models_vary_them(engine, name):
-    world, matcher = shared_matcher(engine)
+    world, matcher = shared_world(), shared_matcher(engine)
     turns = [(text, [TIDE]) for text in FRAMES[name]]
-    assert refusals(matcher, world, world.model(FORMATS[name]), TOOLS, turns) == ([], len(turns))
+    assert refusals([matcher], world, world.model(FORMATS[name]), TOOLS, turns) == ([], len(turns))

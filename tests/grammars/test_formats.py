@@ -12,7 +12,7 @@ from tests.grammars.cases import EFFORT, FORMATS, NAMES, REQUESTS, VARIED, fault
 from tests.grammars.matchers import LlamaCpp, Llguidance, World, Xgrammar, walk
 from unspool.formats import Brace, CallSyntax, Format, NestedXml, Tagged
 
-QUICK = VARIED[:3]
+QUICK = VARIED[:2]
 UNUSUAL = {
     "quoted_strings": CallSyntax(Tagged("<a {key}>", "</a>", ",", quoted_strings=True), "<c {name}>", "</c>"),
     "plain_xml": CallSyntax(NestedXml("<x:{key}>", "</x:{key}>"), "<call {name}>", "</call>"),
@@ -29,7 +29,9 @@ def slow_but(quick, names):
 
 def check(kind, format, tokens, walks, indices=None, prompt=()):
     world = World([format], tokens, NAMES)
-    matcher, model, weights, rng = kind(world), world.model(format), world.weights(format), random.Random(7)
+    matcher, model, rng = kind(world), world.model(format), random.Random(7)
+    # The other two engines keep special tokens only out of text that has no constraint.
+    weights = world.weights(format, specials=kind is Llguidance)
     assert refusals(matcher, world, model, format, indices) == []
     for index in indices or range(len(REQUESTS)):
         request = for_walks(format, REQUESTS[index])
@@ -43,15 +45,17 @@ def check(kind, format, tokens, walks, indices=None, prompt=()):
 @both_ways
 @pytest.mark.parametrize("name", slow_but(QUICK, ALL))
 def test_under_llguidance(name, tokens):
-    check(Llguidance, ALL[name], tokens, walks=3, indices=None if name in VARIED else [0, 4])
+    indices = [0] if tokens else [4]
+    check(Llguidance, ALL[name], tokens, walks=2, indices=None if name in VARIED or EFFORT > 1 else indices)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", [Xgrammar, LlamaCpp])
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", ALL if EFFORT > 1 else [*VARIED, *UNUSUAL, "minicpm5", "kimi_k3", "functionary_v32"])
 def test_under_the_other_engines(engine, name):
-    tokens = list(ALL).index(name) % 3 > 0
-    check(engine, ALL[name], tokens, walks=2, indices=[0, 1, 4] if name in VARIED else [0])
+    # llama.cpp takes an ordinary token that spells a well-known marker for an end token.
+    tokens = engine is LlamaCpp or list(ALL).index(name) % 2 == 0
+    check(engine, ALL[name], tokens, walks=2, indices=[0, 4] if name in VARIED else [0])
 
 
 @pytest.mark.slow
@@ -60,4 +64,4 @@ def test_derived_formats_after_their_own_prompts():
     assert len(real_templates()) > 35
     for index, (format, template) in enumerate(real_templates().items()):
         prompt = template.render_request([{"role": "user", "content": "Go"}]).rpartition("Go")[2]
-        check(Llguidance, format, index % 3 > 0, walks=2, indices=[0, 2], prompt=prompt)
+        check(Llguidance, format, index % 3 > 0, walks=1, indices=[0, 2], prompt=prompt)

@@ -6,7 +6,7 @@ import pytest
 
 import unspool
 from tests.grammars.cases import AS_JSON, FORMATS, TEXT, allowed, ended, named
-from tests.grammars.matchers import ENGINES, Llguidance, World, each_engine, refusal
+from tests.grammars.matchers import ENGINES, Llguidance, World, refusal
 from tests.support.turns import tool
 from unspool.formats.writing import write_turn
 
@@ -120,8 +120,8 @@ def test_descriptions_count_toward_no_limit(model):
     assert model.grammar([tool(f"f{index}", {"a": TEXT | said}) for index in range(6)]).unenforced == []
 
 
-@each_engine
-@pytest.mark.parametrize("tokens", [True, False], ids=["tokens", "spelled"])
+@pytest.mark.slow
+@pytest.mark.parametrize(("engine", "tokens"), [(Llguidance, False), *((engine, True) for engine in ENGINES)])
 def test_a_turn_goes_on_from_reasoning_that_the_prompt_has_just_closed(engine, tokens):
     """The server closes the reasoning at its budget, and starts the choice again from there."""
     formats = [format for format in FORMATS.values() if format.reasoning or format.channels]

@@ -14,14 +14,14 @@ from pydantic import BaseModel, Field
 
 import unspool
 from tests.grammars.cases import EFFORT, violations
-from tests.grammars.matchers import EOS, Llguidance, World, each_engine, refusal, walk
+from tests.grammars.matchers import EOS, SPECIAL, Llguidance, World, each_engine, refusal, walk
 from tests.support.turns import tool
 from unspool.formats.writing import write_turn
 
 FORMAT = unspool.get_format("hermes")
 WORLD = World([FORMAT], True)
 MODEL = WORLD.model(FORMAT)
-WEIGHTS = WORLD.weights(FORMAT)
+WEIGHTS = WORLD.weights(FORMAT, specials=False)
 TEXT, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 
 
@@ -251,6 +251,14 @@ def test_raw_text_under_a_constraint_can_hold_tags_but_not_its_closer(engine):
         ]:
             ids = WORLD.encode(write_turn(format, calls=[("f", {key: text})]))
             assert (refusal(matcher, WORLD, ids) is None) == is_admitted, (key, text)
+
+
+@each_engine
+def test_free_text_holds_no_special_token(engine):
+    matcher = matcher_of(engine).load(MODEL.grammar([tool("f", {"a": TEXT})]))
+    for special in SPECIAL:
+        for turn in (f"See {special}", write_turn(FORMAT, calls=[("f", {"a": f"a\n{special}"})])):
+            assert refusal(matcher, WORLD, WORLD.encode(turn)).endswith(special)
 
 
 @each_engine

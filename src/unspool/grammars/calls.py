@@ -21,13 +21,13 @@ MOST_TOOLS_IN_ANY_SYNTAX = 128
 
 
 class Section(NamedTuple):
-    """Calls between the same markers. `opening` and `closings` are the patterns with which it starts and can end.
+    """Calls between the same markers. `openings` and `closings` are the patterns with which it can start and end.
 
     It is `chainable` if another such section can follow it.
     """
 
     node: Node
-    opening: str
+    openings: tuple[str, ...]
     closings: tuple[str, ...]
     is_chainable: bool
 
@@ -80,6 +80,7 @@ class Calls:
         return _Tool(shapes or [ANY_OBJECT], Schema([parameters], parameters, {}))
 
     def _section(self, group: list[Form], parallel: bool) -> Section:
+        """The section for forms that have the same opener, separator and closer."""
         form = group[0]
         call = rule("call", choice(*map(self._call, group)))
         opener = sequence(self._marker(form.open.lstrip()), gap_after(form.open))
@@ -87,22 +88,32 @@ class Calls:
 
         # An engine allows one of its end tokens only once the grammar is complete.
         *before_last, last = items_of(closer) or (EMPTY,)
-        ends_turn = isinstance(last, Token) and last.id in self._engine_ends
-        if ends_turn:
+        ends_turn = form.close.strip().endswith(tuple(noise.strip() for noise in self._format.noise))
+        if isinstance(last, Token) and last.id in self._engine_ends:
             closer = sequence(*before_last, optional(last))
-        ends_turn = ends_turn or form.close.strip().endswith(tuple(end.strip() for end in self._format.noise))
+            ends_turn = True
         is_chainable = parallel and is_marker(form.open + form.head) and not ends_turn and not self._format.channels
 
+        has_own_markers = bool(form.open or form.separator or form.close)
         more: Node = EMPTY
-        if parallel and not (is_chainable and not form.open + form.separator + form.close):
-            separator = sequence(self._marker(form.separator.strip()), gap_after(form.separator.strip()))
-            if form.separator != form.separator.strip():
-                separator = choice(separator, self._marker(form.separator))
-            if not form.close and not form.is_written and not self._format.channels:
-                separator = optional(separator) if form.separator.strip() else EMPTY
-            more = repeat(sequence(separator, call))
-        node = rule("section", sequence(opener, call, more, closer, gap_after(form.close)))
-        return Section(node, form.open + form.head, tuple(each.tail + each.close for each in group), is_chainable)
+        if parallel and (has_own_markers or not is_chainable):
+            more = repeat(sequence(self._separator(form), call))
+        return Section(
+            rule("section", sequence(opener, call, more, closer, gap_after(form.close))),
+            openings=tuple(each.open + each.head for each in group),
+            closings=tuple(each.tail + each.close for each in group),
+            is_chainable=is_chainable,
+        )
+
+    def _separator(self, form: Form) -> Node:
+        """What stands between two calls. In a section that has no closer, the parser can do without it."""
+        bare = form.separator.strip()
+        separator = sequence(self._marker(bare), gap_after(bare))
+        if not form.close and not form.is_written and not self._format.channels:
+            return optional(separator)
+        if form.separator != bare:
+            return choice(separator, self._marker(form.separator))
+        return separator
 
     def _marker(self, pattern: str) -> Node:
         """A marker of a section, which may name any of the tools."""

@@ -39,6 +39,8 @@ from unspool.stream.roles import TokenRoles
 # A call with no marker counts only where it stands apart from the text before it (rule 17).
 _APART = choice(sequence(chars(".!?"), GAP), sequence(chars("", "az"), optional(":"), repeat(SPACE, 1, 2)))
 
+_CallsByOpenings = dict[tuple[str, ...], Node]
+
 
 @dataclass(frozen=True)
 class TurnSpec:
@@ -72,7 +74,7 @@ class Turn:
         self._has_prose = spec.answer is None and not spec.forced
         # Where prose can start as well, a marker has to be one piece for a lexer.
         self._gap = lexeme(GAP, self._prose_words) if self._has_prose and not self._format.channels else GAP
-        self._calls = self._calls_by_opening()
+        self._calls = self._calls_by_openings()
 
         openers, closers = self._reasoning_markers()
         self.reply = self._reply(closers[:1])
@@ -108,18 +110,18 @@ class Turn:
             openers = [text_header(channels, name) for name in (channels.content, channels.calls) if name]
         opener = self._any_marker(dict.fromkeys(each.lstrip() for each in openers))
         marked = [sequence(self._noise(closers), opener, content)]
-        marked += [sequence(self._noise(closers, opening), calls) for opening, calls in self._calls.items()]
+        marked += [sequence(self._noise(closers, openings), calls) for openings, calls in self._calls.items()]
         return rule("reply", choice(sequence(self._gap, choice(*marked)), NEVER if channels else answer))
 
     def _prose(self) -> Node:
         """Prose, and then calls or the end."""
         words = self._prose_words
         marked, unmarked = {}, {}
-        for opening, calls in self._calls.items():
-            if self._format.channels or is_marker(opening):
-                marked[opening] = calls
+        for openings, calls in self._calls.items():
+            if self._format.channels or is_marker(openings[0]):
+                marked[openings] = calls
             elif self._has_few_tools:  # a lexer needs a copy of the prose for each name
-                unmarked[opening] = calls
+                unmarked[openings] = calls
         prose = raw_text(ANY_TEXT, words, rivals=self._unnamed_starts())
         onward = choice(self._calls_after_content(marked), sequence(self._noise(), self._end()))
         apart = sequence(lexeme(sequence(prose, _APART), words), self._calls_after_content(unmarked))
@@ -132,13 +134,13 @@ class Turn:
         value = Json(self._work, keeps_order=True).value(read_schema(self._spec.answer, None, self._work))
         return rule("answer", sequence(GAP, value, GAP, self._noise(), self._end()))
 
-    def _calls_after_content(self, calls: dict[str, Node]) -> Node:
+    def _calls_after_content(self, calls: _CallsByOpenings) -> Node:
         if channels := self._format.channels:
             return sequence(self._speller.marker(_next_message(channels)), GAP, choice(*calls.values()))
-        return choice(*(sequence(self._noise(before=opening), node) for opening, node in calls.items()))
+        return choice(*(sequence(self._noise(before=openings), node) for openings, node in calls.items()))
 
-    def _calls_by_opening(self) -> dict[str, Node]:
-        """The calls and then the end, by the pattern with which the first of them starts."""
+    def _calls_by_openings(self) -> _CallsByOpenings:
+        """The calls and then the end, by the patterns with which the first of them can start."""
         spec = self._spec
         if not spec.callable:
             return {}
@@ -150,19 +152,20 @@ class Turn:
         closings = [closing for section in sections for closing in section.closings]
         end = rule("end", sequence(self._noise(closings), self._end()))
         more = repeat(choice(*(section.node for section in sections if section.is_chainable)))
-        found: dict[str, Node] = {}
+        found: _CallsByOpenings = {}
         for section in sections:
             calls = sequence(section.node, more if section.is_chainable else EMPTY, end)
-            found[section.opening] = rule("calls", choice(found.get(section.opening, NEVER), calls))
+            found[section.openings] = rule("calls", choice(found.get(section.openings, NEVER), calls))
         return found
 
-    def _noise(self, after: Iterable[str] = (), before: str = "") -> Node:
+    def _noise(self, after: Iterable[str] = (), before: Iterable[str] = ()) -> Node:
         """Markers that mean nothing, each at most once. Next to itself, one would be a doubled tag."""
         openers = {marker.pattern.strip() for marker in self._rules.reasoning_open}
         markers = []
         for noise in dict.fromkeys(marker.pattern.strip() for marker in self._rules.noise):
-            is_doubled = before.lstrip().startswith(noise) or any(each.rstrip().endswith(noise) for each in after)
-            if noise not in openers and not is_doubled:
+            follows_itself = any(each.rstrip().endswith(noise) for each in after)
+            precedes_itself = any(each.lstrip().startswith(noise) for each in before)
+            if noise not in openers and not follows_itself and not precedes_itself:
                 markers.append(optional(self._speller.marker(noise), GAP))
         return sequence(*markers)
 
