@@ -1,5 +1,6 @@
 """`model.episode`, on Granite's tokenizer and template."""
 
+import base64
 import copy
 import gc
 import json
@@ -14,6 +15,8 @@ from tests.support.chat_model import TEMPLATE, WEATHER, WEATHER_CALL
 from tests.support.episodes import check_export
 from tests.support.real_templates import model_of
 from tests.support.vocabularies import GRANITE, hub_tokenizer, vocabulary_of
+from unspool.episodes.export import export as export_turns
+from unspool.episodes.turns import load_turn
 
 END = "<|end_of_text|>"
 ASK = {"role": "user", "content": "Weather?"}
@@ -257,6 +260,29 @@ def test_a_copy_or_a_pickle_goes_its_own_way(duplicate, tmp_path):
     assert other.export() == episode.export()
     other.add_output(other.prompt([ASK, reply, AGAIN]), ids)
     assert [len(each.export()["sequences"][0]["turns"]) for each in (episode, other)] == [1, 2]
+
+
+# A turn as version 1 saves it. Never change this: stores hold such turns.
+SAVED = (
+    "kgGLpXBsYWNllMAFAcQQZGRkZGRkZGRkZGRkZGRkZKZwcm9tcHTECAcAAABwEQEApm91dHB1dMQMAQAAAAIAAAADAAAAqGxvZ3Byb2JzxBgA"
+    "AAAAAADgvwAAAAAAAAAAAAAAAAAA0L+nY29udGVudKJIaalyZWFzb25pbmejSG0upWNhbGxzkZOiYzGibHOie32qaGFzX3BpZWNlc8KsYnJv"
+    "a2VuX2NhbGxzAKlkZWxpdmVyZWTDrnBhY2tlZF9kZXRhaWxzxIOXCadoaXN0b3J5kalyZWFzb25pbmeqdG9vbF9jYWxsc5GUp2NvbnRlbnQA"
+    "AsCRlKhyZXBhaXJlZKF4o3doeZIAAYSoc2FtcGxpbmeBpXRvcF9rBatjb25zdHJhaW5lZMOoaW5zZXJ0ZWSRkgECr3dlaWdodF92ZXJzaW9u"
+    "c5GSAKJ2MQ=="
+)
+
+
+def test_a_turn_of_version_1_opens_and_any_other_says_why_not():
+    saved = base64.b64decode(SAVED)
+    (turn,), (sequence,) = export_turns([load_turn(saved)]).values()
+    assert (sequence["token_ids"], sequence["loss_mask"]) == ([7, 70000, 1, 2, 3], [0, 0, 1, 0, 1])
+    assert sequence["logprobs"] == [0.0, 0.0, -0.5, 0.0, -0.25]
+    assert turn["message"] == unspool.Message("Hi", "Hm.", [unspool.ToolCall("c1", "ls", "{}")]).to_dict()
+    assert turn["problems"] == [{"kind": "repaired", "raw": "x", "detail": "why", "tokens": [0, 1]}]
+    assert (turn["sampling"], turn["weight_versions"][0]["version"]) == ({"top_k": 5}, "v1")
+    for data, cause in [(saved[:1] + b"\x02" + saved[2:], "version 2"), (saved[:-9], "damaged")]:
+        with pytest.raises(unspool.InputError, match=cause):
+            load_turn(data)
 
 
 def test_an_episode_holds_at_most_16_bytes_a_token_beside_its_text(model):

@@ -15,7 +15,9 @@ import unspool
 from tests.server.test_store import valkey
 from tests.support.chat_model import END_ID, WEATHER, decode, encode, write_chat_model
 from tests.support.episodes import check_export
+from tests.support.gguf_models import SMOLLM, checkpoint_folder
 from tests.support.needs import need
+from tests.support.scripted_engines import ABORT, LOGPROB
 from tests.support.serving import fetch, free_port, serving, wait_for
 from unspool.openai import BackendError, BackendOutput
 from unspool.server import Limits, create_app, open_engine
@@ -136,7 +138,7 @@ def redis(valkey_url):
         yield client
 
 
-@pytest.fixture(params=["memory", "valkey"])
+@pytest.fixture(params=["memory", pytest.param("valkey", marks=pytest.mark.slow)])
 def store_url(request):
     if request.param == "memory":
         return None
@@ -302,6 +304,37 @@ def test_an_abort_is_resumed_in_the_same_reply(server, stream):
     assert [tuple(each.values()) for each in turn["weight_versions"]] == [("v0", 0, 2), ("v2", 2, 3), ("v3", 3, 6)]
 
 
+@pytest.mark.parametrize("kind", ["Vllm", "Sglang", "IncrementalSglang"])
+def test_each_engines_own_abort_is_resumed_and_its_logprobs_are_kept(start, kind):
+    with start(kind, episodes=True) as remote:
+        steps = [[*encode("It is"), ABORT], [*encode(" cold."), END_ID]]
+        remote.engine.script = lambda body: steps.pop(0)
+        server = Server(remote.url, remote.engine)
+        assert server.say()[1]["content"] == "It is cold."
+        outputs = encode("It is"), [*encode(" cold."), END_ID]
+        generations = zip(remote.engine.prompts, outputs, strict=True)
+        check_export(server.export(), [(prompt, ids, [LOGPROB] * len(ids)) for prompt, ids in generations])
+
+
+def test_kept_ids_that_do_not_fit_give_way_to_a_rendering_that_does(server):
+    server.engine.play("<think>" + "word " * 3000 + "</think>Snow", "Rain")
+    _, reply, _ = server.say()
+    messages = [ASK, {"role": "assistant", "content": reply["content"]}, {"role": "user", "content": "word " * 2000}]
+    server.say(messages)
+    assert [turn["branch"] for turn in server.export()["turns"]] == [None, "context"]
+    status, body = server.post(messages=[*messages[:2], {"role": "user", "content": "word " * 100_000}])
+    assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_a_forced_call_is_begun_in_the_prompt_and_outside_the_mask(server):
+    server.engine.play("Snow", ' {"city": "Oslo"}}\n</tool_call>', "Cold.")
+    messages = server.say(server.say(tools=[WEATHER]), tools=[WEATHER], tool_choice="required")
+    assert messages[-2]["tool_calls"][0]["function"]["arguments"] == '{"city": "Oslo"}'
+    server.say([*messages[:-1], {"role": "tool", "content": "Snow"}], tools=[WEATHER])
+    check_export(export := server.export(), server.engine.generations)
+    assert len(export["sequences"]) == 1
+
+
 def test_outside_an_episode_an_abort_is_still_an_error(server):
     server.engine.play(("It is", "abort"))
     assert fetch(f"{server.url}/v1/chat/completions", {"messages": [ASK]})[0] in (502, 503)
@@ -429,6 +462,7 @@ def test_a_turn_that_cannot_be_stored_fails_its_request(begin, store_url, stream
         assert server.export()["turns"] == []
 
 
+@pytest.mark.slow
 def test_any_replica_serves_any_turn(begin, redis, valkey_url):
     engine = Engine()
     with begin(engine=engine, store_url=valkey_url) as one, begin(engine=engine, store_url=valkey_url) as other:
@@ -450,6 +484,24 @@ def test_any_replica_serves_any_turn(begin, redis, valkey_url):
         assert "Upgrade" in one.trainer("GET")[1]["error"]["message"]
 
 
+@pytest.mark.slow
+def test_a_real_models_logprobs_are_those_of_transformers_for_the_exported_ids(begin):
+    torch, transformers = need("torch"), need("transformers")
+    folder = checkpoint_folder(SMOLLM)
+    with begin(unspool.load(folder), open_engine("transformers", str(folder))) as server:
+        messages = [ASK]
+        for seed in range(3):
+            messages = server.say(messages, seed=seed, temperature=1.5, max_tokens=8)
+        (sequence,) = server.export()["sequences"]
+    ids, mask = torch.tensor(sequence["token_ids"]), torch.tensor(sequence["loss_mask"][1:]).bool()
+    with torch.no_grad():
+        logits = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")(ids[None]).logits[0, :-1]
+    expected = logits.log_softmax(-1).gather(1, ids[1:, None])[mask, 0].tolist()
+    assert len(expected) > 12
+    assert list(compress(sequence["logprobs"], sequence["loss_mask"])) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.slow
 def test_a_store_that_is_down_fails_the_request(begin):
     with valkey(free_port()) as process, begin(store_url=process.url) as server:
         process.kill()

@@ -31,7 +31,7 @@ from unspool.episodes.turns import (
 from unspool.errors import RequestError, TemplateError
 from unspool.events import Content
 from unspool.message import Message
-from unspool.prompts.renderer import Opening
+from unspool.prompts.renderer import Opening, PromptTooLong
 
 # What the model sees of its earlier turns: the ids that it sampled, or those only where a server would send their text.
 HistoryKind = Literal["sampled", "served"]
@@ -84,36 +84,31 @@ def next_prompt(
     context: int | None = None,
 ) -> NextPrompt:
     """The prompt for a request in an episode. It fails only where the same request would outside one."""
+    renderer = parts.renderer()
+    renderer.check_size(request, context)
     history = History(request)
     path = history.deepest_path(turns)
-    renderer = parts.renderer()
     branch: Branch | None = None
-    ids: list[int] = []
-    kept = 0
-
+    rest: list[int] = []
     if path and kind == "sampled":
         try:
-            seam = _seam_ids(parts, turns[path[-1].turn], path[-1], request, opening)
+            rest = _seam_ids(parts, turns[path[-1].turn], path[-1], request, opening, context)
         except (TemplateError, RequestError):
             branch, path = "template", []
-        else:
-            ids = ids_of(turns[match.turn] for match in path).tolist()
-            kept = len(ids)
-            ids += seam
-            if context and len(ids) >= context:  # without the reasoning that was kept, it may yet fit
-                branch, path = "context", []
-    if not path:
-        ids, kept = renderer.prompt(request, opening, context), 0
-    elif kind == "served":
+    elif path:
         fresh = renderer.prompt(request, opening, context)
         count, covered = _turns_in(fresh, [turns[match.turn] for match in path], renderer.vocabulary)
+        rest = fresh[covered:]
         if count < len(path):
             branch, path = "rendering", path[:count]
-        ids = ids_of(turns[match.turn] for match in path).tolist()
-        kept = len(ids)
-        ids += fresh[covered:]
-        if context and len(ids) >= context:
-            branch, path, ids, kept = "context", [], fresh, 0
+
+    ids = ids_of(turns[match.turn] for match in path).tolist()
+    kept = len(ids)
+    ids += rest
+    if context and len(ids) >= context:  # without the reasoning that was kept, it may yet fit
+        branch, path, ids = "context", [], []
+    if not ids:
+        ids, kept = renderer.prompt(request, opening, context), 0
 
     place = history.place_after(path[-1] if path else None)
     prefill = request.messages[-1].text if request.continues_message else ""
@@ -152,11 +147,16 @@ def next_raw_prompt(
     return NextPrompt(ids=ids + rest, kept=len(ids), place=place, branch=branch, differences=[], prefill="")
 
 
-def _seam_ids(parts: ModelParts, turn: StoredTurn, match: Match, request: ChatRequest, opening: Opening) -> list[int]:
+def _seam_ids(
+    parts: ModelParts, turn: StoredTurn, match: Match, request: ChatRequest, opening: Opening, context: int | None
+) -> list[int]:
     """The ids from the end of a matched turn through the rest of the request."""
     start = TurnStart(unpack_ids(turn.prompt), [tool.definition for tool in request.tools])
     bridge = Bridge(parts, [*request.messages[: match.start], match.reply], start, unpack_ids(turn.output))
-    return bridge.ids(bridge.seam(replace(request, messages=request.messages[match.end :]), opening))
+    seam = bridge.seam(replace(request, messages=request.messages[match.end :]), opening)
+    if context and parts.renderer().encoder.exceeds(seam.rest, context):  # which is quick, however long the text
+        raise PromptTooLong("more tokens", request.names.messages, context)
+    return bridge.ids(seam)
 
 
 def _turns_in(fresh: list[int], turns: list[StoredTurn], vocabulary: Vocabulary) -> tuple[int, int]:

@@ -96,16 +96,20 @@ class Renderer:
 
     def prompt(self, request: ChatRequest, opening: Opening = "turn", context: int | None = None) -> list[int]:
         """The ids for a request, as far as the `opening`. A message that is continued has no other opening."""
+        self.check_size(request, context)
+        ids = self.encoder.encode_prompt(self.prompt_text(request, opening), context)
+        if ids:
+            ids = self.encoder.started(ids)
+        return _fitting(ids, request.names.messages, context)
+
+    def check_size(self, request: ChatRequest, context: int | None) -> None:
+        """Refuse messages that are too many for the context, or too heavy to render, before that work is done."""
         messages, param = request.messages, request.names.messages
         if context:
             # A message takes a token, and another parts it from the next.
             if 2 * len(messages) > context + 1:
                 raise PromptTooLong(f"{len(messages)} items", param, context)
             _check_values(messages, param)
-        ids = self.encoder.encode_prompt(self.prompt_text(request, opening), context)
-        if ids:
-            ids = self.encoder.started(ids)
-        return _fitting(ids, param, context)
 
     def prompt_text(self, request: ChatRequest, opening: Opening = "turn") -> str:
         """The guarded text that `prompt` encodes."""
