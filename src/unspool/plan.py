@@ -301,10 +301,7 @@ def _sampling(
         max_tokens=policy.max_tokens if request.max_tokens is None else request.max_tokens,
         logprobs=request.logprobs,
     )
-    for name, reason in engine.lacks.items():
-        if getattr(sampling, name) != getattr(_NEUTRAL, name):
-            param = "ignore_eos" if name == "min_tokens" and request.sampling.ignore_eos else name
-            raise RequestError(f"The engine cannot honour {param}: {reason}. Leave it out.", param)
+    _check_lacks(request, sampling, engine)
     # Engines differ on a max_tokens that does not fit. Here it means "as many as do".
     if sampling.max_tokens and sampling.max_tokens >= _room(prompt, engine):
         return replace(sampling, max_tokens=None)
@@ -324,6 +321,17 @@ def _check_ids(request: GenerationRequest, engine: EngineInfo) -> None:
     if request.return_token_ids and engine.drops_ids:
         message = "The engine does not give the ids that end inside a character. Leave return_token_ids out."
         raise RequestError(message, "return_token_ids")
+
+
+def _check_lacks(request: GenerationRequest, sampling: Sampling, engine: EngineInfo) -> None:
+    """Refuse the sampling that the engine cannot honour."""
+    for name, reason in engine.lacks.items():
+        # A model's own files may set this one, and no request could then be served.
+        if name == "repetition_penalty" and request.sampling.repetition_penalty is None:
+            continue
+        if getattr(sampling, name) != getattr(_NEUTRAL, name):
+            param = "ignore_eos" if name == "min_tokens" and request.sampling.ignore_eos else name
+            raise RequestError(f"The engine cannot honour {param}: {reason}. Leave it out.", param)
 
 
 def _room(prompt: list[int], engine: EngineInfo) -> int:

@@ -142,6 +142,11 @@ def test_its_parsers_and_stop_strings_take_nothing_out(client):
     assert client.completions.create(model="tiny", prompt="Hi <think>", max_tokens=4, temperature=0).choices[0].text
 
 
+def test_where_it_gives_up_at_a_repeated_token_the_reply_is_cut_short(client):
+    choice = chat(client, True, temperature=0, **forcing("0" * 40)).choices[0]
+    assert choice.finish_reason == "length" and "0" * 30 in choice.message.content
+
+
 def test_a_budget_ends_a_real_models_reasoning(client):
     fields = {"chat_template_kwargs": {"always_think": True}, "thinking_token_budget": 3}
     message = chat(client, False, temperature=0, max_tokens=20, extra_body=fields).choices[0].message
@@ -155,10 +160,10 @@ def test_seeds_and_the_repetition_penalty_are_applied(client):
     seeded = [texts("Once", n=2, seed=7, temperature=2, max_tokens=4) for _ in range(2)]
     assert seeded[0] == seeded[1] and len(set(seeded[0])) == 2
     plain, penalized = (
-        texts("cat dog " * 3 + "cat", temperature=0, max_tokens=1, extra_body={"repetition_penalty": penalty})
+        texts("red blue " * 4 + "red", temperature=0, max_tokens=1, extra_body={"repetition_penalty": penalty})
         for penalty in (1, 2)
     )
-    assert plain == [" dog"] != penalized
+    assert plain == [" blue"] != penalized
 
 
 def test_a_prompt_is_never_cut(smollm, client):
@@ -194,7 +199,7 @@ def test_another_models_tokenizer_is_found_out(ollama, smollm):
 
 
 def test_llama_servers_completions_route_gives_the_markers_that_are_special_tokens(smollm, tmp_path):
-    """By default it gives no text for one, and then the reasoning here would not be told from the answer."""
+    """By default it gives no text for one, and then the probes would refuse it."""
     reasoning = ReasoningSyntax("<issue_start>", "<issue_closed>")
     model = unspool.load(smollm.vocabulary, unspool.Format(reasoning=reasoning))
     with (

@@ -13,10 +13,13 @@ from tests.support.chat_model import WEATHER, WEATHER_CALL, write_chat_model
 from tests.support.needs import need
 from tests.support.serving import fetch, serving
 from tests.support.text_engine import TextEngine
+from tests.support.vocabularies import gguf_vocabulary
+from unspool.model import renderer_of
 
 servers = need("unspool.server")
 
 from unspool.engines.text.ollama_models import default_url, find_model  # noqa: E402
+from unspool.engines.text.spelling import Speller  # noqa: E402
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 HI = [{"role": "user", "content": "Hi"}]
@@ -42,11 +45,11 @@ def front(marked):
     model, tokenizer = marked
     with ExitStack() as stack:
 
-        def front(kind, *scripts, **attributes):
+        def front(kind, *scripts, sampling=None, **attributes):
             engine = TextEngine(tokenizer)
             vars(engine).update(attributes, scripts=list(scripts))
             client = servers.open_engine(kind, stack.enter_context(serving(engine.app)), served=model)
-            url = stack.enter_context(serving(servers.create_app(model, client, name="tiny")))
+            url = stack.enter_context(serving(servers.create_app(model, client, name="tiny", sampling=sampling)))
             sdk = stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0))
             return Server(url, engine, sdk)
 
@@ -145,6 +148,13 @@ def test_an_engine_that_would_spoil_replies_is_found_out(front, kind, fault, cau
     assert fetch(f"{server.url}/health")[0] == 503 and not server.engine.bodies
 
 
+def test_a_repetition_penalty_that_ollama_would_ignore_is_refused_if_a_request_asks_for_it(front):
+    server = front("ollama", "Ok", obeys_penalty=False, sampling={"repetition_penalty": 1.05})
+    assert server.post()[0] == 200
+    status, body = server.post(repetition_penalty=1.2)
+    assert (status, body["error"]["param"]) == (400, "repetition_penalty")
+
+
 def test_an_engine_that_would_cut_a_prompt_in_silence_is_not_given_it(front):
     server = front("completions", "Ok", context=None, cuts_at=500)
     assert server.chat("word " * 400).choices[0].message.content == "Ok"
@@ -201,3 +211,13 @@ def test_a_name_that_leads_to_no_file_gets_its_remedy(tmp_path):
                 find_model("tiny", url, None)
     with pytest.raises(unspool.LoadError, match="ollama serve"):
         find_model("tiny", url, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama-spm", "phi-3", "gemma-4", "llama-bpe"])
+def test_a_prompts_text_encodes_to_its_ids_again(name):
+    """Some of these put a space after each special token, and some have added tokens for whitespace."""
+    model = unspool.load(gguf_vocabulary(name), unspool.Format())
+    encode, speller, token = renderer_of(model).ids, Speller(model), model.vocabulary.checkpoint.bos_token
+    for text in (f"{token}Hi{token} two  spaces\n\n\n    x\t🦩{token}{token}\n", f" a{token}  {token} "):
+        assert encode(speller.prompt(encode(text))) == encode(text)

@@ -31,6 +31,7 @@ class TextEngine:
         self.cuts_at = None
         self.version = "0.24.0"
         self.shown = {"capabilities": ["completion"]}
+        self.obeys_penalty = True
         self.loads = 0
         self.ends = True
         routes = [Route(path, self._generate, methods=["POST"]) for path in ("/api/generate", "/v1/completions")]
@@ -65,6 +66,8 @@ class TextEngine:
             self.probes.append(body)
             favoured = list(map(int, body.get("logit_bias", ()))) if self.obeys_bias else []
             ids = ((favoured or prompt[-2:]) * limit)[:limit]  # a model goes on with a pattern
+            if is_ollama and body["options"]["repeat_penalty"] > 1 and not self.obeys_penalty:
+                ids = prompt[-3:-2]
             usage = (len(prompt), limit) if self.tells_usage else None
             return JSONResponse(frame("".join(self._pieces(ids)), "length", usage))
 

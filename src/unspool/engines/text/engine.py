@@ -3,9 +3,9 @@
 import asyncio
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from unspool.backend import BackendOutput
 from unspool.chat.engine_info import EngineInfo
@@ -26,12 +26,19 @@ LACKS = {
 }
 
 
+class Findings(NamedTuple):
+    """What examining an engine has shown. `lacks` is as in an `EngineInfo`."""
+
+    adds_start_token: bool = False
+    lacks: Mapping[str, str] = LACKS
+
+
 @dataclass(slots=True, kw_only=True)
 class TextTarget(Target):
     """`build` changes whenever the engine has to be examined again."""
 
     build: object
-    adds_start_token: bool = False
+    findings: Findings = field(default_factory=Findings)
     # The most tokens that it has been seen to take without cutting them.
     longest_prompt: int = 0
     has_image_tags: bool = False
@@ -62,10 +69,11 @@ class TextEngine(RemoteEngine[TextTarget]):
 
     async def info(self) -> EngineInfo:
         target = await self._target()
-        return EngineInfo(context_length=target.context_length, drops_ids=True, takes_text=True, lacks=self.lacks)
+        lacks = target.findings.lacks
+        return EngineInfo(context_length=target.context_length, drops_ids=True, takes_text=True, lacks=lacks)
 
     async def check_health(self) -> None:
-        """Once it has been examined, only ask for its models. A lookup would keep an idle model in its memory."""
+        """Ask only for its models, once it has been examined. A lookup would keep an idle model in its memory."""
         try:
             async with asyncio.timeout(self.health_seconds):
                 self._choose(await self._cards())
@@ -87,18 +95,21 @@ class TextEngine(RemoteEngine[TextTarget]):
             logger.error("%s", error)
 
     async def _look_up(self) -> TextTarget:
-        """The probes push a conversation out of the engine's cache, so they are sent only to an engine that is new."""
+        """Describe the engine, and examine it if it is new. Probes may push a conversation out of its cache."""
         known, self._examined = self._examined, None
         target = await self._describe(self._choose(await self._cards()))
         if known and known.build == target.build:
-            target.adds_start_token = known.adds_start_token
+            target.findings = known.findings
         else:
             try:
-                target.adds_start_token = await examine(self._served, partial(self._ask, target))
+                target.findings = await self._examine(target)
             except RequestError as error:  # it is no fault of the client's
                 raise BackendError(f"The engine cannot continue a plain prompt. {error}", 503) from None
         self._examined = target
         return target
+
+    async def _examine(self, target: TextTarget) -> Findings:
+        return Findings(await examine(self._served, partial(self._ask, target)), self.lacks)
 
     async def _detokenize(self, card: Card, ids: list[int]) -> str:
         raise NoRoute("The engine takes no ids.")
@@ -109,7 +120,7 @@ class TextEngine(RemoteEngine[TextTarget]):
     def _spell(self, target: TextTarget, prompt: list[int]) -> str:
         """The text to send. It leaves out a start token that the engine is going to add."""
         text = self._speller.prompt(prompt)
-        if target.adds_start_token:
+        if target.findings.adds_start_token:
             return text.removeprefix(self._served.vocabulary.checkpoint.bos_token) or text
         return text
 

@@ -9,7 +9,7 @@ from unspool.backend import BackendOutput
 from unspool.chat.sampling import Sampling
 from unspool.engines.errors import logger
 from unspool.engines.remote import CONSTRAINT, Card, Natural, Request
-from unspool.engines.text.engine import LACKS, TextEngine, TextOutputs, TextTarget
+from unspool.engines.text.engine import LACKS, Findings, TextEngine, TextOutputs, TextTarget
 from unspool.engines.text.probes import Answer, Probe
 from unspool.engines.text.spelling import ZERO_WIDTH_SPACE, Speller
 from unspool.errors import BackendError, RequestError, UnspoolError
@@ -24,6 +24,8 @@ _OLDEST = (0, 12, 11)
 _IMAGE_TAG = re.compile(r"\[(?=img-\d+\])")
 # It gives up a generation, and says nothing, once a token has been repeated so often.
 _MOST_REPEATS = 30
+# No model goes on with this pattern under this penalty.
+_PATTERN, _NEXT_WORD, _HUGE_PENALTY = "one two three " * 4 + "one two", "three", 1000
 
 
 class _Model(Struct):
@@ -105,6 +107,16 @@ class OllamaEngine(TextEngine):
             self._logged_context = length
             logger.info("Ollama gives the model a context of %d tokens. OLLAMA_CONTEXT_LENGTH sets that.", length)
         return length
+
+    async def _examine(self, target: TextTarget) -> Findings:
+        """Also try a repetition penalty. Ollama has two runners, and one of them ignores it."""
+        findings = await super()._examine(target)
+        body = _body(target, _PATTERN, Sampling(max_tokens=1, temperature=0, repetition_penalty=_HUGE_PENALTY))
+        frame = await self._post(_GENERATE, body | {"stream": False}, _Frame, target)
+        if frame.response.strip() != _NEXT_WORD:
+            return findings
+        logger.info("Ollama applies no repetition penalty to this model.")
+        return findings._replace(lacks={**findings.lacks, "repetition_penalty": "it ignores it for this model"})
 
     async def _ask(self, target: TextTarget, probe: Probe) -> Answer:
         body = _body(target, probe.prompt, Sampling(max_tokens=probe.max_tokens, temperature=0))
