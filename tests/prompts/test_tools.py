@@ -63,9 +63,9 @@ def test_a_keyword_on_which_the_template_breaks_moves_to_the_description():
 
 
 def test_references_that_loop_or_multiply_stay_small():
-    levels = {
-        f"L{n}": {"properties": {key: {"$ref": f"#/$defs/L{(n + 1) % 30}"} for key in "abcdef"}} for n in range(30)
-    }
+    levels = {}
+    for level in range(30):
+        levels[f"L{level}"] = {"properties": {key: {"$ref": f"#/$defs/L{(level + 1) % 30}"} for key in "abcdef"}}
     prompt = text([ASK], [tool({"$defs": levels}, top={"$ref": "#/$defs/L0"})], template=SIGNATURES)
     assert all(f'"{name}"' in prompt for name in levels) and len(prompt) < 200_000
 

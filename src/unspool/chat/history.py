@@ -111,6 +111,7 @@ def read_arguments(arguments: object, param: str) -> object:
 
 
 def _message(value: object, param: str) -> ChatMessage:
+    """Check one message. `param` is its path, for errors."""
     given = value.to_dict() if isinstance(value, Message) else as_object(value, param)
     fields = read(given, _Message, param)
     role = one_of("tool" if fields.role == "function" else fields.role, _ROLES, f"{param}.role")
@@ -132,6 +133,7 @@ def _message(value: object, param: str) -> ChatMessage:
 
 
 def _calls(message: _Message, param: str) -> tuple[Call, ...]:
+    """A message's calls, in today's form or the older `function_call`."""
     if message.tool_calls:
         calls = as_list(message.tool_calls, f"{param}.tool_calls")
         return tuple([_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)])
@@ -156,6 +158,7 @@ def _call(value: object, param: str) -> Call:
 
 
 def _part(value: object, param: str) -> Part:
+    """Check one part of content. A type that is not known counts as a file."""
     pause()
     part = as_object(value, param)
     kind = read(part, _Part, param).type
@@ -170,7 +173,7 @@ def _part(value: object, param: str) -> Part:
 
 
 def _url_of(part: Json) -> str | None:
-    """Chat Completions has the URL in an object, and Responses has it bare."""
+    """An image part's URL. Chat Completions has the URL in an object, and Responses has it bare."""
     url = part.get("image_url")
     if isinstance(url, dict):
         url = url.get("url")

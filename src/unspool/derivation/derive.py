@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
@@ -24,8 +25,9 @@ Source = Literal["response_template", "template", "model_type", "vocabulary", "d
 
 @dataclass(frozen=True)
 class Finding:
-    """`source` is what decided the calls or, where there are none, the rest.
+    """A model's format, with how it was found.
 
+    `source` is what decided the calls or, where there are none, the rest.
     `calls` and `reasoning` name the built-in formats in use, and are "" for parts that are derived or absent.
     `notes` say why earlier sources were passed over. `problem` is what a user must be told: that the template
     does not run, or that some of what it renders is not read back. `fault` is the part of it, if any, which says
@@ -71,7 +73,10 @@ def is_unreadable(finding: Finding) -> bool:
 
 @lru_cache(maxsize=32)
 def examine(template: ChatTemplate) -> Finding:
-    """Where calls cannot be read back, the finding has the rest of the format, and a `problem`."""
+    """Derive a template's format, and prove it.
+
+    Where calls cannot be read back, the finding has the rest of the format, and a `problem`.
+    """
     prober = Prober(template)
     try:
         layout = Layout(prober)
@@ -85,32 +90,44 @@ def examine(template: ChatTemplate) -> Finding:
     def proved(format: Format, calls: str = "") -> Finding:
         return Finding(format, "template", calls, calls if format.channels else reasoning, proof.run(format))
 
-    best = None
-    for calls in chain([first], syntaxes) if first else ():
-        finding = proved(replace(base, calls=calls))
-        best = finding if best is None or _merit(finding) > _merit(best) else best
-        if not _failures(best):
-            break
-    best = best or proved(base)
+    derived = chain([first], syntaxes) if first else ()
+    best = _best(proved(replace(base, calls=calls)) for calls in derived) or proved(base)
     for format, name in known_calls(best.format, prober.body(ONE_CALL)):
         if _merit(finding := proved(format, name)) >= _merit(best):
             best = finding
             break
     best = replace(best, format=_spelled(best.format, layout))
-    if (asked := with_requested_calls(best.format, prober.prompt_with_tools or prober.prompt())) != best.format:
+    asked = with_requested_calls(best.format, prober.prompt_with_tools or prober.prompt())
+    if asked != best.format:
         best = max(proved(asked, best.calls), best, key=_merit)
     best = _judged(best, base, reasoning)
     fault = _fault(prober, layout, best)
     return replace(best, problem=f"{fault} {best.problem}".strip(), fault=fault)
 
 
+def _best(findings: Iterable[Finding]) -> Finding | None:
+    """The first finding with no failure, or else the first of those with the most merit."""
+    best = None
+    for finding in findings:
+        if best is None or _merit(finding) > _merit(best):
+            best = finding
+        if not _failures(best):
+            break
+    return best
+
+
 def _fault(prober: Prober, layout: Layout, finding: Finding) -> str:
-    """A template that breaks on calls shows none, and must not be taken for one that has none."""
+    """How the template breaks on tools or calls; "" if it does not.
+
+    A template that breaks on calls shows none, and must not be taken for one that has none.
+    """
     if not layout.renders_calls and (error := prober.fault_in_calls()):
         return f"The chat template fails on a turn with a call ({error}), so it gives no format for calls. {REMEDY}"
     if error := prober.fault_in_tools():
         return f"The chat template fails when it is given tools ({error})."
-    for probe in finding.probes if layout.renders_calls else ():
+    if not layout.renders_calls:
+        return ""
+    for probe in finding.probes:
         if not probe.output and PROOFS[probe.name].calls and (error := prober.fault_in(PROOFS[probe.name])):
             return f"The chat template fails on the probe {probe.name!r} ({error}), so it cannot render such a history."
     return ""
@@ -138,11 +155,13 @@ def _failures(finding: Finding) -> list[ProbeResult]:
 
 
 def _merit(finding: Finding) -> tuple[int, int]:
+    """Fewer failures are better, and the essential probes count first."""
     failures = _failures(finding)
     return -sum(probe.name in _ESSENTIAL for probe in failures), -len(failures)
 
 
 def _judged(finding: Finding, without_calls: Format, reasoning: str) -> Finding:
+    """The finding with a `problem` for its failures. One that is fatal also takes its calls away."""
     failures = _failures(finding)
     if not failures:
         return finding

@@ -35,22 +35,34 @@ def derive_spellings(render: Render, indent: str, separator: str) -> Iterator[Sp
     `separator` is for templates that write one call a turn.
     """
     for candidate in candidates(render):
-        gaps, arguments = _gaps(candidate, render(TWO_CALLS)), candidate.arguments
-        gaps = gaps if len(gaps) == 3 else _gaps(candidate, render(ONE_CALL))
+        arguments = candidate.arguments
+        gaps = _gaps(candidate, render(TWO_CALLS))
+        if len(gaps) != 3:  # the template writes one call a turn
+            gaps = _gaps(candidate, render(ONE_CALL))
         if isinstance(arguments, JsonObject) or len(gaps) not in (2, 3):
             continue
         counted = _with_counters(gaps)
-        first = re.match(r"\d*", gaps[0][counted[0].find("{_}") :])[0] if "{_}" in counted[0] else ""  # type: ignore[index]
+        first_index = _first_index(gaps[0], counted[0])
         before, *between, after = (gap.replace("{_}", "{index}") for gap in counted)
         middle = "".join(between) or after + separator + before
         head = shared_end(before, middle, _CHARACTER)
         tail = shared_start(after, middle.removesuffix(head), _CHARACTER)
-        opener, gap, closer = before.removesuffix(head), middle.removesuffix(head)[len(tail) :], after[len(tail) :]
+        opener = before.removesuffix(head)
+        gap = middle.removesuffix(head).removeprefix(tail)
+        closer = after.removeprefix(tail)
         if isinstance(arguments, Tagged) and arguments.separator.isspace() and tail.startswith(arguments.separator):
             # It follows the last argument too, and so is absent from a call with none.
             tail = tail.removeprefix(arguments.separator)
             arguments = replace(arguments, close=arguments.close + arguments.separator, separator="")
-        yield Spelling(arguments, head, tail, indent + opener, gap, closer, int(first or 0))
+        yield Spelling(arguments, head, tail, indent + opener, gap, closer, first_index)
+
+
+def _first_index(gap: str, pattern: str) -> int:
+    """The number from which the template counts calls. `pattern` is the first gap with a hole in its place."""
+    if "{_}" not in pattern:
+        return 0
+    number = re.match(r"\d+", gap[pattern.index("{_}") :])
+    return int(number[0]) if number else 0
 
 
 def _gaps(candidate: ArgumentCandidate, text: str) -> list[str]:
@@ -60,11 +72,13 @@ def _gaps(candidate: ArgumentCandidate, text: str) -> list[str]:
 
 
 def _with_holes(text: str) -> str:
+    """The text as a pattern, with holes for the probe's ids and names."""
     text = re.sub("|".join(IDS), "{id}", text)
     return re.sub("|".join(NAMES), "{name}", text)
 
 
 def _syntax(candidate: ArgumentCandidate, render: Render) -> CallSyntax | None:
+    """The syntax whose markers are what stands around the candidate's arguments; None if it finds none."""
     gaps = _gaps(candidate, render(TWO_CALLS))
     if len(gaps) == 3:
         before, between, after = _with_counters(gaps)
@@ -78,16 +92,15 @@ def _syntax(candidate: ArgumentCandidate, render: Render) -> CallSyntax | None:
             return None
         head, tail = _with_counters(gaps)
         opener = separator = closer = ""
-        if (
-            isinstance(candidate.arguments, JsonObject)
-            and head.rstrip().endswith("[")
-            and tail.lstrip().startswith("]")
-        ):
-            opener, head, separator, tail, closer = head, "", ", ", "", tail
+        is_list = head.rstrip().endswith("[") and tail.lstrip().startswith("]")
+        if is_list and isinstance(candidate.arguments, JsonObject):
+            opener, separator, closer = head, ", ", tail
+            head = tail = ""
     if not (opener + separator + closer).strip():
         opener, head, tail, closer = _without_envelope(head, tail)
     opener, closer, separator = (re.sub(r"\{(name|id)\}", "{_}", text) for text in (opener, closer, separator))
-    head = head.replace("{name}", "{_}", head.count("{name}") - 1) if "{name}" in head else head
+    if "{name}" in head:  # only the last is read
+        head = head.replace("{name}", "{_}", head.count("{name}") - 1)
     if isinstance(candidate.arguments, JsonObject):
         head = head.replace("{name}", "{_}")
     if separator.strip() == ",":  # a list, whose brackets may stand apart from the markers around them

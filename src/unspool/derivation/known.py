@@ -49,7 +49,10 @@ def known_calls(format: Format, example: str = "") -> Iterator[tuple[Format, str
 
 
 def with_requested_calls(format: Format, prompt: str) -> Format:
-    """Some templates write bare calls into the history, while their prompt asks the model for a known marker."""
+    """The format with the built-in calls that the prompt asks for, if its own have no opener.
+
+    Some templates write bare calls into the history, while their prompt asks the model for a known marker.
+    """
     if not format.calls or _opener(format.calls[0]).strip("[_"):
         return format
     for entry in catalog.CALLS.values():
@@ -69,6 +72,7 @@ def _merged(known: Format, own: Format) -> Format:
 
 
 def _unclaimed(markers: tuple[str, ...], known: Format) -> tuple[str, ...]:
+    """The markers that the built-in does not have."""
     claimed = [marker.split() for marker in (*known.markers, *known.end)]
     return tuple(marker for marker in markers if marker.split() not in claimed)
 
@@ -78,10 +82,12 @@ def _same(known: ReasoningSyntax | None, own: ReasoningSyntax) -> bool:
 
 
 def _opener(syntax: CallSyntax) -> str:
+    """What starts a call, without whitespace, and with `_` for each hole."""
     return squeeze(patterns.HOLE.sub("_", syntax.open + syntax.head))
 
 
 def _opens_alike(known: CallSyntax, format: Format) -> bool:
+    """Whether a built-in syntax starts a call as the format does, and has the same kind of arguments."""
     own = usual_syntax(format)
     if type(known.arguments) is not type(own.arguments) or _opener(known) != _opener(own):
         return False

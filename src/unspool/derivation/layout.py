@@ -26,7 +26,7 @@ _CALL_IDS = {"any": Format().call_id, "short": "{random:9}", "named": NAMED_ID}
 
 
 class Layout:
-    """`format` is the template's format without calls, and `calls_only` cuts a turn down to them."""
+    """How a template lays out a turn. `format` is its format without calls."""
 
     def __init__(self, prober: Prober) -> None:
         self._prober = prober
@@ -44,6 +44,7 @@ class Layout:
         self.format = self._format()
 
     def calls_only(self, turn: Turn) -> str:
+        """The turn as the template writes it, cut down to its calls."""
         text = self._unframed(self._through_eos(self._prober.body(turn)))
         if self._opener_beside_calls and starts_with(text, self._opener_beside_calls):
             text = self._unframed(without_start(text, self._opener_beside_calls, self._closer))  # an empty answer
@@ -69,6 +70,7 @@ class Layout:
         return without_start(text, *self._block, self._prober.header)
 
     def _through_eos(self, text: str) -> str:
+        """The text through the first end token after the probe's last word."""
         last = max(0, *(text.rfind(word) for word in (*VALUES, *NAMES, CONTENT)))
         at = text.find(self._eos, last) if self._eos else -1
         return text if at < 0 else text[: at + len(self._eos)]
@@ -82,12 +84,19 @@ class Layout:
         last = last_marker(in_every_turn) + self._after[len(in_every_turn) :]
         answer_end = last if _can_end(last) else ""
         # A call may have an end of its own, which no other call then follows.
-        own = "".join(tag for tag in TAG.findall(after_call)[-1:] if ends_with(after_call, tag))
+        tags = TAG.findall(after_call)
+        if not tags or not ends_with(after_call, own := tags[-1]):
+            return answer_end, ""
         is_end = own == self._eos or (answer_end and "/" not in own)
-        return answer_end, own if own and is_end and self._prober.body(TWO_CALLS).count(own) < 2 else ""
+        if is_end and self._prober.body(TWO_CALLS).count(own) < 2:
+            return answer_end, own
+        return answer_end, ""
 
     def _next_headers(self) -> list[str]:
-        """Where a turn has no end marker, the model ends it by starting the next message."""
+        """The headers of the next message, where they are what ends a turn.
+
+        Where a turn has no end marker, the model ends it by starting the next message.
+        """
         if self._answer_end:
             return []
         followers = [without_start(self._prober.in_history(ANSWER).partition(CONTENT)[2], self._after)]
@@ -142,11 +151,15 @@ class Layout:
 
 
 def _can_end(text: str) -> bool:
-    """A word or a rule of dashes may close a turn in the history, but in an output it is just text."""
+    """Whether the text can serve as an end marker.
+
+    A word or a rule of dashes may close a turn in the history, but in an output it is just text.
+    """
     return bool(TAG.search(text) or re.fullmatch(r"\s*[^\w\s]+\w+[^\w\s]\S*\s*", text))
 
 
 def _distinct(found: list[str]) -> tuple[str, ...]:
+    """The markers, less any that differs from an earlier one only in whitespace."""
     firsts: dict[str, str] = {}
     for marker in filter(patterns.lead, found):
         firsts.setdefault(squeeze(marker), marker)

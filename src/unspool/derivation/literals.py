@@ -20,6 +20,7 @@ _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
 def holds_arguments(text: str, call: Call, reader: Arguments | None) -> bool:
+    """Whether the text has the call's values, written so that a reader of this kind could get them back."""
     if isinstance(reader, JsonObject | HeaderJson):
         found = (each for value, _, _ in json_objects(text) for each in (value, *map(unquoted, value.values())))
         return not call.arguments or any(same(each, call.arguments) for each in found)
@@ -51,11 +52,14 @@ def unquoted(value: Any) -> Any:
 
 
 class _JsonWords(ast.NodeTransformer):
+    """Reads `true`, `false` and `null` in Python source."""
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
 
 
 def _keywords(text: str, name: str) -> Iterator[dict[str | None, Any]]:
+    """The keyword arguments of each Python call of this name that the text can be cut to."""
     text = text[text.find("(", text.rfind(name)) :]
     for closer in re.finditer(r"\)", text):
         with suppress(SyntaxError, ValueError, TypeError), warnings.catch_warnings(action="ignore"):
@@ -65,6 +69,7 @@ def _keywords(text: str, name: str) -> Iterator[dict[str | None, Any]]:
 
 
 def _strings(value: Any) -> Iterator[str]:
+    """Each key and string in a value."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
@@ -73,4 +78,5 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _spellings(word: str) -> tuple[str, ...]:
+    """The ways in which a template may write a string."""
     return word, json.dumps(word)[1:-1], json.dumps(word, ensure_ascii=False)[1:-1], repr(word)[1:-1]

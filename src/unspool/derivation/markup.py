@@ -22,6 +22,7 @@ UNIT = re.compile(rf"(?:{_TAG})(?:\w+(?:{_TAG}))?|{_HOLE}|\w+|([^\s\[\]{{}}()<>]
 
 
 def squeeze(text: str) -> str:
+    """The text without any whitespace."""
     return "".join(text.split())
 
 
@@ -67,12 +68,14 @@ def without_start(text: str, *starts: str) -> str:
 
 
 def without_end(text: str, end: str) -> str:
+    """`text` less `end`, where it ends so."""
     return without_start(text[::-1], end[::-1])[::-1]
 
 
 def _offset(text: str, count: int) -> int:
     """Where the first `count` characters that are not whitespace end."""
-    return [match.end() for match in re.finditer(r"\S", text)][count - 1] if count else 0
+    ends = [0, *(match.end() for match in re.finditer(r"\S", text))]
+    return ends[count]
 
 
 def markers(text: str) -> list[str]:
@@ -107,4 +110,5 @@ def closer_of(opener: str) -> str:
 
 
 def opener_of(closer: str) -> str:
+    """The opener that a closing tag suggests; "" if it is none."""
     return closer.replace("/", "", 1) if TAG.fullmatch(closer) and re.match(r"\W*/", closer) else ""

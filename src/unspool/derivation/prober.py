@@ -85,7 +85,9 @@ class Prober:
 
     def fault_in(self, turn: Turn) -> str:
         """The error with which the template breaks on a turn that has no `body`; "" if it only refuses it."""
-        messages = [ASK, self._message(turn), *[ASK_AGAIN] * self._from_history]
+        messages = [ASK, self._message(turn)]
+        if self._from_history:
+            messages.append(ASK_AGAIN)
         return self._fault(self.conventions, messages, self._takes_tools)
 
     def fault_in_calls(self) -> str:
@@ -102,13 +104,16 @@ class Prober:
         return ""
 
     def fault_in_tools(self) -> str:
+        """The error with which the template breaks when it is given tools; "" if it does not."""
         return "" if self.prompt_with_tools else self._fault(self.conventions, [ASK], True)
 
     def _fault(self, conventions: Conventions, messages: list[Json], tools: bool) -> str:
         return fault(partial(conventions.render, self.template, messages, ANSWER.tools() if tools else None, False, {}))
 
     def _fault_in_empty_turn(self, content: str | None) -> str:
-        ask = {**ASK, "content": [{"type": "text", "text": QUESTION}]} if self.conventions.content == "parts" else ASK
+        ask: Json = ASK
+        if self.conventions.content == "parts":
+            ask = {**ASK, "content": [{"type": "text", "text": QUESTION}]}
         return fault(partial(self.template.render, [ask, {"role": "assistant", "content": content}], None, False))
 
     def _tools_are_in_the_way(self) -> bool:
@@ -124,6 +129,7 @@ class Prober:
         return CONTENT in rendered and REASONING not in rendered
 
     def prompt(self, setting: Json | None = None) -> str:
+        """The prompt for the probe's question, under a setting of the switches."""
         return self._render([ASK], ANSWER, setting, prompt=True)
 
     def prefill(self, setting: Json | None = None) -> str:
@@ -140,6 +146,7 @@ class Prober:
         return self._after_header(self._followed(turn, None, next_message))
 
     def _render(self, messages: list[Json], turn: Turn, setting: Json | None = None, prompt: bool = False) -> str:
+        """Render the messages with tools that fit the turn; "" if the template refuses."""
         # A template that stumbles over a schema may still write the call.
         offers = (turn.tools(), ANSWER.tools()) if self._takes_tools else (None,)
         texts = (attempt(self.template, self.conventions, messages, tools, prompt, setting) for tools in offers)
@@ -149,16 +156,20 @@ class Prober:
         return turn.message(named_ids=self.conventions.ids == "named")
 
     def _last(self, turn: Turn, setting: Json | None = None) -> str:
+        """What follows the question, with the turn as the last message."""
         return after_question(self._render([ASK, self._message(turn)], turn, setting))
 
     def _followed(self, turn: Turn, setting: Json | None = None, next_message: Json = ASK_AGAIN) -> str:
+        """What follows the question, with a message after the turn, up to that message's text."""
         text = after_question(self._render([ASK, self._message(turn), next_message], turn, setting))
         return text.partition(FOLLOW_UP)[0]
 
     def _rendered(self, turn: Turn, setting: Json | None = None) -> str:
+        """What follows the question, with the turn wherever the template writes it in full."""
         return self._followed(turn, setting) if self._from_history else self._last(turn, setting)
 
     def _takes_last_turn_for_prefill(self) -> bool:
+        """Whether the template writes a last turn as one to be continued, and so not in full."""
         turns = ((ONE_CALL, VALUES[0]), (ANSWER, CONTENT))
         if any(word not in self._last(turn) and word in self._followed(turn) for turn, word in turns):
             return True
@@ -169,9 +180,14 @@ class Prober:
         return bool(opens) and starts_with(self._last(ANSWER), prompt + CONTENT)
 
     def _setting_that_renders_reasoning(self) -> Json:
-        options = [*self.settings, dict.fromkeys(switches(self.template), True)] if self.conventions.reasoning else []
-        turns = (THOUGHT, THOUGHT_AND_CALL)
-        return next((each for turn in turns for each in options if REASONING in self._rendered(turn, each)), {})
+        if not self.conventions.reasoning:
+            return {}
+        options = [*self.settings, dict.fromkeys(switches(self.template), True)]
+        for turn in (THOUGHT, THOUGHT_AND_CALL):
+            for setting in options:
+                if REASONING in self._rendered(turn, setting):
+                    return setting
+        return {}
 
     def _shared_lead(self) -> str:
         """What follows the question in every prompt and before every turn."""
@@ -198,7 +214,10 @@ class Prober:
         return prompt
 
     def _without_reasoning_opener(self, lead: str) -> str:
-        """Where every prompt and turn opens reasoning, if only to close it, the opener looks like part of the lead."""
+        """The lead, less an opener of reasoning at its end.
+
+        Where every prompt and turn opens reasoning, if only to close it, the opener looks like part of the lead.
+        """
         opener = last_marker(lead)
         prefills = [without_start(after_question(self.prompt(setting)), lead) for setting in self.settings]
         followers = [*prefills, without_start(self._rendered(ANSWER), lead)]
@@ -212,6 +231,7 @@ class Prober:
         return without_end(lead, opener) if is_closed else lead
 
     def _after_header(self, text: str) -> str:
+        """The text from where the model starts to write."""
         if starts_with(text, self.lead):
             return without_start(text, self.lead)
         for header in filter(None, (self.header, last_marker(self.lead))):
@@ -228,7 +248,8 @@ class Prober:
             trailer = shared_end(tail, self.prompt().partition(QUESTION)[0], ATOM)
             return without_start(trailer, first_marker(tail))
         trailer = without_start(tail, shared_start(tail, self._followed(ANSWER).partition(CONTENT)[2]))
-        if not trailer.strip() or not ends_with(self._user_end, trailer) or ends_with(trailer, self._user_end):
+        ends_users_turn_too = ends_with(self._user_end, trailer) and not ends_with(trailer, self._user_end)
+        if not trailer.strip() or not ends_users_turn_too:
             return ""
         end = first_marker(self._user_end)
         return tail.partition(end)[2] if end in without_end(tail, trailer) else trailer

@@ -16,7 +16,10 @@ from unspool.prompts.probes import PROOFS, Turn
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """A probe is `skipped` where the template cannot express it. `output` is the turn as the template writes it."""
+    """How one probe fared.
+
+    A probe is `skipped` where the template cannot express it. `output` is the turn as the template writes it.
+    """
 
     name: str
     status: Literal["passed", "failed", "skipped"]
@@ -25,6 +28,8 @@ class ProbeResult:
 
 
 class _Sample(NamedTuple):
+    """A probe as the template writes it, and why it proves nothing, if it does not."""
+
     turn: Turn
     body: str
     obstacle: str
@@ -44,6 +49,7 @@ class Proof:
             self._samples[name] = _Sample(turn, body, self._obstacle(turn, body, reasoning, reader))
 
     def run(self, format: Format) -> tuple[ProbeResult, ...]:
+        """Parse each probe with this format."""
         return tuple(self._run(format, name) for name in self._samples)
 
     def _run(self, format: Format, name: str) -> ProbeResult:
@@ -75,6 +81,7 @@ class Proof:
         return cuts or [(without_end(self._prober.prompt(), self._prober.prefill()), body)]
 
     def _obstacle(self, turn: Turn, body: str, reasoning: ReasoningSyntax | None, reader: Arguments | None) -> str:
+        """Why no format could read this turn back; "" if one could."""
         if not body:
             return "the template does not render such a turn"
         if any(call.name not in body for call in turn.calls):

@@ -58,6 +58,8 @@ def _is_call(value: dict[str, Any]) -> bool:
 
 
 def _json_candidates(text: str) -> Iterator[ArgumentCandidate]:
+    """Readers of JSON: of an object that holds the whole call, and of one that holds only its arguments."""
+
     def spans(wanted: Callable[[dict[str, Any]], bool]) -> Callable[[str], list[tuple[int, int]]]:
         return lambda text: [(start, end) for _, start, end in _objects(text, wanted)]
 
@@ -78,6 +80,7 @@ def _between(first: str, last: str) -> Callable[[str], list[tuple[int, int]]]:
 
 
 def _pythonic(gaps: _Gaps, render: Render) -> ArgumentCandidate | None:
+    """The reader for `name(key=value)`, if the gaps look so."""
     assign = re.fullmatch(r"""\s*=\s*(["']?)""", gaps.assign)
     if assign and gaps.lead.rstrip().endswith("("):
         return ArgumentCandidate(Pythonic(), _between("(", f"{assign[1]})"))
@@ -85,16 +88,17 @@ def _pythonic(gaps: _Gaps, render: Render) -> ArgumentCandidate | None:
 
 
 def _brace(gaps: _Gaps, render: Render) -> ArgumentCandidate | None:
+    """The reader for `{key:value}` with quotes of its own, if the gaps look so."""
     assign = re.fullmatch(r"\s*:\s*(\S+)", gaps.assign)
     if not (assign and gaps.lead.rstrip().endswith("{") and gaps.rest.startswith(assign[1])):
         return None
     quote = assign[1]
-    return ArgumentCandidate(
-        Brace(quote, f"{quote}{NUMBER}" in _with_value(render, NUMBER)), _between("{", quote + "}")
-    )
+    quotes_all = f"{quote}{NUMBER}" in _with_value(render, NUMBER)
+    return ArgumentCandidate(Brace(quote, quotes_all), _between("{", quote + "}"))
 
 
 def _with_value(render: Render, value: Any) -> str:
+    """A call whose one argument has this value."""
     return render(calling(NAMES[0], **{KEYS[0]: value}))
 
 
@@ -104,13 +108,15 @@ def _edges(gaps: _Gaps) -> tuple[str, str, str]:
     after = shared_start(gaps.between, gaps.rest)
     if len(before) + len(after) > len(gaps.between):
         # The two overlap. Punctuation that ends a tag belongs to the tag before it.
-        before = re.sub(r"""^["'>\]]+\s*(?=\S)""", "", before) if before == gaps.between else before
+        if before == gaps.between:
+            before = re.sub(r"""^["'>\]]+\s*(?=\S)""", "", before)
         after = shared_start(gaps.between[: len(gaps.between) - len(before)], gaps.rest) or after
         before = gaps.between[max(len(after), len(gaps.between) - len(before)) :]
     return before, after, gaps.between[len(after) : len(gaps.between) - len(before)]
 
 
 def _nested_xml(gaps: _Gaps, render: Render) -> ArgumentCandidate | None:
+    """The reader for elements that are named by their keys, if the gaps look so."""
     before, after, _ = _edges(gaps)
     nested = _with_value(render, [VALUES[0]])
     item = re.search(rf"{spelled(before)}(\w+){spelled(gaps.assign)}\s*{VALUES[0]}", nested)
@@ -121,6 +127,7 @@ def _nested_xml(gaps: _Gaps, render: Render) -> ArgumentCandidate | None:
 
 
 def _tagged(gaps: _Gaps, render: Render) -> ArgumentCandidate | None:
+    """The reader for a tag around each value. More renderings show its types, quotes and escapes."""
     before, after, separator = _edges(gaps)
     last = after.lstrip().replace("{key}", KEYS[1])
     quoted = gaps.assign.endswith('"') and after.startswith('"') and f'"{NUMBER}' not in _with_value(render, NUMBER)

@@ -9,7 +9,10 @@ _MAX_CANDIDATES = 60
 
 
 def derive_reasoning(prober: Prober) -> ReasoningSyntax | None:
-    """Most templates write reasoning out. The rest show it in the prompt, or by what they cut from the history."""
+    """The template's markers of reasoning, if it has any.
+
+    Most templates write reasoning out. The rest show it in the prompt, or by what they cut from the history.
+    """
     pair = _rendered(prober) or _prefilled(prober) or _stripped(prober) or _mentioned(prober)
     if pair is None:
         return None
@@ -20,6 +23,7 @@ def derive_reasoning(prober: Prober) -> ReasoningSyntax | None:
 
 
 def _rendered(prober: Prober) -> tuple[str, str] | None:
+    """The markers around reasoning that the template writes out."""
     for turn, follower in ((THOUGHT, CONTENT), (THOUGHT_AND_CALL, NAMES[0])):
         before, found, after = prober.body(turn).partition(REASONING)
         if not found or follower not in after:
@@ -44,6 +48,7 @@ def _closer(opener: str, gap: str) -> str:
 
 
 def _is_answer_wrapper(prober: Prober, opener: str, closer: str) -> bool:
+    """Whether a plain answer stands between these markers too."""
     before = prober.body(ANSWER).partition(CONTENT)[0]
     return starts_with(before, opener) and closer.strip() not in without_start(before, opener)
 
@@ -55,19 +60,25 @@ def _prefills(prober: Prober) -> list[str]:
 
 
 def _prefilled(prober: Prober) -> tuple[str, str] | None:
-    """With reasoning off, a prompt holds an empty block or only its closer; with it on, the opener."""
+    """The markers that prompts end with.
+
+    With reasoning off, a prompt holds an empty block or only its closer; with it on, the opener.
+    """
     answer = prober.body(ANSWER).partition(CONTENT)[0]
     texts = [text.strip() for text in (*_prefills(prober), answer) if text.strip()]
     rows = [markers(text) for text in texts]
     blocks = [(row[0], row[1]) for row in rows if len(row) > 1]
     blocks += [(text.removesuffix(row[2]), row[2]) for text, row in zip(texts, rows, strict=True) if len(row) == 3]
-    if block := next((block for block in blocks if block[1] == closer_of(block[0]) or _resemble(*block)), None):
-        return block
-    if closer := next((row[0] for row in rows if opener_of(row[0])), ""):
-        return opener_of(closer), closer
+    for opener, closer in blocks:
+        if closer == closer_of(opener) or _resemble(opener, closer):
+            return opener, closer
+    for first, *_ in rows:
+        if opener_of(first):
+            return opener_of(first), first
     # What is left has no likeness to go by. An opener is then a marker with which no plain answer starts.
-    if block := next((b for b in blocks if all(map(TAG.fullmatch, b)) and not starts_with(answer, b[0])), None):
-        return block
+    for opener, closer in blocks:
+        if TAG.fullmatch(opener) and TAG.fullmatch(closer) and not starts_with(answer, opener):
+            return opener, closer
     alone = [row[0] for row in rows if len(row) == 1]
     for opener in (marker for marker in alone if not starts_with(answer, marker)):
         alike = next((marker for marker in alone if _resemble(opener, marker)), "")
@@ -83,6 +94,7 @@ def _resemble(opener: str, closer: str) -> bool:
 
 
 def _stripped(prober: Prober) -> tuple[str, str] | None:
+    """The markers of what the template cuts from earlier turns."""
     closer = _cut_at(prober, "")
     if not closer:
         return None
@@ -96,6 +108,7 @@ def _cut_at(prober: Prober, opener: str) -> str:
 
 
 def _tags(prober: Prober) -> list[str]:
+    """The tags in the template's strings."""
     from unspool.prompts.sandbox import compiled
 
     strings = compiled(prober.template.source).strings

@@ -24,7 +24,10 @@ _PART = re.compile(
 
 
 def from_response_template(template: Json) -> Format:
-    """Raises `FormatError`, with the reason, for one that needs more than a format can say."""
+    """The format that it describes.
+
+    Raises `FormatError`, with the reason, for one that needs more than a format can say.
+    """
     try:
         return _format(template)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
@@ -53,6 +56,7 @@ def _format(template: Json) -> Format:
 
 
 def _anchors(field: Json, side: str) -> list[str]:
+    """The patterns that open or close a field."""
     if f"{side}_pattern" in field:
         return [pattern.strip() for pattern in _patterns(field[f"{side}_pattern"]) if pattern.strip()]
     literals = field.get(side, [])
@@ -60,6 +64,7 @@ def _anchors(field: Json, side: str) -> list[str]:
 
 
 def _only(field: Json, side: str) -> str:
+    """The one pattern that opens or closes a field."""
     anchors = _anchors(field, side)
     if len(anchors) != 1:
         raise FormatError(f"a field has {len(anchors)} ways to {side}, where a format has one")
@@ -72,7 +77,9 @@ def _patterns(expression: str) -> list[str]:
     found, position = [""], 0
     while position < len(expression):
         if expression[position] == "|":
-            found, done, position = [""], done + found, position + 1
+            done += found
+            found = [""]
+            position += 1
             continue
         part = _PART.match(expression, position)
         if part is None or len(found) > _MAX_ALTERNATIVES:
@@ -83,16 +90,22 @@ def _patterns(expression: str) -> list[str]:
 
 
 def _options(part: re.Match[str]) -> list[str]:
+    """The patterns for one part of a regular expression."""
     if part["choice"] is not None:
         return _patterns(part["choice"]) + [""] * bool(part["optional"])
-    if hole := part["hole"]:
-        return [_VALUE if hole == "value" else f"{{{hole}}}" if hole in ("name", "id", "key", "type") else "{_}"]
+    if part["hole"] == "value":
+        return [_VALUE]
+    if part["hole"] in ("name", "id", "key", "type"):
+        return [f"{{{part['hole']}}}"]
+    if part["hole"] or part["word"]:
+        return ["{_}"]
     if part["literal"]:
         return ["\n" if part["literal"] == r"\n" else part["literal"][-1]]
-    return ["{_}"] if part["word"] else ["\n" if "n" in part[0] else " "]
+    return ["\n" if "n" in part[0] else " "]
 
 
 def _call(field: Json, opener: str) -> CallSyntax:
+    """The syntax of the calls that start with this opener."""
     closer = next(iter(_anchors(field, "close")), "")
     kind, options = field.get("content", "text"), field.get("content_args", {})
     if kind == "python-call-list":

@@ -32,6 +32,7 @@ def find_format(vocabulary: Vocabulary) -> Finding:
 
 
 def search(vocabulary: Vocabulary) -> Finding:
+    """As `find_format`, but a `problem` is left to the caller to tell."""
     checkpoint = vocabulary.checkpoint
     template = ChatTemplate.of(checkpoint, tools=True)
     shown = _by_template(template)
@@ -67,6 +68,7 @@ def _template_ends(template: ChatTemplate) -> tuple[str, ...]:
 
 
 def _by_template(template: ChatTemplate | None) -> Finding:
+    """What the chat template says. One that does not run gives plain text, and a `problem`."""
     if template is None:
         return Finding(Format(), "default", notes=("there is no chat template",))
     try:
@@ -112,6 +114,7 @@ def _best(entries: Mapping[str, catalog.Entry], tokens: Collection[str]) -> str:
 
 
 def _count(format: Format, tokens: Collection[str]) -> int:
+    """How many tags the format has, in the fullest of its ways to write whose every tag is a token."""
     if channels := format.channels:
         ways = [(channels.start, channels.body, channels.channel, *channels.ends)]
     elif reasoning := format.reasoning:

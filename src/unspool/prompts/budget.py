@@ -46,6 +46,7 @@ class Budget:
         self._interrupt = current_interrupt.get()
 
     def step(self, count: int = 1) -> None:
+        """Charge for some steps, and stop the rendering if it is over a limit or nobody waits for it."""
         self._steps -= count
         while self._steps < 0 or (time.monotonic() > self._earliest and time.thread_time() > self._deadline):
             if not self._grow():
@@ -55,6 +56,7 @@ class Budget:
             raise Abandoned
 
     def allow(self, size: int) -> None:
+        """Stop the rendering if a value of this size would be too large."""
         while size > self._size:
             if not self._grow():
                 reason = f"it builds more than {self._size:,} characters"
@@ -87,6 +89,7 @@ class Budget:
         self.allow(self._stored)
 
     def before_operator(self, operator: str, left: Any, right: Any) -> None:
+        """Refuse a `*`, `**` or `%` whose result would be too large."""
         if operator == "%" and isinstance(left, str):
             self.before_call("format", left, right if isinstance(right, tuple) else (right,))
         elif isinstance(left, int) and isinstance(right, int):

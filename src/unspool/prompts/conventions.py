@@ -28,7 +28,11 @@ class Decoded(str):
 
 @dataclass(frozen=True)
 class Conventions:
-    """`reasoning` is one of `REASONING_PLACES`, or "" if the template renders none."""
+    """How one template wants its input. `discovery` finds the values.
+
+    `no_tools` is what it takes for a request without any. `reasoning` is one of `REASONING_PLACES`, or "" if it renders
+    none. `ids` are "short" if it takes only nine characters, and "named" if it shows an id in place of a tool's name.
+    """
 
     tools: ToolsPlace = "tools"
     no_tools: tuple[()] | None = None
@@ -43,6 +47,7 @@ class Conventions:
     def render(
         self, template: Template, messages: Sequence[Json], tools: Sequence[Json] | None, prompt: bool, variables: Json
     ) -> str:
+        """Render a history in OpenAI's shape. With `prompt`, it ends where the assistant writes."""
         names: dict[str, str] = {}
         history = [self._message(message, names) for message in messages]
         functions = [tool.get("function", tool) for tool in tools or ()]
@@ -59,7 +64,10 @@ class Conventions:
         return template.render(history, tools or self.no_tools, prompt, **variables)
 
     def _message(self, given: Json, names: dict[str, str]) -> dict[str, Any]:
-        """`names` gathers the tool of each call, since a result names only the call."""
+        """The message in this template's shape.
+
+        `names` gathers the tool of each call, since a result names only the call.
+        """
         pause()
         dropped = ("reasoning_content", "reasoning", "tool_calls")
         message = {key: value for key, value in given.items() if value is not None and key not in dropped}
@@ -105,12 +113,16 @@ class Conventions:
         return str(given) if is_whole else to_json(arguments)
 
     def _id(self, id: str) -> str:
-        """A history that began with another model has ids that this template would refuse."""
+        """The id as the template takes it.
+
+        A history that began with another model has ids that this template would refuse.
+        """
         if self.ids != "short" or (len(id) == SHORT_ID_LENGTH and id.isalnum()):
             return id
         return hashlib.sha256(id.encode(errors="replace")).hexdigest()[:SHORT_ID_LENGTH]
 
     def _place_reasoning(self, message: dict[str, Any], reasoning: str) -> None:
+        """Put the reasoning where the template looks for it."""
         content = message["content"]
         if self.reasoning in REASONING_FIELDS:
             message[self.reasoning] = reasoning
@@ -119,8 +131,9 @@ class Conventions:
             message["content"] = {"blocks": [{"type": "thoughts", "text": reasoning}, *answer]}
         else:
             kind = self.reasoning.removesuffix(" part")
-            parts = [{"type": "text", "text": content}] if content and isinstance(content, str) else content or []
-            message["content"] = [{"type": kind, kind: reasoning}, *parts]
+            if content and isinstance(content, str):
+                content = [{"type": "text", "text": content}]
+            message["content"] = [{"type": kind, kind: reasoning}, *(content or ())]
 
 
 def decoded(arguments: object) -> Json:
@@ -137,4 +150,5 @@ def decoded(arguments: object) -> Json:
 
 
 def reasoning_of(message: Json) -> str:
+    """A message's reasoning, under either of its usual names."""
     return message.get("reasoning_content") or message.get("reasoning") or ""

@@ -167,6 +167,7 @@ class Diagnosis:
         return channels is not None and f'{channels.body}"{_text(2)}"' in self._prompt("UCT", remedies)
 
     def _user_turn(self, remedies: Remedies) -> UserTurnMarkup | None:
+        """Read off the markup of a user's message after a result; None if it cannot be written afterwards."""
         plain = replace(remedies, keep_loop=False)
         after_result = _between(self._prompt("UCTAU", plain), _text(2), _text(3))
         with_user = self._prompt("UCTUAU", plain)
@@ -189,6 +190,7 @@ class Diagnosis:
         return markup
 
     def _cutting_markers(self, remedies: Remedies) -> list[str]:
+        """The template's own strings that, quoted in an assistant's text, make it lose or change some of that."""
         from unspool.prompts.sandbox import compiled
 
         strings = dict.fromkeys(each.strip() for each in compiled(self._template.source).strings)
@@ -221,6 +223,7 @@ class Diagnosis:
 
 @cache
 def _history(letters: str, reasons: bool = False) -> tuple[ChatMessage, ...]:
+    """The messages that the letters stand for."""
     messages: list[ChatMessage] = []
     open_ids: list[str] = []
     for index, letter in enumerate(letters):

@@ -46,6 +46,7 @@ def fault(render: Callable[[], str]) -> str:
 
 
 def after_question(text: str) -> str:
+    """What a rendering has after the probe's question; "" if it lacks that."""
     return text.rpartition(QUESTION)[2] if QUESTION in text else ""
 
 
@@ -59,7 +60,8 @@ def switches(template: Template) -> list[str]:
 def settings(template: Template, conventions: Conventions) -> list[Json]:
     """The default setting of the switches, and one more for each other prompt that they can give."""
     found: dict[str, Json] = {}
-    for setting in [{}, *({name: value} for name, value in product(switches(template), _SWITCH_VALUES))]:
+    changes = [{name: value} for name, value in product(switches(template), _SWITCH_VALUES)]
+    for setting in [{}, *changes]:
         if prompt := attempt(template, conventions, [ASK], prompt=True, setting=setting):
             found.setdefault(prompt, setting)
     return list(found.values()) or [{}]
@@ -67,6 +69,7 @@ def settings(template: Template, conventions: Conventions) -> list[Json]:
 
 @lru_cache(maxsize=32)
 def conventions_of(template: Template) -> Conventions:
+    """Find the template's conventions. Each step builds on those before it."""
     conventions = Conventions()
     for find in (_content, _tools, _calls, _ids, _reasoning, _developer_role):
         conventions = find(template, conventions)
@@ -74,17 +77,21 @@ def conventions_of(template: Template) -> Conventions:
 
 
 def _content(template: Template, known: Conventions) -> Conventions:
+    """Find whether content is text or parts, and what stands for no tools."""
     shapes: Any = product((None, ()), ("text", "parts"))
     options = (replace(known, no_tools=empty, content=form) for empty, form in shapes)
     return next((option for option in options if QUESTION in attempt(template, option, [ASK], prompt=True)), known)
 
 
 def _tools(template: Template, known: Conventions) -> Conventions:
+    """Find where the tools go."""
     options = [replace(known, tools=place) for place in get_args(ToolsPlace)]
     return next((each for each in options if NAMES[0] in attempt(template, each, [ASK], Turn().tools(), True)), known)
 
 
 def _calls(template: Template, known: Conventions) -> Conventions:
+    """Find the form of arguments, and of empty content beside a call."""
+
     def merit(option: Conventions) -> tuple[int, ...]:
         text = _turn(template, option, Turn(calls=(CALL,)).message())
         misprinted = f"{{'{KEYS[0]}'" in text or f'\\"{KEYS[0]}' in text  # Python's repr, or JSON encoded twice
@@ -104,6 +111,7 @@ def _calls(template: Template, known: Conventions) -> Conventions:
 
 
 def _ids(template: Template, known: Conventions) -> Conventions:
+    """Find what the template needs of a call's id."""
     message = Turn(calls=(CALL,)).message()
     text = _turn(template, known, message)
     if IDS[0] in text and NAMES[0] not in text:
@@ -115,9 +123,12 @@ def _ids(template: Template, known: Conventions) -> Conventions:
 
 
 def _reasoning(template: Template, known: Conventions) -> Conventions:
+    """Find where reasoning goes."""
     turns = (Turn(REASONING, CONTENT), Turn(REASONING, calls=(CALL,)))
-    tried = [{}, dict.fromkeys(switches(template), True)]
-    for turn, place, setting in product(turns, REASONING_PLACES, tried if tried[1] else tried[:1]):
+    tried: list[Json] = [{}]
+    if names := switches(template):
+        tried.append(dict.fromkeys(names, True))
+    for turn, place, setting in product(turns, REASONING_PLACES, tried):
         option = replace(known, reasoning=place)
         text = attempt(template, option, [ASK, turn.message()], turn.tools(), setting=setting)
         # A template that does not know parts or blocks prints them as they are.
@@ -127,6 +138,8 @@ def _reasoning(template: Template, known: Conventions) -> Conventions:
 
 
 def _developer_role(template: Template, known: Conventions) -> Conventions:
+    """Find whether the template knows the developer's role."""
+
     def rendered(role: str) -> str:
         return attempt(template, known, [{"role": role, "content": CONTENT}, ASK], prompt=True)
 

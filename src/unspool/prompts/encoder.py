@@ -103,6 +103,7 @@ class Encoder:
         return prompt if tuple(prompt[: len(start)]) == start else [*start, *prompt]
 
     def _remember(self, piece: str) -> tuple[int, ...]:
+        """Encode a piece of a prompt, and keep its ids."""
         found = self.encode(piece, framed=False)
         for start in range(0, len(found), _SAMPLE):  # in parts, between which other threads can run
             found[start : start + _SAMPLE] = map(self._numbers.__getitem__, found[start : start + _SAMPLE])
@@ -134,6 +135,7 @@ def _is_whole(marker: str, vocabulary: Vocabulary) -> bool:
 
 
 def _encoder_for(vocabulary: Vocabulary, guarded: Collection[str]) -> "JsonEncoder | FragmentEncoder":
+    """The encoder for the kind of file or object that the vocabulary came from."""
     # These import `tokenizers`, which those who never encode do not need.
     from unspool.prompts.encoders.gguf import gguf_encoder
     from unspool.prompts.encoders.tekken import tekken_encoder

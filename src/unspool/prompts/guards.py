@@ -75,7 +75,7 @@ class RequestGuard:
             name: value if self._is_templates_word(value) else self.outside(value) for name, value in variables.items()
         }
 
-    def assistant_text(self, text: str) -> str:
+    def _assistant_text(self, text: str) -> str:
         """Reasoning that a client left at the start of the text keeps its markers, for the template to find."""
         if self._block is None or self._assistant.passes(text):
             return str(self._assistant(text))
@@ -89,16 +89,19 @@ class RequestGuard:
         return isinstance(value, str) and value in self._literals and value in self._stems and value.isidentifier()
 
     def _message(self, message: ChatMessage, is_system_prompt: bool) -> ChatMessage:
+        """The message, guarded. Its content becomes one text, since no model is given anything else."""
         pause()
         if self._is_harmless(message):
             return message
         if message.role == "assistant":
-            text = self.assistant_text(message.text)
+            text = self._assistant_text(message.text)
         elif is_system_prompt:
             text = self._system(message.text)
         else:
             text = self.outside(message.text)
-        reasoning = message.reasoning and self._assistant(message.reasoning)
+        reasoning = message.reasoning
+        if reasoning:
+            reasoning = self._assistant(reasoning) if message.role == "assistant" else self.outside(reasoning)
         calls = tuple(map(self._call, message.calls))
         given = message.given
         if not given.keys() <= _MESSAGE_KEYS:

@@ -34,7 +34,10 @@ def from_json(text: str) -> Any:
 
 
 def to_json(value: object, measured: tuple[int, int, bool] | None = None, **options: Any) -> str:
-    """`options` are those of `json.dumps`, except that text is not escaped to ASCII by default."""
+    """Write JSON. `measured` is what `measure` gave for the value, if that is known.
+
+    `options` are those of `json.dumps`, except that text is not escaped to ASCII by default.
+    """
     size, count, is_simple = measured or measure(value, _SHORT_SIZE, _FEW_PARTS)
     is_short = size <= _SHORT_SIZE and count <= _FEW_PARTS
     if is_short and is_simple and not options:

@@ -18,12 +18,16 @@ _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 
 class Call(NamedTuple):
+    """A call in a probe, with its arguments as a value."""
+
     name: str
     arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Turn:
+    """An assistant's turn in a probe."""
+
     reasoning: str = ""
     content: str = ""
     calls: tuple[Call, ...] = ()
@@ -49,6 +53,7 @@ class Turn:
 
 
 def _schema(value: Any) -> dict[str, Any]:
+    """A schema that the value matches."""
     schema: dict[str, Any]
     if isinstance(value, dict):
         properties = {key: {**_schema(item), "description": "A value."} for key, item in value.items()}
@@ -61,6 +66,7 @@ def _schema(value: Any) -> dict[str, Any]:
 
 
 def calling(name: str, /, **arguments: Any) -> Turn:
+    """A turn with one call."""
     return Turn(calls=(Call(name, arguments),))
 
 

@@ -67,6 +67,8 @@ def with_paragraph(message: ChatMessage, text: str) -> ChatMessage:
 
 
 class _Recaster:
+    """Builds the recast history, a step at a time."""
+
     def __init__(self, remedies: Remedies, format: Format, hides_notes: bool) -> None:
         self._remedies = remedies
         self._format = format
@@ -85,6 +87,7 @@ class _Recaster:
         return self._finished(self._opening(list(messages[:start])) + self._history)
 
     def _add_step(self, turns: list[ChatMessage], replies: list[ChatMessage], is_answered: bool) -> None:
+        """Add one step. `is_answered` says that a turn without calls comes in it or later."""
         if self._is_plain(turns, replies):
             self._calls[turns[0].calls[0].id] = turns[0].calls[0]
             self._add_turn_and_results(turns[0], replies, is_answered)
@@ -162,6 +165,7 @@ class _Recaster:
         return len(places) if has_stray else max(answered, default=0)
 
     def _split(self, turns: list[ChatMessage]) -> Iterator[ChatMessage]:
+        """The turns, with one call in each if the template needs that."""
         for turn in turns:
             if self._remedies.one_call_at_a_time and len(turn.calls) > 1:
                 yield replace(turn, calls=turn.calls[:1])
@@ -179,6 +183,7 @@ class _Recaster:
             self._add_result(result)
 
     def _add_turn(self, turn: ChatMessage, is_answered: bool) -> None:
+        """Add an assistant's turn, with its words, reasoning and calls where the template shows them."""
         remedies = self._remedies
         if turn.reasoning:
             self._loop_has_reasoning = True
@@ -239,6 +244,7 @@ class _Recaster:
         return ChatMessage("user", content) if is_told else replace(note, content=content)
 
     def _add_after_result(self, notes: list[ChatMessage]) -> None:
+        """Add notes that follow a result: inside it if they would cost the loop something, or else apart."""
         remedies = self._remedies
         has_user = any(note.role == "user" for note in notes)
         has_recast_reminder = remedies.reminders_as_user and notes[0].role in INSTRUCTIONS
@@ -313,6 +319,7 @@ class _Recaster:
 
 
 def _steps(messages: Sequence[ChatMessage]) -> Iterator[tuple[list[ChatMessage], list[ChatMessage]]]:
+    """Each step's turns and replies. The first may have no turns, and the last no replies."""
     turns: list[ChatMessage] = []
     replies: list[ChatMessage] = []
     for message in messages:

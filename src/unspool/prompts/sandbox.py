@@ -62,6 +62,7 @@ class Compiled(NamedTuple):
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
+    """Render a template within a budget. Whatever it raises becomes a `TemplateError`."""
     template = compiled(source).template
     token = _budget.set(Budget(variables))
     try:
@@ -78,6 +79,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
 
 @lru_cache(maxsize=32)
 def compiled(source: str) -> Compiled:
+    """Compile a template, with its loops and outputs metered."""
     environment = _environment()
     try:
         tree = environment.parse(source)
@@ -128,6 +130,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _concat(pieces: Iterable[str]) -> str:
+    """Join a template's output, within the budget."""
     budget, size, kept = _budget.get(), 0, []
     for piece in pieces:
         size += len(piece)
@@ -138,6 +141,8 @@ def _concat(pieces: Iterable[str]) -> str:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with each operator and call charged to the budget."""
+
     intercepted_binops = frozenset({"+", "*", "**", "%"})
     concat = staticmethod(_concat)
 
@@ -224,7 +229,7 @@ def _before_builtin(budget: Budget, function: Any, args: tuple[Any, ...], kwargs
 
 
 class _Namespace(Namespace):
-    """Its members are its `__dict__`, which is many times as quick as Jinja's way."""
+    """A template's `namespace()`. Its members are its `__dict__`, which is many times as quick as Jinja's way."""
 
     __getattribute__ = object.__getattribute__
 
@@ -288,6 +293,7 @@ class _Meter(NodeTransformer):
 
 
 def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The filter, charged to the budget."""
     start = int(hasattr(function, "jinja_pass_arg"))  # such a filter gets the context before its subject
 
     @wraps(function)
@@ -312,7 +318,10 @@ def _is_short_text(name: str, subject: object) -> bool:
 
 
 def _quick_tojson(metered: Callable[..., str]) -> Callable[..., Any]:
-    """Templates write each tool and each call this way, and one walk through the value is enough."""
+    """The metered `tojson`, with a short cut for a plain object.
+
+    Templates write each tool and each call this way, and one walk through the value is enough.
+    """
 
     def tojson(value: Any, *args: Any, **kwargs: Any) -> Any:
         if type(value) is not dict or args or (kwargs and kwargs != {"ensure_ascii": False}):
@@ -325,6 +334,8 @@ def _quick_tojson(metered: Callable[..., str]) -> Callable[..., Any]:
 
 
 def _metered_test(name: str, test: Callable[..., Any]) -> Callable[..., Any]:
+    """The test, charged to the budget."""
+
     def metered(value: Any, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
         budget.step(0)
@@ -338,17 +349,20 @@ def _metered_test(name: str, test: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _checked(result: Any) -> Any:
+    """A call's result, unless it is too large."""
     if isinstance(result, int):
         _budget.get().allow_integer(result.bit_length())
     return _weighed(result) if isinstance(result, (str, bytes)) else result
 
 
 def _timed(value: Any) -> Any:
+    """The value, unless the rendering has run out of time."""
     _budget.get().step(0)
     return value
 
 
 def _counted(items: Iterable[Any]) -> Iterator[Any]:
+    """The items, at a step for each."""
     budget = _budget.get()
     for item in items:
         budget.step()
@@ -356,6 +370,7 @@ def _counted(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _weighed(value: Any) -> Any:
+    """The value, unless it is too large."""
     if type(value) is not str or len(value) > SMALL_TEXT:
         _budget.get().weigh(value)
     return value
@@ -375,6 +390,7 @@ def _string(value: Any) -> str:
 
 
 def _settled(value: Any) -> Any:
+    """The value, or a list of an iterator's items, so that it can be weighed."""
     return list(value) if isinstance(value, Iterator) else value
 
 

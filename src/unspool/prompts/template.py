@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 from unspool.decoding.checkpoint import Checkpoint
@@ -42,8 +41,8 @@ class ChatTemplate(Template):
         if conventions.reasoning and any(map(reasoning_of, messages)):
             shapes.append(replace(conventions, reasoning=""))
         offers = [tools, [with_defaults(tool) for tool in tools]] if tools else [tools]
-        *earlier, (last_shape, last_offer) = product(shapes, offers)
-        for shape, offer in earlier:
+        ways = [(shape, offer) for shape in shapes for offer in offers]
+        for shape, offer in ways[:-1]:
             with suppress(RenderError):
                 return shape.render(self, messages, offer, add_generation_prompt, variables)
-        return last_shape.render(self, messages, last_offer, add_generation_prompt, variables)
+        return shapes[-1].render(self, messages, offers[-1], add_generation_prompt, variables)

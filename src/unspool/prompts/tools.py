@@ -37,7 +37,7 @@ _NOTE = "More about the parameters, in JSON Schema:"
 # For a template that breaks on a tool. Each keeps less of it than the one before.
 _REDUCTIONS: tuple[Callable[[Json], Json], ...] = (lambda tool: tool, with_defaults, without_default_values, in_outline)
 # It has one of each kind of thing that some template leaves out.
-_RICH_SCHEMA = {
+_RICH_SCHEMA: Json = {
     "type": "object",
     "properties": {
         "description": {"type": "string", "description": "A value.", "enum": ["a"], "pattern": "a"},
@@ -50,6 +50,7 @@ _RICH_SCHEMA = {
         "Whole": {"properties": {"whole": {"$ref": "#/$defs/Whole"}}},
     },
 }
+_SCHEMA_WITHOUT_PROPERTIES: Json = {"type": "object", "properties": {}, "anyOf": [_RICH_SCHEMA]}
 
 
 def tool_list(tools: Sequence[Json], format: Format) -> str:
@@ -84,8 +85,8 @@ class ToolFitter:
 
     def shows_everything(self) -> bool:
         """Whether the template prints a schema whole, whatever is in it."""
-        tool = _probe_tool(_RICH_SCHEMA)
-        return bool(self._render(tool)) and self._lost(tool) is None
+        tools = map(_probe_tool, (_RICH_SCHEMA, _SCHEMA_WITHOUT_PROPERTIES))
+        return all(self._render(tool) and self._lost(tool) is None for tool in tools)
 
     def fitted(self, tool: Json) -> Json:
         """The tool in a form that the template takes, and of which it shows everything."""
@@ -108,6 +109,7 @@ class ToolFitter:
         return trace.lost(set(_TRACER.findall(prompt)))
 
     def _schema(self, schema: object, depth: int) -> _Trace:
+        """Trace a schema, or a list of them."""
         pause()
         if isinstance(schema, list):
             options = [self._schema(each, depth) for each in schema]
@@ -131,6 +133,7 @@ class ToolFitter:
         return self._value(value)
 
     def _members(self, members: Json, depth: int) -> _Trace:
+        """Trace named schemas, and their names."""
         names = {name: self._tracer() for name in members}
         schemas = {name: self._schema(schema, depth + 1) for name, schema in members.items()}
 
@@ -145,6 +148,7 @@ class ToolFitter:
         )
 
     def _value(self, value: object) -> _Trace:
+        """Trace a keyword's value, such as a description or a bound."""
         if isinstance(value, list):
             # A template shows all of a list or none of it, so one tracer is enough.
             first = [self._value(each) for each in value[:1]]
@@ -195,6 +199,7 @@ def _probe_tool(schema: Json) -> Json:
 
 
 def _noted(tool: Json, lost: object) -> Json:
+    """The tool with what was lost of its schema at the end of its description."""
     if lost is None:
         return tool
     description = tool["function"].get("description") or ""
@@ -213,6 +218,7 @@ def _each(members: dict[str, _Trace]) -> _Trace:
 
 
 def _all_or_nothing(whole: object, value: object, parts: list[_Trace]) -> _Trace:
+    """The trace of a list, which counts as lost as a whole if any part is."""
     return _Trace(value, lambda shown: whole if any(each.lost(shown) is not None for each in parts) else None)
 
 

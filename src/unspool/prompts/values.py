@@ -108,6 +108,7 @@ class Guard:
 
 
 def copied(value: Any, depth: int = 0) -> Any:
+    """A deep copy, for a template to change as it likes."""
     if isinstance(value, str) or value is None:
         return value
     depth = _deeper(depth)
@@ -192,7 +193,10 @@ _PACE: Final = _Pace()
 
 
 def _deeper(depth: int) -> int:
-    """Compiled code has no limit on recursion of its own, and would overflow the stack."""
+    """The next depth, if there is room.
+
+    Compiled code has no limit on recursion of its own, and would overflow the stack.
+    """
     if depth >= _DEEPEST:
         raise RecursionError
     _PACE.advance(0)

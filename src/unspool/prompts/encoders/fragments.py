@@ -12,7 +12,10 @@ Plain = Callable[[str], list[int]]
 
 
 class FragmentEncoder:
-    """`start` and `end` frame a text. The added tokens in `stripping` swallow the whitespace after them."""
+    """Encodes added tokens itself, and the rest with `plain`.
+
+    `start` and `end` frame a text. The added tokens in `stripping` swallow the whitespace after them.
+    """
 
     def __init__(
         self,
@@ -32,6 +35,7 @@ class FragmentEncoder:
         self._patterns = [re.compile(f"({any_of(list(spellings))})") for _, spellings in by_size]
 
     def stands_alone(self, spelling: str) -> bool:
+        """Whether this added token is found whatever stands beside it."""
         return spelling in self._added
 
     def encode(self, text: str, framed: bool) -> list[int]:

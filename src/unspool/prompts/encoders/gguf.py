@@ -22,6 +22,7 @@ _LINES = re.compile(r"[^\n]+|\n+")
 
 
 def gguf_encoder(path: Path, vocabulary: Vocabulary, guarded: Collection[str]) -> FragmentEncoder:
+    """The encoder for a GGUF file. Raises `Unreadable` where its ids could differ from llama.cpp's."""
     metadata = read_metadata(path)
     texts = token_texts(metadata)
     if len(texts) != len(vocabulary):
@@ -37,10 +38,12 @@ def gguf_encoder(path: Path, vocabulary: Vocabulary, guarded: Collection[str]) -
 
     match model := optional(metadata, "model", ""):
         case "llama":
-            plain, start, end = _sentencepiece(metadata, ids), framing("bos", True), framing("eos", False)
+            plain = _sentencepiece(metadata, ids)
+            start, end = framing("bos", is_default=True), framing("eos", is_default=False)
         case "gpt2" | "gemma4":
             pre = _pre_tokenizer("gemma4" if model == "gemma4" else optional(metadata, "pre", ""))
-            plain, start, end = _bpe(metadata, ids, guarded, pre), framing("bos", pre.adds_bos), framing("eos", False)
+            plain = _bpe(metadata, ids, guarded, pre)
+            start, end = framing("bos", is_default=pre.adds_bos), framing("eos", is_default=False)
             if pre is PRE_TOKENIZERS["gemma4"]:  # early conversions say that it has none, and llama.cpp overrules them
                 start = [_role(roles, "bos")]
         case "bert":
@@ -72,13 +75,17 @@ def _pre_tokenizer(name: str) -> PreTokenizer:
 
 
 def _stripping(metadata: dict[str, Any], added: Collection[str]) -> set[str]:
-    """The format cannot say which tokens swallow whitespace, so llama.cpp goes by the model's name."""
+    """The tokens that swallow the whitespace after them.
+
+    The format cannot say which tokens swallow whitespace, so llama.cpp goes by the model's name.
+    """
     if re.search("phi-?3", optional(metadata, "general.name", "").lower()):
         return set(added) - {"<unk>", "<s>", "<|endoftext|>"}
     return set()
 
 
 def _sentencepiece(metadata: dict[str, Any], ids: dict[str, int]) -> Plain:
+    """Encode as llama.cpp's SentencePiece does: by the tokens' scores, with bytes for the rest."""
     scores = optional(metadata, "scores", [0.0] * len(metadata["tokens"]))
     if len(scores) < len(metadata["tokens"]) or type(scores[0]) not in (int, float):
         raise Unreadable("its tokens should each have a score")
@@ -98,6 +105,7 @@ def _sentencepiece(metadata: dict[str, Any], ids: dict[str, int]) -> Plain:
 
 
 def _bpe(metadata: dict[str, Any], ids: dict[str, int], guarded: Collection[str], pre: PreTokenizer) -> Plain:
+    """Encode by the file's merges."""
     lines = required(metadata, "merges", list)
     if lines and type(lines[0]) is not bytes:
         raise Unreadable("its merges should be strings")

@@ -44,6 +44,8 @@ _WORDS = (
 
 
 class Shortcut:
+    """Encodes with splintr the texts on which it agrees with `tokenizers`."""
+
     def __init__(self, tokenizer: "AnyTokenizer") -> None:
         self._tokenizer = tokenizer
         self._unsettled = _unsettled()

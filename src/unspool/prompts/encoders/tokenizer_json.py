@@ -15,6 +15,8 @@ from unspool.prompts.encoders.spellings import GUARD
 
 
 class JsonEncoder:
+    """Encodes with `tokenizers`, or with a quicker library where that is sure to agree."""
+
     def __init__(self, document: str, vocabulary: Vocabulary, guarded: Collection[str]) -> None:
         try:
             self._tokenizer = tokenizer = Tokenizer.from_str(document)
