@@ -80,14 +80,19 @@ def test_http_1_0_gets_no_chunks(server):
     assert json.loads(whole)["choices"][0]["message"]["content"] == "Hello there"
 
 
-@pytest.mark.parametrize("together", [True, False])
-def test_a_client_that_leaves_cancels_all_of_its_pipelined_requests(server, together):
+@pytest.mark.parametrize(("together", "size"), [(1, 1), (2, 1), (40, 1), (1, 2**20)])
+def test_a_client_that_leaves_cancels_all_of_its_pipelined_requests(server, together, size):
     server.engine.script = [HELLO, "hang"]
     with connected(server) as client:
-        client.sendall(post() * (1 + together))
+        client.sendall(post() * together)
         wait_for(lambda: metric(server.url, "active_requests") == 1)
-        client.sendall(post())
+        client.sendall(post(user="a" * size))
     wait_for(lambda: metric(server.url, "active_requests") == 0)
+
+
+def test_pipelined_requests_past_what_is_read_ahead_are_all_answered(server):
+    server.engine.script = [0.05, HELLO]
+    assert answer(server, post(user="a" * 2**20) * 4 + last()).count("200 OK") == 5
 
 
 def test_a_bad_request_does_not_break_into_the_stream_before_it(server):

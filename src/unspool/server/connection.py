@@ -1,10 +1,10 @@
 """A client's connection under `unspool serve`: uvicorn's HTTP/1.1, with what that lacks.
 
-a stream                writes its frames straight to the transport
-a request's head        is limited in size and in time, since it is read before the key is checked
-Upgrade                 is declined, and the request is served as it stands
-HTTP/1.0                gets no chunks: a stream ends by closing
-pipelined requests      all learn that their client has left
+- A stream writes its frames straight to the transport.
+- A request's head is limited in size and in time, since it is read before the key is checked.
+- An `Upgrade` is declined, and the request is served as it stands.
+- HTTP/1.0 gets no chunks: a stream ends by closing.
+- Pipelined requests all learn that their client has left.
 """
 
 import asyncio
@@ -22,8 +22,9 @@ from unspool.server.log import logger, new_request_id
 # middleware rewrites bodies.
 TRANSPORT = "unspool.transport"
 
-# With this many requests waiting on one connection, no more are read.
-_MOST_PIPELINED = 16
+# Past this many requests or bytes that wait on one connection, it is not read until their turn comes.
+_MOST_PIPELINED = 256
+_MOST_PIPELINED_BYTES = 2 * 2**20
 # To close while the client is still sending would reset the connection, and it might never see the refusal.
 _LINGER_SECONDS = 2
 
@@ -41,6 +42,7 @@ class DirectWriteProtocol(HttpToolsProtocol):
         self._deadline: asyncio.TimerHandle | None = None
         # Received since the parser last gave out a head or a part of a body, and so perhaps buffered in it.
         self._unparsed_bytes = 0
+        self._pipelined_bytes = 0
         self._is_in_body = False
         self._is_refused = False
 
@@ -65,6 +67,8 @@ class DirectWriteProtocol(HttpToolsProtocol):
             return
         if self._unparsed_bytes > self.head_bytes:
             self._refuse_long_head()
+        elif self.pipeline:
+            self._read_ahead(len(data))
         elif not self._open_cycles:
             self._await_request()
 
@@ -86,8 +90,6 @@ class DirectWriteProtocol(HttpToolsProtocol):
         self._open_cycles.append(self.cycle)
         if not has_chunks:
             _send_without_chunks(self.cycle)
-        if 0 < len(self.pipeline) < _MOST_PIPELINED:
-            self.flow.resume_reading()  # only a connection that is being read is seen to close
 
     def on_body(self, body: bytes) -> None:
         if self._is_in_body:
@@ -104,6 +106,8 @@ class DirectWriteProtocol(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         del self._open_cycles[:1]
         super().on_response_complete()
+        if not self.pipeline:
+            self._pipelined_bytes = 0
 
     def _parse(self, data: bytes) -> None:
         while data and not self._is_refused:
@@ -126,6 +130,12 @@ class DirectWriteProtocol(HttpToolsProtocol):
         self.parser = httptools.HttpRequestParser(self)
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets its own
         return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(headers))
+
+    def _read_ahead(self, size: int) -> None:
+        """Go on reading while requests wait for their turn. Only a connection that is being read is seen to close."""
+        self._pipelined_bytes += size
+        if len(self.pipeline) < _MOST_PIPELINED and self._pipelined_bytes < _MOST_PIPELINED_BYTES:
+            self.flow.resume_reading()
 
     def _await_request(self) -> None:
         """Start the timer for what the client owes: a next request, the rest of a head, or a body that was refused."""

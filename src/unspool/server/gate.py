@@ -1,8 +1,8 @@
 """Who is let in. A request passes these in order, and each may refuse it.
 
-Front       every request: its id, its origin and, at the end, its log line
-RequireKey  the routes that ask for the key
-Gate        the routes that do work: the limit on concurrent requests
+1. `Front` takes every request: it gives it an id, checks its origin and, at the end, writes its log line.
+2. `RequireKey` stands before the routes that ask for a key.
+3. `Gate` stands before those that do work, and keeps to the limit on concurrent requests.
 """
 
 import asyncio
