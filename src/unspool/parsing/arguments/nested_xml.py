@@ -20,7 +20,8 @@ from unspool.parsing.arguments.reader import (
 from unspool.parsing.arguments.untyped import typed_by
 from unspool.parsing.builder import PartialCall
 from unspool.parsing.characters import END, quote
-from unspool.parsing.markers import Marker, MarkerStarts
+from unspool.parsing.cursor import YES
+from unspool.parsing.markers import Marker, MarkerStarts, Word
 from unspool.parsing.near_misses import match_unprefixed, refuse_broken_closer
 from unspool.parsing.scanner import MAX_DEPTH, MAX_NAME_LENGTH, TOO_DEEP, MalformedCall, ProblemSpan, Reading, Scanner
 from unspool.parsing.schema import ARRAY, OBJECT, STRING, Schema
@@ -207,11 +208,12 @@ class NestedXmlReader(ArgumentReader):
             scanner.take_until(self._tag_starts)
             if scanner.waiting() or scanner.undecided(self._tag_starts):
                 yield
-            elif scanner.peek() == END or (yield from self._markers.closer_follows(scanner)):
+                continue
+            if scanner.peek() == END or (yield from self._markers.closer_follows(scanner)):
                 break
-            elif (yield from scanner.at_marker(self._markers.head)):  # so that no two calls look over the same text
+            if (yield from scanner.at_marker(self._markers.head)):  # so that no two calls look over the same text
                 break
-            elif (yield from scanner.match(self._close)):
+            if (yield from scanner.match(self._close)):
                 if not opened:
                     return scanner.key
                 if opened.pop() != scanner.key:
@@ -241,6 +243,9 @@ class NestedXmlReader(ArgumentReader):
         while True:
             while value.take(scanner, self._leaf_ends):
                 yield
+            if (yield from self._at_other_plain_closer(scanner, tag)):
+                value.add(scanner.take(1))
+                continue
             bookmark = scanner.bookmark()
             in_full = yield from self._at_closer(scanner, tag)
             if (yield from self._match_closer(scanner, tag)):
@@ -266,6 +271,13 @@ class NestedXmlReader(ArgumentReader):
         if in_doubt and parent.tag:  # below the top, nothing shows whether a member is missing
             scanner.stray(start, "a value holds its own closer")
         value.close()
+
+    def _at_other_plain_closer(self, scanner: Scanner, tag: str) -> Reading[bool]:
+        """Whether a closer with no prefix is next that is not this leaf's. A quick test, since HTML is full of them."""
+        plain = self._close.unprefixed
+        if plain is None or plain.lead is None or self._prefix.empty or scanner.compare(plain.lead) != YES:
+            return False
+        return not (yield from scanner.at_word(Word(plain.lead.text + tag)))
 
     def _follows_a_slip(self, scanner: Scanner, parent: _Element) -> Reading[bool]:
         """After a leaf's closer: whether the next element lacks its opener, or follows words, which are then taken."""
