@@ -138,7 +138,9 @@ def _diagnosis(error: Exception) -> str:
         return f"It did not answer within {_WAIT_SECONDS:g} seconds."
     if isinstance(error, AuthenticationError):
         return "Its password is missing or wrong. Give it as redis://:PASSWORD@HOST:PORT."
-    if isinstance(error, MovedError | ClusterError):
-        return "It is a node of a cluster. Give a single server, or a proxy for the cluster."
     # The client puts the command that failed, with its text, before the server's words.
-    return "It says: " + str(error).rpartition("of pipeline caused error: ")[2]
+    words = str(error).rpartition("of pipeline caused error: ")[2]
+    # Older clients have no class for these.
+    if isinstance(error, MovedError | ClusterError) or "MOVED " in words or "CLUSTERDOWN " in words:
+        return "It is a node of a cluster. Give a single server, or a proxy for the cluster."
+    return f"It says: {words}"
