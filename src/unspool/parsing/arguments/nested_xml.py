@@ -247,8 +247,10 @@ class NestedXmlReader(ArgumentReader):
                 value.add(scanner.take(1))
                 continue
             bookmark = scanner.bookmark()
-            in_full = yield from self._at_closer(scanner, tag)
-            if (yield from self._match_closer(scanner, tag)):
+            in_full = (yield from scanner.match(self._close)) and scanner.key == tag
+            if not in_full:
+                scanner.restore(bookmark)
+            if in_full or (yield from self._match_closer(scanner, tag)):
                 if (yield from self._structure_follows(scanner, call, path, tag, in_full)):
                     break
                 if in_full:
