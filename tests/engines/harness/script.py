@@ -39,7 +39,7 @@ class Stage:
 
     @property
     def requests(self):
-        """Each one's `prompt`, `lora` and sampling parameters, as they reached the model."""
+        """Each one's `prompt`, `lora`, salt, priority and sampling parameters, as they reached the model."""
         return [event for event in self._read() if "prompt" in event]
 
     @property
@@ -56,7 +56,7 @@ class Stage:
 
     def _note(self, **event):
         with self._events.open("a") as file:
-            file.write(json.dumps(event) + "\n")
+            file.write(json.dumps(event, default=_plain) + "\n")
 
     def _read(self):
         return [json.loads(line) for line in self._events.read_text().split("\n")[:-1]]
@@ -87,6 +87,11 @@ class Player:
             elif step != AGAIN and allowed(step):
                 return step
         return self._end_id if allowed(self._end_id) else next(filter(allowed, range(32 * len(mask))))
+
+
+def _plain(value):
+    """What stands for a value of an engine's own type in the JSON."""
+    return sorted(value) if isinstance(value, set | frozenset) else str(value)
 
 
 def take_a_step(players):

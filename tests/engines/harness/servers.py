@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import openai
@@ -53,10 +53,11 @@ class Launcher(ExitStack):
         self._forkservers = {}
 
     @contextmanager
-    def start(self, kind, *flags, model=CHAT_MODEL, port=None, site=None):
+    def start(self, kind, *flags, model=CHAT_MODEL, port=None, site=None, release=None, sampling=None):
         """`kind` is "vllm", "vllm-rs" for its Rust frontend, "vllm-core" for none, or "sglang".
 
-        `site` is a folder of packages that are installed beside this one server.
+        `site` is a folder of packages that are installed beside this one server. `release` is an older one of
+        vLLM's, and `sampling` the defaults to put in the model's generation_config.json.
         """
         name, port, scheme = kind.removesuffix("-rs"), port or free_port(), "http"
         if kind == "vllm-core":
@@ -68,6 +69,9 @@ class Launcher(ExitStack):
         folder = shutil.copytree(
             model_folder(model), stage.folder / "model", ignore=shutil.ignore_patterns("*.safetensors")
         )
+        if sampling:
+            config = folder / "generation_config.json"
+            config.write_text(json.dumps(json.loads(config.read_text()) | sampling))
         log = stage.folder / "log"
         log.touch()
         arguments = [str(each) for each in [folder, "--port", port, "--served-model-name", "base", *flags]]
@@ -75,7 +79,7 @@ class Launcher(ExitStack):
         if site:
             environment["PYTHONPATH"] = str(site)
         package = name.removesuffix("-core")
-        forkserver = self._forkserver(package)
+        forkserver = self._forkserver(package, release)
         print(json.dumps([arguments, environment, str(log)]), file=forkserver.stdin, flush=True)
         group = forkserver.stdout.readline()
         assert group, (self._folder / f"{package}.log").read_text()[-5000:]
@@ -94,16 +98,39 @@ class Launcher(ExitStack):
             with suppress(ProcessLookupError):
                 os.killpg(engine.group, signal.SIGKILL)
 
-    def _forkserver(self, name):
-        if name not in self._forkservers:
+    @contextmanager
+    def route(self, router, policy, workers):
+        """A router in front of `workers`, as an engine. `router` is "smg", "sglang_router" or "vllm_router"."""
+        port = free_port()
+        command = [PYTHON, "-m", f"{router}.launch_router", "--host", "127.0.0.1", "--port", port, "--policy", policy]
+        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+        command += ["--worker-urls", *(worker.url for worker in workers)]
+        with running(command, port, env=self._environment()) as process:
+            url = f"http://127.0.0.1:{port}"
+            if router != "vllm_router":  # these answer before they have met their workers
+                wait_for(lambda: _healthy_workers(url) == len(workers), 60)
+            yield replace(workers[0], url=url, group=process.pid)
+
+    def _environment(self):
+        environment = {"PATH": os.defpath, "HOME": str(self._folder), "OMP_NUM_THREADS": "1"}
+        return environment | {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
+
+    def _forkserver(self, name, release):
+        if (name, release) not in self._forkservers:
             command = [PYTHON, "-m", "tests.engines.harness.forkserver", f"tests.engines.harness.{name}_engine"]
-            environment = {"PATH": os.defpath, "HOME": str(self._folder), "OMP_NUM_THREADS": "1"}
-            environment |= {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
-            log = self.enter_context((self._folder / f"{name}.log").open("w"))
+            environment = self._environment()
+            if release:
+                environment["PYTHONPATH"] = str(ROOT / f".venv-engines/{name}-{release}")
+                assert Path(environment["PYTHONPATH"]).exists(), f"{name} {release} is not installed"
+            log = self.enter_context((self._folder / f"{name}.log").open("a"))
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             process = subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **pipes)
-            self._forkservers[name] = self.enter_context(process)
-        return self._forkservers[name]
+            self._forkservers[name, release] = self.enter_context(process)
+        return self._forkservers[name, release]
+
+
+def _healthy_workers(url):
+    return sum(worker["is_healthy"] for worker in json.loads(fetch(f"{url}/workers")[1])["workers"])
 
 
 @dataclass

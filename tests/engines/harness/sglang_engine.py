@@ -62,9 +62,8 @@ from sglang.srt.server_args import prepare_server_args
 
 from tests.engines.harness.script import ALTERNATIVES, LOGPROB, VECTOR, Stage, take_a_step
 
-PARAMETERS = ["temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"]
-PARAMETERS += ["logit_bias", "sampling_seed", "min_new_tokens", "max_new_tokens"]
-GRAMMARS = {"json_schema": "json", "ebnf": "ebnf", "structural_tag": "structural_tag"}
+SCHEDULING = ["cache_salt", "extra_key", "priority", "session_id", "return_logprob", "top_logprobs_num"]
+GRAMMARS = {"json_schema": "json", "ebnf": "ebnf", "regex": "regex", "structural_tag": "structural_tag"}
 
 
 class Generation:
@@ -145,7 +144,8 @@ class Scheduler:
             messages.sock_send(self._replies, messages.AbortReq(rid=request.rid, finished_reason=reason))
             return
         stop_ids = sorted(parameters.stop_token_ids or ())
-        noted = {name: getattr(parameters, name) for name in PARAMETERS} | {"stop_token_ids": stop_ids}
+        noted = msgspec.structs.asdict(parameters) | {name: getattr(request, name) for name in SCHEDULING}
+        noted["stop_token_ids"] = stop_ids
         player = self._stage.begin(request.rid, min(self._end_ids), prompt=prompt, lora=request.lora_name, **noted)
         limit = min(parameters.max_new_tokens or sys.maxsize, self.info["max_req_len"] - len(prompt))
         self._generations[request.rid] = Generation(request, player, grammar, limit, {*self._end_ids, *stop_ids})

@@ -26,11 +26,13 @@ class Platform(CpuPlatform):
 
 vllm.platforms._current_platform = Platform()
 
+import msgspec
 import numpy
 import torch
 import vllm.entrypoints.cli.serve  # now, so that servers forked from this process need not
 import vllm.model_executor.models.registry
 from vllm.entrypoints.cli.main import main as vllm_main
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec
@@ -41,10 +43,20 @@ from tests.engines.harness.script import ALTERNATIVES, LOGPROB, VECTOR, Stage, t
 # A new interpreter would import everything again, and without our platform.
 vllm.model_executor.models.registry._run_in_subprocess = lambda work: work()
 
-PARAMETERS = ["temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"]
-PARAMETERS += ["logit_bias", "seed", "min_tokens", "max_tokens", "stop_token_ids"]
+# What the scheduler is told of a request, and keeps from its workers.
+SCHEDULING = ["cache_salt", "priority", "session_id"]
 LAYER = AttentionSpec(block_size=16, num_kv_heads=1, head_size=8, dtype=torch.float16)
 CACHE_TOKENS = 2**21
+
+scheduling = {}
+
+
+def add_request(scheduler, request, add=Scheduler.add_request):
+    scheduling[request.request_id] = {name: getattr(request, name, None) for name in SCHEDULING}
+    add(scheduler, request)
+
+
+Scheduler.add_request = add_request
 
 
 class ScriptedExecutor(Executor):
@@ -112,7 +124,8 @@ class ScriptedExecutor(Executor):
             self.model_config.hf_config.eos_token_id,
             prompt=list(request.prompt_token_ids),
             lora=lora and lora.lora_name,
-            **{name: getattr(parameters, name) for name in PARAMETERS if parameters},
+            **scheduling.pop(request.req_id),
+            **(msgspec.structs.asdict(parameters) if parameters else {}),
         )
 
 

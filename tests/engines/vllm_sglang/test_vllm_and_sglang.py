@@ -13,6 +13,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
+import unspool
 from tests.engines import receiving
 from tests.engines.harness.script import AGAIN, ALTERNATIVES, KILL, LOGPROB, RAISE
 from tests.engines.harness.servers import in_front_of, model_folder
@@ -20,6 +21,7 @@ from tests.support.chat_model import WEATHER, WEATHER_CALL
 from tests.support.gguf_models import MINILM
 from tests.support.needs import need
 from tests.support.serving import fetch, free_port, metric, wait_for
+from unspool.openai import BackendError
 
 engines = need("unspool.engines")
 
@@ -34,8 +36,8 @@ CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "r
 STRICT_WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}
 
 VLLM = ["--max-model-len", CONTEXT, "--enable-prompt-tokens-details", "--enable-lora", "--lora-modules", "pirate={}"]
-# With the second of these, the first has no effect on us.
-VLLM += ["--reasoning-parser", "qwen3", "--structured-outputs-config.enable_in_reasoning", "true"]
+# With the second of these, we can tell the first not to hold our grammars back.
+VLLM += ["--reasoning-parser", "qwen3", "--enable-scale-out"]
 # Its context is larger than its KV pool.
 SGLANG = ["--max-total-tokens", CONTEXT, "--enable-lora", "--lora-paths", "pirate={}"]
 SETUPS = {
@@ -43,6 +45,7 @@ SETUPS = {
     "vllm-rs": ["vllm-rs", *VLLM],
     # No flag has to keep its reasoning parser from holding grammars back.
     "vllm-core": ["vllm-core", "--max-model-len", CONTEXT, "--reasoning-parser", "qwen3"],
+    "vllm-core-0.35.0": ["vllm-core", "--max-model-len", CONTEXT],
     "sglang": ["sglang", *SGLANG],
     "sglang-incremental": ["sglang", *SGLANG, "--incremental-streaming-output"],
     "vllm-llguidance": ["vllm", "--structured-outputs-config.backend", "guidance"],
@@ -75,14 +78,17 @@ def shared(launcher, tmp_path_factory):
 
         @cache
         def get(setup):
-            engine = stack.enter_context(launcher.start(*[str(each).format(adapter) for each in SETUPS[setup]]))
-            flags = ["--grammar-dialect", "lark"] if setup.endswith("llguidance") else []
+            arguments = [str(each).format(adapter) for each in SETUPS[setup]]
+            release = "0.35.0" if setup.endswith("0.35.0") else None
+            engine = stack.enter_context(launcher.start(*arguments, release=release))
+            # SGLang tells which backend it has.
+            flags = ["--grammar-dialect", "lark"] if setup.endswith("llguidance") and engine.name == "vllm" else []
             return stack.enter_context(in_front_of(engine, *flags))
 
         yield get
 
 
-@pytest.fixture(params=[*KINDS, "vllm-core", "sglang-incremental"])
+@pytest.fixture(params=[*KINDS, "vllm-core", "vllm-core-0.35.0", "sglang-incremental"])
 def server(shared, request):
     return shared(request.param)
 
@@ -157,15 +163,54 @@ def test_cached_tokens(server, stream):
 
 def test_every_parameter_reaches_the_model(server):
     chosen = {"temperature": 0.5, "top_p": 0.75, "top_k": 7, "min_p": 0.125, "logit_bias": {"5": -1}}
-    chosen |= {"presence_penalty": 0.5, "frequency_penalty": 0.25}
+    chosen |= {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 1.5}
+    chosen |= {"cache_salt": "mine", "priority": 3}
     is_vllm = server.engine.name != "sglang"
-    chosen |= {"repetition_penalty": 1.5} if is_vllm else {}
-    say(server, "Hello there")
-    assert server.post(**chosen, seed=-1, min_tokens=2, max_tokens=9)[0] == 200
     names = ["seed", "min_tokens", "max_tokens"] if is_vllm else ["sampling_seed", "min_new_tokens", "max_new_tokens"]
-    (request,) = server.engine.stage.requests
-    assert request.items() >= chosen.items()
-    assert [request[name] for name in names] == [2**63 - 1 if is_vllm else -1, 2, 9]
+    for constraint in {}, {"grammar": 'root ::= "Hello there"'}:  # to vLLM, they go by different routes
+        say(server, "Hello there")
+        assert server.post(**chosen, **constraint, seed=-1, min_tokens=2, max_tokens=9)[0] == 200
+        (request,) = server.engine.stage.requests
+        assert {name: request[name] for name in chosen} == chosen
+        assert [request[name] for name in names] == [2**63 - 1, 2, 9]
+
+
+@pytest.mark.parametrize("setup", ["vllm", "vllm-rs", "vllm-core"])
+def test_tenants_with_different_salts_share_no_cache(shared, setup):
+    def cached(salt):
+        reply = shared(setup).chat("secret " * 100, extra_body={"cache_salt": salt})
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    say(shared(setup), "Hello there")
+    assert [cached(salt) > 0 for salt in ("one", "two", "one")] == [False, False, True]
+
+
+def test_choices_that_share_a_request_id(server):
+    say(server, "Hello there", pause=0.01)
+    reply = server.chat(n=3, extra_headers={"X-Request-Id": "same"})
+    assert [choice.message.content for choice in reply.choices] == ["Hello there"] * 3
+
+
+def test_logprobs_and_cached_tokens_under_a_grammar(server):
+    say(server, "maybe", "no")
+    fields = {"logprobs": True, "top_logprobs": 2, "extra_body": {"grammar": 'root ::= "yes" | "no"'}}
+    reply = [server.chat("ho " * 100, **fields) for _ in range(2)][-1]
+    entry = reply.choices[0].logprobs.content[0]
+    assert (entry.token, entry.logprob) == ("no", LOGPROB)
+    assert [other.logprob for other in entry.top_logprobs] == [logprob for _, logprob in ALTERNATIVES]
+    assert reply.usage.prompt_tokens_details.cached_tokens > 50
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_engine_that_runs_another_model_is_refused(shared, kind):
+    engine, other = shared(kind).engine, unspool.load(model_folder(MINILM)).vocabulary
+
+    async def check():
+        async with aclosing(engines.open_engine(engine.name, engine.url, vocabulary=other)) as client:
+            await client.check_health()
+
+    with pytest.raises(BackendError, match="runs another model"):
+        asyncio.run(check())
 
 
 def generate(engine, **sampling):
@@ -247,12 +292,12 @@ def test_a_response_format_beside_tools_admits_an_answer_or_a_call(each_backend)
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_wrong_dialect_is_refused_and_not_ignored(shared, kind):
-    with in_front_of(shared(f"{kind}-llguidance").engine) as server:
+    with in_front_of(shared(f"{kind}-llguidance").engine, "--grammar-dialect", "structural_tag") as server:
         assert server.post(tools=[WEATHER], tool_choice="required")[0] in (400, 502)
 
 
 def test_vllms_reasoning_parser_alone_holds_a_grammar_back(launcher):
-    """The manual warns of this."""
+    """It cannot be told otherwise, so the manual asks for a flag."""
     with launcher.start("vllm-rs", "--reasoning-parser", "qwen3") as engine:
         engine.stage.set(encode("maybe"))
         assert generate(engine, grammar='root ::= "yes" | "no"') == f"maybe{END}"
