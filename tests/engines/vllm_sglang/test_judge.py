@@ -40,19 +40,38 @@ SAMPLES = {
 }
 BY_TYPE = {"integer": 2, "number": 0.5, "string": "a", "array": [2], "object": {"a": 1}}
 
+
+def names(text):
+    return set(text.split())
+
+
 # These belong to the protocols, whose own tests cover them. They shape the prompt, the parse or the reply.
-PROTOCOLS_OWN = set(
-    ["model", "messages", "prompt", "input", "instructions", "system", "tools", "tool_choice", "parallel_tool_calls", "max_tool_calls", "response_format", "text", "output_config", "stream", "stream_options", "stop", "stop_sequences", "n", "best_of", "echo", "include", "truncation", "reasoning", "reasoning_effort", "thinking", "thinking_token_budget", "include_reasoning", "chat_template_kwargs", "add_generation_prompt", "continue_final_message", "store", "previous_response_id", "return_token_ids"]
+PROTOCOLS_OWN = names(
+    """
+    model messages prompt input instructions system tools tool_choice parallel_tool_calls max_tool_calls
+    response_format text output_config stream stream_options stop stop_sequences n best_of echo include truncation
+    reasoning reasoning_effort thinking thinking_token_budget include_reasoning chat_template_kwargs
+    add_generation_prompt continue_final_message store previous_response_id return_token_ids
+    """
 )
 # These bear on neither the output, the cache nor privacy, or only tune a field that is refused.
-NO_BEARING = set(
-    ["user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "betas", "request_id", "rid", "custom_labels", "stream_interval", "return_cached_tokens_details", "return_spec_tokens_details", "length_penalty", "truncation_side", "routed_experts_prompt_start", "routed_experts_start_len", "mm_payload", "top_logprobs", "sampling_logprobs_mode", "return_flat_raw_top_logprobs_b64", "return_flat_raw_sampling_mask_b64", "spaces_between_special_tokens"]
+NO_BEARING = names(
+    """
+    user metadata service_tier safety_identifier prompt_cache_key prompt_cache_options prompt_cache_retention betas
+    request_id rid custom_labels stream_interval return_cached_tokens_details return_spec_tokens_details
+    length_penalty truncation_side routed_experts_prompt_start routed_experts_start_len mm_payload top_logprobs
+    sampling_logprobs_mode return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64
+    spaces_between_special_tokens
+    """
 )
 # The differences that we mean, as docs/engines.md lists them: what we change at the worker in the frontend's place.
 MEANT = {"ignore_eos": {"min_tokens", "min_new_tokens"}}
 # What a worker is told that only concerns the frontend's own decoding of text, or the ends of turns, which we add to.
-NOT_COMPARED = set(
-    ["id", "output_kind", "skip_clone", "detokenize", "skip_special_tokens", "_detokenize_logprobs", "_eos_token_id", "_all_stop_token_ids", "_stop_token_ids_set"]
+NOT_COMPARED = names(
+    """
+    id output_kind skip_clone detokenize skip_special_tokens _detokenize_logprobs _eos_token_id _all_stop_token_ids
+    _stop_token_ids_set
+    """
 )
 
 

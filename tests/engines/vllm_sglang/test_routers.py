@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 from functools import cache
+from itertools import chain
 
 import pytest
 
@@ -72,7 +73,7 @@ def test_every_parameter_arrives_or_is_refused(server):
     chosen |= {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 1.5}
     say(server, "Hello there")
     assert server.post(**chosen, seed=-1, stop_token_ids=[7])[0] == 200
-    (request,) = sum(received(server), [])
+    (request,) = chain(*received(server))
     assert request.items() >= chosen.items() and 7 in request["stop_token_ids"]
     assert request.get("seed", request.get("sampling_seed")) == 2**63 - 1
 
@@ -81,14 +82,14 @@ def test_every_parameter_arrives_or_is_refused(server):
     if server.engine.name == "sglang":
         assert (status, reply["error"]["param"]) == (400, "logit_bias")
     else:
-        assert [each["logit_bias"] for each in sum(received(server), [])] == [{"5": 1}]
+        assert [each["logit_bias"] for each in chain(*received(server))] == [{"5": 1}]
 
 
 def test_salts_stay_apart(server):
     say(server, "Hello there")
     for salt in None, "one", "two":
         assert server.post(cache_salt=salt)[0] == 200
-    assert len({(each["cache_salt"], each.get("extra_key")) for each in sum(received(server), [])}) == 3
+    assert len({(each["cache_salt"], each.get("extra_key")) for each in chain(*received(server))}) == 3
 
 
 @pytest.mark.parametrize("named_by", ["header", "prompt_cache_key"])
