@@ -10,7 +10,7 @@ import openai
 import pytest
 
 import unspool
-from tests.support.chat_model import WEATHER, WEATHER_CALL, encode, write_chat_model
+from tests.support.chat_model import END_ID, WEATHER, WEATHER_CALL, encode, write_chat_model
 from tests.support.gguf_models import MINILM, SMOLLM, checkpoint_folder, minilm_gguf, smollm_gguf
 from tests.support.granite_gguf import granite_gguf
 from tests.support.needs import lacking, need
@@ -215,6 +215,15 @@ def test_sampling_parameters_mean_the_same(client):
     # The prompt's cats do not count, and the output's do.
     cats = texts("cat" + " cat" * 8, 5, temperature=0, frequency_penalty=2)[0]
     assert cats.startswith(" cat") and cats != " cat" * 5
+    assert texts("cat" + " cat" * 8, temperature=0, presence_penalty=-2) == [" cat"]
+
+
+def test_ignore_eos_runs_to_the_limit(client):
+    fields = {"max_tokens": 6, "logit_bias": {str(END_ID): 100}}
+    counts = [
+        chat(client, False, extra_body={"ignore_eos": on}, **fields).usage.completion_tokens for on in (False, True)
+    ]
+    assert counts == [1, 6]
 
 
 def test_leaving_cancels_the_generation(client):
@@ -282,6 +291,43 @@ def test_an_end_token_that_only_llamacpp_knows_is_not_printed():
         _, body = post(prompt="Hi", grammar='root ::= "A"', **fields)
     (choice,) = body["choices"]
     assert (choice["text"], choice["finish_reason"], body["usage"]["completion_tokens"]) == ("A", "stop", 2)
+
+
+def test_a_llamacpp_that_runs_another_model_is_refused():
+    granite = unspool.load(GRANITE)
+    with (
+        llama_server("-m", smollm_gguf("float32"), "-c", 256) as url,
+        in_front_of(url, GRANITE, served=granite) as post,
+    ):
+        status, body = post(prompt="Hi")
+    assert status == 503 and "runs another model" in body["error"]["message"]
+
+
+# Each of them that is GBNF admits nothing but "§".
+GRAMMARS = [
+    'root ::= "§"',
+    '# A comment\r\nroot ::= a-1 # another\n\na-1 ::=\n  ("\\u00a7" |\n [\\xa7]\n) ""?',
+    'root ::= [§]{1} | "§"{1,1} |\n "\\U000000a7" ("")',
+    'root ::= "§',
+    'root ::= ("§"',
+    'root ::= "§")',
+    'root ::= * "§"',
+    'root ::= "§"\n| "§"',
+    'root ::= "§" other',
+    'root ::= "§" "\\d"?',
+    'root ::= a_b\na_b ::= "§"',
+    'root = "§"',
+    'start ::= "§"',
+    'root ::= "§" a ::= "§"',
+]
+
+
+def test_a_grammar_is_refused_just_if_llamacpp_cannot_follow_it():
+    fields = {"prompt": "Hi", "temperature": 0, "max_tokens": 3}
+    with llama_server("-m", smollm_gguf("float32"), "-c", 256) as url, in_front_of(url) as post:
+        for grammar in GRAMMARS:
+            follows = json.loads(fetch(f"{url}/completion", {"grammar": grammar, **fields})[1]).get("content") == "§"
+            assert post(grammar=grammar, **fields)[0] == (200 if follows else 400), grammar
 
 
 def test_a_model_of_llamacpps_router_can_be_chosen(tmp_path):

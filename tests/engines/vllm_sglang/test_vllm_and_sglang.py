@@ -203,10 +203,10 @@ def test_logprobs_and_cached_tokens_under_a_grammar(server):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_engine_that_runs_another_model_is_refused(shared, kind):
-    engine, other = shared(kind).engine, unspool.load(model_folder(MINILM)).vocabulary
+    engine, other = shared(kind).engine, unspool.load(model_folder(MINILM))
 
     async def check():
-        async with aclosing(engines.open_engine(engine.name, engine.url, vocabulary=other)) as client:
+        async with aclosing(engines.open_engine(engine.name, engine.url, served=other)) as client:
             await client.check_health()
 
     with pytest.raises(BackendError, match="runs another model"):
