@@ -9,7 +9,7 @@ import asyncio
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
@@ -39,7 +39,8 @@ _MIGRATIONS = 3
 _FINISH_REASONS = {"stop": "stop", "eos": "stop", "length": "length"}
 # Most of Dynamo's errors reach Python as text, which begins with their class.
 _REFUSED = ("InvalidRequest: ", "PayloadTooLarge: ")
-_UNAVAILABLE = ("Unavailable", "WorkerUnavailable", "CapacityExhausted", "RateLimited", "no endpoints available")
+_NO_ENDPOINTS = "no endpoints available"
+_UNAVAILABLE = ("Unavailable", "WorkerUnavailable", "CapacityExhausted", "RateLimited", _NO_ENDPOINTS)
 
 
 class DynamoEngine(GeneratorClient):
@@ -105,9 +106,10 @@ class _Route:
     engine: Any
     model: str
     context_length: int | None
+    found_at: float = field(default_factory=monotonic)
 
     async def open(self, request: dict[str, Any], context: Any) -> Any:
-        """The stream of a worker's frames."""
+        """Send a request, and return the stream of its worker's frames."""
         deadline = monotonic() + _DISCOVERY_SECONDS
         while True:
             try:
@@ -118,10 +120,14 @@ class _Route:
             try:
                 return await opening
             except Exception as error:
-                # We get the engine a moment before its prefill router is ready, and nothing else tells when it is.
-                if not str(error).endswith("is still activating") or monotonic() > deadline:
+                if monotonic() > deadline or not self._is_starting(str(error)):
                     raise
             await asyncio.sleep(0.05)
+
+    def _is_starting(self, error: str) -> bool:
+        """Whether an error means only that we got the engine a moment before its routers were ready."""
+        is_new = monotonic() < self.found_at + _DISCOVERY_SECONDS
+        return error.endswith("is still activating") or (is_new and error.startswith(_NO_ENDPOINTS))
 
 
 class _Fleet:
@@ -150,6 +156,7 @@ class _Fleet:
             raise BackendError(f"Dynamo cannot start with DYN_DISCOVERY_BACKEND={discovery}: {error}", 503) from error
 
     async def route(self) -> _Route:
+        """The route to the chosen model's workers. If there is none, the error says why."""
         if self._frontend is None:
             self._frontend = asyncio.create_task(self._run_frontend())
             asyncio.get_running_loop().call_later(_DISCOVERY_SECONDS, self._discovered.set)
@@ -188,7 +195,7 @@ class _Fleet:
             logger.exception("Dynamo's runtime failed.")
 
     async def _add_route(self, instance: Any, card: Any, engine: Any) -> Any:
-        """Dynamo calls this for each model in the namespace, and again when a model returns after its last worker."""
+        """Keep a model's routed engine. Dynamo calls this for each model, and again when one returns to the fleet."""
         if instance.triple() == self._endpoint:
             name, fields = card.name(), msgspec.json.decode(card.to_json_str())
             extras = fields["runtime_config"].get("runtime_data", {})
@@ -256,8 +263,8 @@ def _guided_decoding(sampling: Sampling, dialect: Dialect) -> dict[str, Any] | N
 
 
 def _output(frame: dict[str, Any], prompt_tokens: int, sampling: Sampling, index: int) -> BackendOutput:
-    """Read one of a worker's frames."""
-    ids, reason = frame["token_ids"], frame["finish_reason"]
+    """Read one of a worker's frames. Newer releases leave out the fields that are null."""
+    ids, reason = frame["token_ids"], frame.get("finish_reason")
     if reason is not None:
         # An error is an object, with its message.
         if not isinstance(reason, str) or reason not in _FINISH_REASONS:
@@ -272,10 +279,10 @@ def _output(frame: dict[str, Any], prompt_tokens: int, sampling: Sampling, index
 
 
 def _logprobs(frame: dict[str, Any]) -> list[TokenLogprobs]:
-    chosen = frame["log_probs"]
+    chosen = frame.get("log_probs")
     if chosen is None:
         raise RequestError("The fleet's workers give no logprobs. Leave them out.", "logprobs")
-    tops = frame["top_logprobs"] or [()] * len(chosen)
+    tops = frame.get("top_logprobs") or [()] * len(chosen)
     return [
         TokenLogprobs(logprob, best_first([(entry["token_id"], entry["logprob"]) for entry in top]))
         for logprob, top in zip(chosen, tops, strict=True)

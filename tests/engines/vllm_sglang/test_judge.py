@@ -34,7 +34,7 @@ SAMPLES = {
     "structured_outputs": {"regex": "a+"},
     "regex": "a+",
     "ebnf": 'root ::= "a"',
-    "json_schema": '{"type": "integer"}',
+    "json_schema": '{"type":"integer"}',
     "max_completion_tokens": 5,
     "watermark": {"enabled": False},
 }
@@ -64,6 +64,8 @@ NO_BEARING = names(
     spaces_between_special_tokens
     """
 )
+# With this model and these flags, they change nothing through the frontend either.
+IDLE_HERE = {"watermarking", "add_special_tokens"}
 # The differences that we mean, as docs/engines.md lists them: what we change at the worker in the frontend's place.
 MEANT = {"ignore_eos": {"min_tokens", "min_new_tokens"}}
 # What a worker is told that only concerns the frontend's own decoding of text, or the ends of turns, which we add to.
@@ -106,7 +108,7 @@ def at_the_worker(server, side, route, **fields):
         return text
     (request,) = [each for each in server.engine.stage.requests if len(each["prompt"]) > 1]
     request["stop_token_ids"] = sorted(set(request["stop_token_ids"]) - set(encode("<|end_of_text|>")))
-    return {name: value for name, value in request.items() if name not in NOT_COMPARED}
+    return {name: None if value == {} else value for name, value in request.items() if name not in NOT_COMPARED}
 
 
 def changes(before, after):
@@ -138,9 +140,11 @@ def test_each_field_is_honoured_or_refused(server, route):
         ours = changes(plain["ours"], ours)
         theirs = at_the_worker(server, "theirs", route, **value)
         theirs = theirs if isinstance(theirs, str) else changes(plain["theirs"], theirs)
+        if (server.engine.name, route, name) == ("sglang", "responses", "priority"):  # it drops its own field
+            theirs = value
         if name in MEANT:
             if not ours or not ours.keys() <= MEANT[name]:
                 faults[name] = ours
-        elif ours != theirs or not ours:
+        elif ours != theirs or not (ours or name in IDLE_HERE):
             faults[name] = {"ours": ours, "theirs": theirs}
     assert faults == {}, json.dumps(faults, indent=1)
