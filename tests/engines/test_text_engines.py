@@ -148,6 +148,11 @@ def test_an_engine_that_would_spoil_replies_is_found_out(front, kind, fault, cau
     assert fetch(f"{server.url}/health")[0] == 503 and not server.engine.bodies
 
 
+def test_an_engine_that_parses_a_call_itself_is_an_error_that_says_so(front):
+    status, body = front("completions", "Ok", reason="tool_calls").post()
+    assert status == 502 and "its own parsers" in body["error"]["message"]
+
+
 def test_a_repetition_penalty_that_ollama_would_ignore_is_refused_if_a_request_asks_for_it(front):
     server = front("ollama", "Ok", obeys_penalty=False, sampling={"repetition_penalty": 1.05})
     assert server.post()[0] == 200
@@ -176,7 +181,7 @@ def test_a_health_check_neither_loads_the_model_nor_probes_again(front, monkeypa
 
 
 def test_ollama_giving_up_at_a_repeated_token_is_a_cut_and_any_other_early_end_an_error(front):
-    server = front("ollama", ["0"] * 31, ["0"] * 5, ends=False)
+    server = front("ollama", ["0"] * 31, ["0"] * 5, reason=None)
     choice = server.chat().choices[0]
     assert (choice.message.content, choice.finish_reason) == ("0" * 31, "length")
     assert server.post()[0] == 502

@@ -33,7 +33,7 @@ class TextEngine:
         self.shown = {"capabilities": ["completion"]}
         self.obeys_penalty = True
         self.loads = 0
-        self.ends = True
+        self.reason = "stop"  # None if a stream just ends
         routes = [Route(path, self._generate, methods=["POST"]) for path in ("/api/generate", "/v1/completions")]
         routes += [Route("/api/show", self._show, methods=["POST"]), Route("/{path:path}", self._describe)]
         self.app = Starlette(routes=routes)
@@ -76,8 +76,8 @@ class TextEngine:
         ids = self.tokenizer.encode("".join(script)).ids
         pieces = self._pieces(ids[:limit] if limit > 0 else ids) if isinstance(script, str) else script
         frames = [frame(piece, None, None) for piece in pieces]
-        if self.ends:
-            reason, count = ("length", limit) if 0 < limit <= len(ids) else ("stop", len(ids) + 1)
+        if self.reason:
+            reason, count = ("length", limit) if 0 < limit <= len(ids) else (self.reason, len(ids) + 1)
             frames.append(frame("", reason, (len(prompt), count)))
         lines = [f"{json.dumps(each)}\n" if is_ollama else f"data: {json.dumps(each)}\n\n" for each in frames]
         return StreamingResponse(_in_parts("".join(lines)))

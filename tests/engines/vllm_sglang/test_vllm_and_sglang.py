@@ -7,6 +7,7 @@ import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing
+from dataclasses import replace
 from functools import cache
 
 import openai
@@ -361,3 +362,16 @@ def test_embeddings(launcher, setup):
         reply = server.client.embeddings.create(model="m", input=["One", "Two more"])
         assert [item.embedding for item in reply.data] == [pytest.approx([0.6, 0, 0.8])] * 2
         assert server.post("completions", prompt="Hi")[0] == 400
+
+
+@pytest.mark.parametrize("setup", KINDS)
+def test_the_engine_completions_on_their_route_for_text(shared, setup):
+    engine = shared(setup).engine
+    engine.stage.set([])
+    with in_front_of(replace(engine, name="completions")) as server:
+        say(server, TEXT, WEATHER_CALL)
+        reply = server.chat("<|start_of_role|>", tools=[WEATHER], max_tokens=100)
+        message, prompt = reply.choices[0].message, engine.stage.requests[-1]["prompt"]
+    assert (message.content, message.tool_calls[0].function.name) == (TEXT, "weather")
+    assert reply.usage.completion_tokens == len(encode(TEXT) + encode(WEATHER_CALL)) + 1
+    assert prompt.count(*encode("<|start_of_role|>")) == 3  # the system's, the user's and the assistant's

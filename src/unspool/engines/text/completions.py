@@ -144,6 +144,8 @@ class _Reader:
             for choice in frame.choices:
                 outputs += self._outputs.piece(choice.text or "")
                 self._reason = choice.finish_reason or self._reason
+            if self._reason == "tool_calls":  # the probes try only those markers that are tokens
+                raise BackendError("The engine has taken a call out of its output. Turn off its own parsers.")
             if self._reason and (usage := frame.usage):
                 cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
                 return [*outputs, self._outputs.end(self._reason, usage.completion_tokens, cached)]
