@@ -120,7 +120,7 @@ def serve(
     own = None  # the model, if MODEL is Ollama's name for it
     if engine == "ollama":
         engine_url = engine_url or ollama_models.default_url()
-        if engine_model is None and (own := ollama_models.find_model(model, engine_url, engine_api_key)):
+        if engine_model in (None, model) and (own := ollama_models.find_model(model, engine_url, engine_api_key)):
             engine_model = model
 
     engine_options = _given(

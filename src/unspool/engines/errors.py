@@ -45,7 +45,8 @@ def engine_error(status: object, message: str) -> UnspoolError:
 def error_in(body: bytes) -> tuple[object, str]:
     """The status and the message of an error's body or frame. Anything else, such as a proxy's page, is only logged."""
     try:
-        error = msgspec.json.decode(body)["error"]
+        answer = msgspec.json.decode(body)
+        error = answer if answer.get("object") == "error" else answer["error"]  # the first is SGLang's
         if isinstance(error, dict):
             return error.get("code"), str(error["message"])
         return None, str(error)

@@ -1,4 +1,4 @@
-"""Any server with OpenAI's `/v1/completions`, such as LM Studio or mlx-lm's.
+"""Any server with OpenAI's `/v1/completions` route.
 
 Besides OpenAI's fields it is sent those that such servers have added. Each ignores the ones that it does not know.
 """
@@ -19,6 +19,8 @@ from unspool.errors import BackendError, RequestError
 _COMPLETIONS = "/v1/completions"
 # The protocol has no way to say that there is no limit. This stands for none, if the context is not known.
 _UNLIMITED = 2**14
+# The `top_k` that keeps every token, by the server's name for itself, where that is not 0.
+_EVERY_TOKEN: dict[str | None, int] = {"sglang": -1}
 # No server's context is so short as to cut a prompt of this many tokens.
 _SHORT_PROMPT = 256
 # By how many tokens the engine's count of a prompt may differ from ours, and by how many more for each broken spelling.
@@ -110,7 +112,7 @@ class CompletionsEngine(TextEngine):
             "frequency_penalty": sampling.frequency_penalty,
             "seed": sampling.unsigned_seed,
             # The rest are not OpenAI's.
-            "top_k": sampling.top_k,
+            "top_k": sampling.top_k or _EVERY_TOKEN.get(target.card.owned_by, 0),
             "min_p": sampling.min_p,
             "repetition_penalty": sampling.repetition_penalty,
             "repeat_penalty": sampling.repetition_penalty,
