@@ -136,7 +136,8 @@ def marker_tokens(model: str, family: str, calls: str, reasoning: str | None) ->
 
 
 @cache
-def stand_in(markers: tuple[str, ...], ends: tuple[str, ...]) -> Any:
+def stand_in(formats: tuple[str, str | None], markers: tuple[str, ...], ends: tuple[str, ...]) -> Any:
+    """The plug-in keeps one format for a tokenizer, so each pair of `formats` has its own."""
     tokenizer = AutoTokenizer.from_pretrained(STAND_IN)
     tokenizer.add_tokens([marker for marker in markers if marker not in ends])
     tokenizer.add_special_tokens({"eos_token": ends[0]})
@@ -164,7 +165,8 @@ def observe(side: str, fixture: Fixture, family: Family) -> Observation | None:
     calls, reasoning = choice.tool_parser, choice.reasoning_parser
     if side == "vLLM" and calls == "openai":
         return None  # it takes only the ids of gpt-oss's real vocabulary
-    tokenizer = stand_in(marker_tokens(replay.model, replay.family, calls, reasoning), replay.stop_tokens)
+    markers = marker_tokens(replay.model, replay.family, calls, reasoning)
+    tokenizer = stand_in((calls, reasoning), markers, replay.stop_tokens)
     server = server_of(side, tokenizer, calls, reasoning)
     prompt = tokenizer.encode(f"Go.{tokenizer.eos_token}{replay.generation_prompt or ''}", add_special_tokens=False)
     ids = tokenizer.encode(replay.text + ("" if replay.truncated else tokenizer.eos_token), add_special_tokens=False)
@@ -206,7 +208,7 @@ def print_costs(rounds: int) -> None:
     }
     print("| CPU µs a token |", " | ".join(SIDES), "|")
     for name, (calls, turn) in workloads.items():
-        tokenizer = stand_in(("<think>", "</think>", "<tool_call>", "</tool_call>"), ("<|im_end|>",))
+        tokenizer = stand_in((calls, "qwen3"), ("<think>", "</think>", "<tool_call>", "</tool_call>"), ("<|im_end|>",))
         reasoning = "Hm." if "calls" in turn else prose
         text = f"{reasoning}\n</think>\n\n{write_turn(unspool.get_format(calls), **turn)}<|im_end|>"
         output = Output(

@@ -15,7 +15,7 @@ from unspool.plugins.models import model_for
 def tokenizer(tmp_path):
     """One that decodes in code of its own, so that all there is to read is its folder."""
     smollm_with(tmp_path / "model")
-    return SimpleNamespace(name_or_path=str(tmp_path / "model"))
+    return SimpleNamespace(name_or_path=str(tmp_path / "model"), vocab_size=49152)
 
 
 def test_a_model_is_loaded_once_and_its_files_may_tell_the_format(tokenizer, tmp_path):

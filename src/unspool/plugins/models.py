@@ -10,7 +10,7 @@ from unspool.model import Model
 from unspool.plugins.hosts import host_flags
 
 _log = logging.getLogger("unspool")
-_models: dict[tuple[str, str | None], Model] = {}
+_models: dict[tuple[str, int, str | None], Model] = {}
 
 
 def model_for(tokenizer: Any, chat_template: str | None = None) -> Model:
@@ -18,7 +18,7 @@ def model_for(tokenizer: Any, chat_template: str | None = None) -> Model:
     if tokenizer is None:
         raise InputError("unspool needs the model's tokenizer. Start the server without --skip-tokenizer-init.")
     tokenizer = getattr(tokenizer, "transformers_tokenizer", tokenizer)  # vLLM wraps Mistral's
-    key = (str(tokenizer.name_or_path), chat_template)
+    key = (str(tokenizer.name_or_path), tokenizer.vocab_size, chat_template)  # some have no name
     if key not in _models:
         _models[key] = _load(tokenizer, chat_template)
     return _models[key]
