@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from collections import Counter
 from contextlib import ExitStack, contextmanager
@@ -111,7 +112,12 @@ def granite(engine, seeds):
                 for seed in range(seeds):
                     body = {"messages": [{"role": "user", "content": question}], "tools": [tool(name, schema, strict)]}
                     body |= {"temperature": 1.2, "seed": seed, "max_tokens": 56}
-                    choice = complete(url, body)
+                    try:
+                        choice = complete(url, body)
+                    except urllib.error.HTTPError as error:  # the server's own check of a strict call
+                        counts[strict]["invalid call"] += 1
+                        print(name, strict, error.read().decode(), flush=True)
+                        continue
                     counts[strict][found := verdict(schema, name, choice)] += 1
                     calls = [call["function"]["arguments"] for call in choice["message"].get("tool_calls") or ()]
                     print(name, strict, found, calls or repr(choice["message"]["content"]), flush=True)
