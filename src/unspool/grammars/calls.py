@@ -12,6 +12,7 @@ from unspool.grammars.nodes import EMPTY, NEVER, Node, Token, choice, items_of, 
 from unspool.grammars.schemas import read_schema
 from unspool.grammars.shapes import ANY_OBJECT, Object
 from unspool.grammars.work import Place, Work
+from unspool.interrupts import pause
 from unspool.parsing.rules import is_marker
 from unspool.parsing.schema import Schema
 from unspool.stream.roles import TokenRoles
@@ -133,6 +134,7 @@ class Calls:
 
     def _arguments_of(self, name: str, form: Form) -> Node:
         """The rule for a tool's arguments, which forms with the same syntax for them share."""
+        pause()
         key = _writer_key(form)
         if key not in self._writers:
             self._writers[key] = arguments_writer(form.arguments, form.syntax, self._speller, self._work)

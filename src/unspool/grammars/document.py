@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from unspool.errors import RequestError
 from unspool.grammars.nodes import MAX_REPEAT
+from unspool.grammars.regexes import Regex, regex
 from unspool.grammars.shapes import NUMBER, type_of
 from unspool.grammars.work import Place, Work
 from unspool.parsing.schema import ANY, ARRAY, INTEGER, NULL, OBJECT, STRING, TYPES
@@ -161,6 +162,16 @@ class Document:
                 self.report([part], "type")
                 types = ANY
         return types
+
+    def regex(self, pattern: object) -> Regex | None:
+        """A pattern as nodes, or None if a grammar cannot follow it or has no room for it."""
+        if not isinstance(pattern, str):
+            return None
+        self.spend(len(pattern) // 4)
+        found = regex(pattern)
+        if found and self.work.for_classes.take_once(pattern, found.large_ranges()):
+            return found
+        return None
 
     def counts(self, parts: Parts, lower: str, upper: str) -> tuple[int, int | None]:
         """The tightest of a pair of limits, such as `minItems` and `maxItems`."""

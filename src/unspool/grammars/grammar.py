@@ -153,7 +153,7 @@ def build_grammar(
 def _turn_spec(tools: list[Tool], tool_choice: ToolChoice, answer: AnswerFormat | None) -> TurnSpec:
     offered = [] if tool_choice.mode == "none" else tools
     return TurnSpec(
-        tools={tool.name: tool.parameters or _NO_PARAMETERS for tool in offered},
+        tools={tool.name: _NO_PARAMETERS if tool.parameters is None else tool.parameters for tool in offered},
         callable=list(dict.fromkeys(tool.name for tool in callable_tools(tools, tool_choice))),
         forced=tool_choice.mode == "required",
         parallel=tool_choice.parallel,

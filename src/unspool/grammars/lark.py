@@ -28,6 +28,7 @@ from unspool.grammars.nodes import (
     sequence,
 )
 from unspool.grammars.printer import Printer, Show, alternatives, ranges, suffix
+from unspool.interrupts import pause
 
 # The complement of nothing. llguidance sees at once that this is any text, where it has to prove it of `/(?s:.*)/`,
 # and under a long count gives up and lets a lexeme run on past its end.
@@ -142,6 +143,7 @@ def _endings(rest: tuple[Node, ...], words: tuple[str, ...]) -> Iterator[tuple[_
     reach = max(lengths) + _BEFORE_A_WORD
     waiting = [(_Ending(), rest)]
     while waiting:
+        pause()
         ending, rest = waiting.pop()
         if not rest or len(ending.text) >= reach:
             yield ending, sequence(*rest)

@@ -18,12 +18,14 @@ from unspool.grammars.nodes import (
     lexeme,
     sequence,
 )
+from unspool.interrupts import pause
 
 
 def after(node: Node, text: str) -> Node:
     """What can follow the text, or NEVER if the grammar does not start with it."""
     ways = [node]
     for end in range(1, len(text) + 1):
+        pause()
         ways = list({_identity(rest): rest for way in ways for rest in _rests(way, text[:end])}.values())
     return choice(*ways)
 

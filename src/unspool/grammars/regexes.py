@@ -24,10 +24,13 @@ from unspool.grammars.nodes import (
     items_of,
     repeat,
     sequence,
+    walk,
 )
 
 MAX_LENGTH = 2048
 _MAX_DEPTH = 24
+_FEW_RANGES = 8
+_UNROLLED = 4  # a counted class may be printed for each position
 _parser: Any = import_module("re._parser")
 
 _DAY = "(0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|02-(0[1-9]|1[0-9]|2[0-8])"
@@ -69,6 +72,16 @@ class Regex:
 
     node: Node
     is_exact: bool
+
+    def large_ranges(self) -> int:
+        """About how many ranges of characters a grammar prints for the classes that have many, such as `\\d`."""
+        total = 0
+        for node in walk(self.node):
+            is_run = isinstance(node, Repeat) and max(node.least, node.most or 0) > 1
+            item = node.item if isinstance(node, Repeat) and is_run else node
+            if isinstance(item, Chars) and len(item.ranges) > _FEW_RANGES:
+                total += len(item.ranges) * (_UNROLLED if is_run else 1)
+        return total
 
     def within(self, least: int, most: int | None) -> Node:
         """Those of the texts that have such a length; NEVER if that takes more than a change to one count."""

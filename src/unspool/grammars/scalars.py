@@ -8,7 +8,7 @@ from functools import lru_cache
 from unspool.grammars.document import SUPPORTED, Document, Parts
 from unspool.grammars.nodes import ANY, ANY_TEXT, NEVER, Node, choice, repeat, sequence
 from unspool.grammars.numbers import ZERO_FRACTION, Interval, exactly, number
-from unspool.grammars.regexes import format_regex, regex
+from unspool.grammars.regexes import format_regex
 from unspool.grammars.shapes import ANY_INTEGER, ANY_NUMBER, NUMBER, Number, String, type_of
 from unspool.parsing.schema import INTEGER, STRING
 
@@ -19,11 +19,10 @@ _MOST_MULTIPLES = 128
 def string_shape(document: Document, parts: Parts) -> String:
     """The strings that the parts allow. A grammar follows only one of several patterns and formats."""
     least, most = document.counts(parts, "minLength", "maxLength")
-    regexes = [(part, "pattern", regex(str(part["pattern"]))) for part in parts if "pattern" in part]
+    regexes = [(part, "pattern", document.regex(part["pattern"])) for part in parts if "pattern" in part]
     regexes += [(part, "format", format_regex(str(part["format"]))) for part in parts if "format" in part]
     followed = None
     for part, keyword, found in regexes:
-        document.spend(len(str(part[keyword])) // 4)
         if found is None or followed is not None or not found.is_exact:
             document.report([part], keyword)
         followed = followed or found
@@ -63,7 +62,8 @@ def number_shape(document: Document, parts: Parts, is_whole: bool) -> Number:
                 return Number(_one_of(multiples), is_whole)
             document.report(parts, "multipleOf")
 
-    digits = number(interval, is_whole)
+    has_room = interval == Interval() or document.work.for_numbers.take_once((interval, is_whole), 1)
+    digits = number(interval, is_whole) if has_room else NEVER
     if digits is NEVER:
         document.report(parts, *_BOUNDS)
     if digits is NEVER or interval == Interval():
@@ -71,14 +71,16 @@ def number_shape(document: Document, parts: Parts, is_whole: bool) -> Number:
     return Number(digits, is_whole)
 
 
-def constant_numbers(values: list[float]) -> list[Number]:
-    """The shapes of the numbers in an `enum`."""
+def constant_numbers(document: Document, values: list[float]) -> list[Number]:
+    """The shapes of the numbers in an `enum`. Short of room, a float has only the spelling that Python gives it."""
     integers = [int(value) for value in values if type_of(value) == INTEGER]
     shapes = [Number(_one_of(integers), is_whole=True)] if integers else []
     for value in values:
         if isinstance(value, float):
             point = Interval((exactly(value), 0), (exactly(value), 0))
-            digits = number(point, is_whole=False) if point.coarsened() == point else sequence(json.dumps(value))
+            digits = sequence(json.dumps(value))
+            if document.work.for_numbers.take_once((point, False), 1) and point.coarsened() == point:
+                digits = number(point, is_whole=False)
             shapes.append(Number(digits, value.is_integer()))
     return shapes
 

@@ -21,7 +21,6 @@ from unspool.grammars.document import (
     pointer,
 )
 from unspool.grammars.nodes import ANY_TEXT, Node
-from unspool.grammars.regexes import regex
 from unspool.grammars.scalars import constant_numbers, number_shape, string_shape
 from unspool.grammars.shapes import ANYTHING, NUMBER, Array, Constant, FreeKeys, Keyword, Object, Shape, Value, type_of
 from unspool.grammars.unions import Mentions, Unions
@@ -145,7 +144,7 @@ class _SchemaReader:
                 case dict():
                     members = {key: Value(place, self._constants([item], place)) for key, item in value.items()}
                     found.append(Object(place, members, frozenset(members)))
-        return [*found, *constant_numbers(numbers)]
+        return [*found, *constant_numbers(self._document, numbers)]
 
     # Arrays
 
@@ -274,27 +273,23 @@ class _SchemaReader:
 
         # A key that matches a pattern could also be taken for a declared one, or for another pattern's.
         is_alone = len(patterns) + len(rules) == 1 and len(parts) == 1 and not declares
-        if patterns and not (is_alone and not additional and _is_followed_exactly(patterns[0][0])):
+        if patterns and not (is_alone and not additional and self._follows_exactly(patterns[0][0])):
             document.report(parts, "patternProperties")
             document.report([part for part in parts if part.get("patternProperties")], "additionalProperties")
         if rules:
             has_only_pattern = rules[0].keys() & KEYWORDS <= {"type", "pattern"}
-            if not (is_alone and has_only_pattern and _is_followed_exactly(rules[0].get("pattern"))):
+            if not (is_alone and has_only_pattern and self._follows_exactly(rules[0].get("pattern"))):
                 document.report(parts, "propertyNames")
         document.report([part for part in parts if part.get("propertyNames") is False], "propertyNames")
         return tuple(free)
 
     def _names(self, pattern: object) -> Node:
-        if not isinstance(pattern, str):
-            return ANY_TEXT
-        self._document.spend(len(pattern) // 4)
-        found = regex(pattern)
+        found = self._document.regex(pattern)
         return found.node if found else ANY_TEXT
 
-
-def _is_followed_exactly(pattern: object) -> bool:
-    found = regex(pattern) if isinstance(pattern, str) else None
-    return found is not None and found.is_exact
+    def _follows_exactly(self, pattern: object) -> bool:
+        found = self._document.regex(pattern)
+        return found is not None and found.is_exact
 
 
 def _asks_for_more_keys(part: Subschema) -> bool:

@@ -31,6 +31,7 @@ class Budget:
 
     def __init__(self, rules: int) -> None:
         self._left = rules
+        self._answers: dict[object, bool] = {}
 
     def take(self, rules: int) -> bool:
         """Take room for so many rules, or say that there is none."""
@@ -38,6 +39,12 @@ class Budget:
             return False
         self._left -= rules
         return True
+
+    def take_once(self, key: object, rules: int) -> bool:
+        """Take room for rules that all who give the same key share."""
+        if key not in self._answers:
+            self._answers[key] = self.take(rules)
+        return self._answers[key]
 
 
 class Work:
@@ -50,6 +57,9 @@ class Work:
         self.for_unique_keys = Budget(2048)
         self.for_required_keys = Budget(8192)
         self.for_multiples = Budget(8192)
+        # A few bytes of a schema can stand for a number of a hundred rules, or a class of sixty ranges.
+        self.for_numbers = Budget(4096)
+        self.for_classes = Budget(200_000)
         # xgrammar tries its whole vocabulary on each of these rules.
         self.for_free_keys = Budget(256)
         self._steps = 1024 + size // 2
