@@ -4,7 +4,6 @@ import json
 import random
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 
 import pytest
 
@@ -41,16 +40,6 @@ def after_reasoning(format):
     return format.reasoning.close if format.reasoning else ""
 
 
-@cache
-def shared_world():
-    return World(FORMATS.values(), True)
-
-
-@cache
-def shared_matcher(engine):
-    return engine(shared_world())
-
-
 def engines_for(index, is_important=False):
     """All the engines, or to save time each in its turn."""
     return ENGINES if is_important or EFFORT > 1 else [ENGINES[index % len(ENGINES)]]
@@ -63,8 +52,8 @@ def test_drawn_calls_in_every_format(name):
     if name not in VARIED:
         calls = random.Random(name).sample(calls, len(calls) // 5)
     turns = [(ended(format, write_turn(format, calls=[call])), [call]) for call in calls]
-    world = shared_world()
-    matchers = map(shared_matcher, engines_for(list(FORMATS).index(name), name in VARIED))
+    world = World([format], True)
+    matchers = [engine(world) for engine in engines_for(list(FORMATS).index(name), name in VARIED)]
     found, checked = refusals(matchers, world, world.model(format), drawn.TOOLS, turns, after_reasoning(format))
     assert found == [] and checked > len(calls) // 3
 
@@ -72,8 +61,8 @@ def test_drawn_calls_in_every_format(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_drawn_answers_with_and_without_escapes(engine):
-    world, matcher = shared_world(), shared_matcher(engine)
-    model = world.model(FORMATS["hermes"])
+    world = World([FORMATS["hermes"]], True)
+    matcher, model = engine(world), world.model(FORMATS["hermes"])
     for name in ("list_tickets", "commit", "search"):
         schema = drawn.SCHEMAS[name]
         matcher.load(model.grammar(response_format={"type": "json_schema", "json_schema": {"schema": schema}}))
@@ -102,12 +91,11 @@ def rendered(template, format, calls):
 
 @pytest.mark.slow
 def test_drawn_calls_as_real_templates_write_them():
-    world = World(real_templates(), True)
-    matchers = {engine: engine(world) for engine in ENGINES}
     rng, calls, total = random.Random(5), drawn.calls(DRAWS), 0
     for index, (format, template) in enumerate(real_templates().items()):
         prompt, turns = rendered(template, format, rng.sample(calls, len(calls) // 10))
-        judges = [matchers[engine] for engine in engines_for(index)]
+        world = World([format], True)
+        judges = [engine(world) for engine in engines_for(index)]
         found, checked = refusals(judges, world, world.model(format), drawn.TOOLS, turns, prompt)
         assert found == []
         total += checked
@@ -121,16 +109,18 @@ TIDE, BELL = ("tide", {"port": "Oban"}), ("bell", {})
 @pytest.mark.slow
 @each_engine
 def test_every_syntax_of_a_format(engine):
-    world, matcher = shared_world(), shared_matcher(engine)
     for name, format in FORMATS.items():
-        if format.calls and not format.channels:
+        if len(format.calls) > 1 and not format.channels:
+            world = World([format], True)
             forms = [spelling(replace(format, calls=(syntax,))) for syntax in format.calls]
             turns = [
                 (write_calls(form, format.call_id, calls), calls)
                 for form in forms
                 for calls in ([TIDE], [BELL], [BELL, TIDE])
             ]
-            found, checked = refusals([matcher], world, world.model(format), TOOLS, turns, after_reasoning(format))
+            found, checked = refusals(
+                [engine(world)], world, world.model(format), TOOLS, turns, after_reasoning(format)
+            )
             assert (name, found) == (name, []) and checked
 
 
@@ -172,6 +162,6 @@ FRAMES = {
 @each_engine
 @pytest.mark.parametrize("name", FRAMES)
 def test_frames_as_models_vary_them(engine, name):
-    world, matcher = shared_world(), shared_matcher(engine)
+    world = World([FORMATS[name]], True)
     turns = [(text, [TIDE]) for text in FRAMES[name]]
-    assert refusals([matcher], world, world.model(FORMATS[name]), TOOLS, turns) == ([], len(turns))
+    assert refusals([engine(world)], world, world.model(FORMATS[name]), TOOLS, turns) == ([], len(turns))
