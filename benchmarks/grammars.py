@@ -28,7 +28,7 @@ from tests.support.granite_gguf import granite_gguf
 from tests.support.scripted_engines import LlamaCpp
 from tests.support.serving import free_port, running
 from tests.support.serving import serving as scripted
-from tests.support.vocabularies import GRANITE, hub_tokenizer
+from tests.support.vocabularies import GRANITE, hub_tokenizer, vocabulary_of
 from unspool.formats.writing import write_turn
 
 TEXT = {"type": "string"}
@@ -226,7 +226,7 @@ def native_tag(tools, style):
     return json.dumps({"type": "structural_tag", "format": format})
 
 
-def mask_seconds(xgrammar, vocabulary, tag, ids, rounds=5):
+def mask_seconds(xgrammar, vocabulary, tag, ids, rounds=3):
     """The CPU time to compile a tag, and that of the mask before each token: the least of some rounds."""
     start = time.process_time()
     compiled = xgrammar.GrammarCompiler(vocabulary, max_threads=1).compile_structural_tag(tag)
@@ -245,23 +245,24 @@ def mask_seconds(xgrammar, vocabulary, tag, ids, rounds=5):
 def masks():
     """xgrammar's masks over Granite's vocabulary for prose and five calls, under our grammar and under its own."""
     import xgrammar
-    from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(GRANITE)
-    vocabulary = xgrammar.TokenizerInfo.from_huggingface(tokenizer)
+    tokenizer = hub_tokenizer(GRANITE)
+    tokens = [tokenizer.id_to_token(token) for token in range(tokenizer.get_vocab_size())]
+    ends = list(vocabulary_of(GRANITE).end_ids)
+    vocabulary = xgrammar.TokenizerInfo(tokens, xgrammar.VocabType.BYTE_LEVEL, stop_token_ids=ends)
     tools, calls = coding_tools(30)
     is_within_marks = True
     for name, style in (("hermes", "json"), ("qwen3_coder", "qwen_xml")):
-        model = unspool.load(GRANITE, unspool.get_format(name))
+        model = unspool.Model(vocabulary_of(GRANITE), unspool.get_format(name))
         text = PROSE + "\n".join(write_turn(model.format, calls=[call]) for call in calls)
-        ids = tokenizer.encode(text, add_special_tokens=False)
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
         figures = []
         for whose, tag in (("ours", model.grammar(tools).structural_tag()), ("its own", native_tag(tools, style))):
             compiling, seconds = mask_seconds(xgrammar, vocabulary, tag, ids)
             mean, worst = statistics.mean(seconds), max(seconds)
             figures.append((mean, worst))
             masks = f"{len(ids)} masks of {mean * 1e6:.0f} µs, and at worst {worst * 1e6:.0f} µs"
-            print(f"{name}, {whose}: {compiling * 1e3:.0f} ms to compile, and {masks}")
+            print(f"{name}, {whose}: {compiling * 1e3:.0f} ms to compile, and {masks}", flush=True)
         (mean, worst), (own_mean, own_worst) = figures
         print(f"{name}: {mean / own_mean:.1f} times its mean, and {worst / own_worst:.1f} times its worst")
         is_within_marks &= mean <= 8 * own_mean and worst <= 20 * own_worst
