@@ -83,7 +83,8 @@ class Calls:
     def _section(self, group: list[Form], parallel: bool) -> Section:
         """The section for forms that have the same opener, separator and closer."""
         form = group[0]
-        call = rule("call", choice(*map(self._call, group)))
+        by_form = {each: rule("call", self._call(each)) for each in group}
+        calls = call = rule("call", choice(*by_form.values()))
         opener = sequence(self._marker(form.open.lstrip()), gap_after(form.open))
         closer = self._marker(form.close.rstrip())
 
@@ -96,11 +97,11 @@ class Calls:
         is_chainable = parallel and is_marker(form.open + form.head) and not ends_turn and not self._format.channels
 
         has_own_markers = bool(form.open or form.separator or form.close)
-        more: Node = EMPTY
         if parallel and (has_own_markers or not is_chainable):
-            more = repeat(sequence(self._separator(form), call))
+            separator = self._separator(form)
+            calls = _in_a_row(by_form) if separator is EMPTY else sequence(call, repeat(sequence(separator, call)))
         return Section(
-            rule("section", sequence(opener, call, more, closer, gap_after(form.close))),
+            rule("section", sequence(opener, calls, closer, gap_after(form.close))),
             openings=tuple(each.open + each.head for each in group),
             closings=tuple(each.tail + each.close for each in group),
             is_chainable=is_chainable,
@@ -143,6 +144,18 @@ class Calls:
             shapes, schema = self._tools[name]
             self._arguments[writer, name] = rule("arguments", choice(*(writer.write(each, schema) for each in shapes)))
         return self._arguments[writer, name]
+
+
+def _in_a_row(calls: dict[Form, Node]) -> Node:
+    """Calls with nothing between them.
+
+    The parser ends a raw value only where the next call has the same head, or starts a new line.
+    """
+    heads = [form.head for form in calls if isinstance(form.arguments, Tagged | NestedXml)]
+    alike = rule("call", choice(*(call for form, call in calls.items() if form.head in heads[:1])))
+    others = rule("calls", repeat(choice(*(call for form, call in calls.items() if form.head not in heads[:1])), 1))
+    from_alike = rule("calls", repeat(sequence(alike, optional("\n", others)), 1))
+    return choice(sequence(others, optional(from_alike)), from_alike)
 
 
 def _writer_key(form: Form) -> object:

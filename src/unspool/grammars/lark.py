@@ -166,7 +166,7 @@ def _endings(rest: tuple[Node, ...], words: tuple[str, ...]) -> Iterator[tuple[_
                 waiting.append((_Ending((*ending.taken, ending.text, first)), later))
             case Rule() if not ending.taken:
                 waiting.append((ending, (first.body, *later)))
-            case Repeat(item, least, int()):
+            case Repeat(item, least, most) if least or most is not None:
                 if not least:
                     waiting.append((ending, later))
                 waiting.append((ending, (item, after_one(first), *later)))
