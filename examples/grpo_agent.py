@@ -3,7 +3,7 @@
     pip install torch trl openai-agents
     python examples/grpo_agent.py
 
-It takes one step on a CPU, in about 6 GB. The engine here samples from the very weights that are trained. At scale it
+It takes one step, in a few minutes on a CPU. The engine here samples from the very weights that are trained. At scale it
 is vLLM or SGLang, behind `unspool serve --episodes`, and all else stays as it is.
 """
 

@@ -275,9 +275,8 @@ def test_a_call_keeps_its_id_when_the_output_goes_on(model):
 
 def test_an_output_in_pieces_is_read_about_once(model):
     opened = []
-    counting = unspool.Model(model.vocabulary, model.format)
     with mock.patch("unspool.model.Generation", lambda *given: opened.append(1) or Generation(*given)):
-        talk = counting.conversation([ASK])
+        talk = model.conversation([ASK])
         for token in encode("word " * 2000):
             assert talk.add_output(token).finish_reason == "length"
     assert len(opened) <= 3 and talk.turns[0].message.content.count("word") == 2000
@@ -293,6 +292,7 @@ def test_copies_of_a_cut_output_go_their_own_ways(model):
     assert talk.ids[:-1] == other.ids[:-1] and talk.ids[-1:] == encode(" cold")
 
 
+@pytest.mark.slow
 def test_copies_share_their_storage(model):
     talk = model.conversation([{"role": "user", "content": "word " * 20_000}])
     talk.add_output(encode("word " * 5000 + END))
@@ -343,6 +343,7 @@ def test_the_model_is_told_of_new_tools_and_the_ids_only_grow(model, before):
     assert "none can be called" in model.vocabulary.decode(talk.ids[len(ids) :])
 
 
+@pytest.mark.slow
 def test_a_result_names_the_id_that_the_model_wrote(tmp_path):
     (source,) = [source for source, name in package_templates("llama.cpp") if name == "moonshotai-Kimi-K2.jinja"]
     kimi, tokenizer = model_of(source, tmp_path)

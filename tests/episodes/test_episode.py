@@ -195,6 +195,7 @@ def test_served_keeps_other_ids_for_the_same_text_and_branches_at_other_text(mod
     assert prompt != fresh and model.vocabulary.decode(prompt, False) == model.vocabulary.decode(fresh, False)
 
 
+@pytest.mark.slow
 def test_a_template_that_cannot_be_extended_gives_a_sequence_for_each_turn(model):
     template = f"{{% for m in messages[-1:] %}}{{{{ m.content }}}}{END}{{% endfor %}}"
     agent = Agent(unspool.load(model, unspool.Format(), chat_template=template))
@@ -285,6 +286,7 @@ def test_a_turn_of_version_1_opens_and_any_other_says_why_not():
             load_turn(data)
 
 
+@pytest.mark.slow
 def test_an_episode_holds_at_most_16_bytes_a_token_beside_its_text(model):
     output = encode(f"<think>{'Hm, well. ' * 20}</think>{WEATHER_CALL}{END}")
 
