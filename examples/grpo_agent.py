@@ -3,8 +3,8 @@
     pip install torch trl openai-agents
     python examples/grpo_agent.py
 
-It takes one step, in a few minutes on a CPU. The engine here samples from the very weights that are trained. At scale it
-is vLLM or SGLang, behind `unspool serve --episodes`, and all else stays as it is.
+It takes one step, in a few minutes on a CPU. The engine here samples from the very weights that are trained. At
+scale it is vLLM or SGLang, behind `unspool serve --episodes`, and all else stays as it is.
 """
 
 import asyncio
