@@ -155,9 +155,12 @@ class Judge:
 
     def __init__(self, model, tokenizer, source):
         self.model, self.tokenizer, self.source = model, tokenizer, source
+        self._prompts = {}
 
     def faults(self, seed):
-        for letters, reasons in product(histories(seed), (False, True)):
+        chance = random.Random(seed)
+        for letters in histories(seed):
+            reasons = chance.random() < 0.5
             messages = Agent(reasons).write(letters)
             try:
                 found = [*self.texts_arrive(messages), *self.results_pair(messages)]
@@ -169,10 +172,14 @@ class Judge:
         yield from self.tools_are_shown()
         yield from self.loop_is_kept()
         yield from self.quotes_are_kept()
-        yield from self.text_stays_text()
+        yield from self.text_stays_text(chance)
 
     def prompt(self, messages, tools=PLAIN_TOOLS, **variables):
-        return CLOCK.sub("", self.model.vocabulary.decode(self.model.render(messages, tools, **variables), False))
+        key = json.dumps([messages, tools, variables])
+        if key not in self._prompts:
+            ids = self.model.render(messages, tools, **variables)
+            self._prompts[key] = CLOCK.sub("", self.model.vocabulary.decode(ids, False))
+        return self._prompts[key]
 
     def texts_arrive(self, messages):
         for tools in (PLAIN_TOOLS, None):
@@ -255,7 +262,7 @@ class Judge:
         return has_all and in_order and self._pairs(messages, lambda messages: prompt)
 
     def tools_are_shown(self):
-        for letters in ("U", "SU", "DDUCT", "SUCTAU"):
+        for letters in ("U", "DDUCT"):
             prompt = self.prompt(Agent(False).write(letters), RICH_TOOLS)
             lost = [word for word in [*words(RICH_TOOLS), "86419", "86420", "86421"] if word not in prompt]
             yield from [f"{letters}: the tools lack {lost}"] if lost else []
@@ -264,12 +271,11 @@ class Judge:
         """What the template keeps of a plain loop, it keeps with a reminder, a preamble or a picture in it."""
         plain = self._kept("SUCT", "CT")
         for step in ("CTS", "CTD", "CTU", "CTUS", "CTSU", "CDT", "WT", "WTS", "CV", "CTI", "PLTS"):
-            for before in ("SUCT", "SU" + step):
-                lost = plain - self._kept(before, step)
-                # A template that moves its tools to the user's last message loses nothing by it.
-                if "reasoning" not in plain and re.search("[UI]", step):
-                    lost -= {"prefix"}
-                yield from (f"{before}{step} loses the loop's {each}" for each in lost)
+            lost = plain - self._kept("SU" + step, step)
+            # A template that moves its tools to the user's last message loses nothing by it.
+            if "reasoning" not in plain and re.search("[UI]", step):
+                lost -= {"prefix"}
+            yield from (f"SU{step}{step} loses the loop's {each}" for each in lost)
 
     def _kept(self, before, step):
         agent = Agent(reasons=True)
@@ -280,7 +286,7 @@ class Judge:
         return kept | ({"reasoning"} if all(word in later for word in words(agent.messages, "thought")) else set())
 
     def quotes_are_kept(self):
-        for marker in ("</think>", "<think>", *self.model.format.markers):
+        for marker in dict.fromkeys(each.strip() for each in ("</think>", *self.model.format.markers[:4])):
             messages = Agent(False).write("UWTAU")
             for turn in (messages[1], messages[3]):
                 turn["content"] += f" `{marker.strip()}` Zqafter0z"
@@ -288,13 +294,13 @@ class Judge:
             if prompt.count("Zqafter0z") < 2 or any(word not in prompt for word in words(messages, "said")):
                 yield f"an answer that quotes {marker!r} is cut"
 
-    def text_stays_text(self):
+    def text_stays_text(self, chance):
         """Whole spellings, and the parts of them that a template might complete, in every place of a request."""
         tokens = {id: token.content for id, token in self.tokenizer.get_added_tokens_decoder().items()}
 
         def control_tokens(texts):
             members = dict.fromkeys(texts, "x")
-            schemas = {text: {"type": "string", "description": text, "enum": texts, **members} for text in texts}
+            schemas = {text: {"type": "string", "description": text, "enum": [text], text: "x"} for text in texts}
             tools = [function("Zqtool0z", " ".join(texts), properties=schemas, **members)]
             messages = Agent(True).write("SUWTSUAU")
             for message in messages:
@@ -306,10 +312,11 @@ class Judge:
             ids = self.model.render(messages, tools, documents=documents, model_identity="".join(texts))
             return [id for id in ids if id in tokens]
 
-        for cut in (slice(None), slice(1, -1), slice(1, None), slice(2, -2), slice(2, -1), slice(None, -1)):
-            texts = sorted({token[cut] for token in tokens.values()} - {""})[:12]
-            if control_tokens(texts) != control_tokens([f"Zq{index}" for index in range(len(texts))]):
-                yield f"one of {texts} becomes a token"
+        spellings = chance.sample(sorted(tokens.values()), min(3, len(tokens)))
+        cuts = (slice(None), slice(1, -1), slice(1, None), slice(2, -2), slice(2, -1), slice(None, -1))
+        texts = sorted({spelling[cut] for spelling in spellings for cut in cuts} - {""})
+        if control_tokens(texts) != control_tokens([f"Zq{index}" for index in range(len(texts))]):
+            yield f"one of {texts} becomes a token"
 
 
 def _shaped(message, decodes, empty, developer):

@@ -29,7 +29,7 @@ _HISTORIES = (
     *_COMMON_HISTORIES,
     *("UAU", "UAAU", "UACTAU", "UPTT", "UPTTAU", "UCU", "UPT", "UCCT", "UCCTT", "UCST", "UCUT"),
     *("UWT", "UWTU", "UWTAU", "UCTWT", "UAT", "UT", "UCTT", "SUTTUT", "SUATAU", "UCAUT"),
-    *("SSU", "SDU", "DSU", "DDU", "US", "UD", "SUSAU", "UASU", "UADU", "UCTS", "UCTD", "UCTUS", "UCTSAU"),
+    *("SSU", "SDU", "DSU", "DDU", "US", "UD", "USS", "SUSAU", "UASU", "UADU", "UCTS", "UCTD", "UCTUS", "UCTSAU"),
     *("SUCTU", "SUCU", "S", "AU", "SAU", "CT", "CTU", "UCTU", "UCTUAU", "UU", "UAUU", "SUUAU"),
     *("UaU", "u", "sU", "UCt"),
 )

@@ -270,13 +270,20 @@ class _Recaster:
     def _add_apart(self, notes: list[ChatMessage]) -> None:
         """Add notes as messages of their own."""
         for note in notes:
-            is_reminder = bool(self._history) and self._history[-1].role == "tool"
-            as_user = self._remedies.reminders_as_user if is_reminder else self._remedies.late_instructions_as_user
-            if as_user and note.role in INSTRUCTIONS:
+            if note.role in INSTRUCTIONS and not self._takes_instruction():
                 note = _as_user(note)
             if note.role == "user":
                 self._loop_has_reasoning = False
             self._history.append(note)
+
+    def _takes_instruction(self) -> bool:
+        """Whether the template shows a system message that comes next."""
+        last = self._history[-1].role
+        if last == "tool":
+            return not self._remedies.reminders_as_user
+        if last == "assistant":
+            return not self._remedies.instructions_after_turn_as_user
+        return not self._remedies.instructions_after_user_as_user
 
     def _opening(self, instructions: list[ChatMessage]) -> list[ChatMessage]:
         """What goes before the steps: the first instructions, and a user's message if the template needs one."""
