@@ -1,6 +1,9 @@
 """The server in front of the engines of text, `ollama` and `completions`. A script stands in for each."""
 
 import json
+import shutil
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import openai
@@ -226,3 +229,15 @@ def test_a_prompts_text_encodes_to_its_ids_again(name):
     encode, speller, token = renderer_of(model).ids, Speller(model), model.vocabulary.checkpoint.bos_token
     for text in (f"{token}Hi{token} two  spaces\n\n\n    x\t🦩{token}{token}\n", f" a{token}  {token} "):
         assert encode(speller.prompt(encode(text))) == encode(text)
+
+
+@pytest.mark.slow
+def test_serve_names_the_remedy_if_ollamas_file_has_no_chat_template(tmp_path):
+    engine = TextEngine(None)
+    blob = shutil.copy(gguf_vocabulary("llama-spm"), tmp_path / f"sha256-{'0' * 64}")
+    engine.shown = {"modelfile": f"FROM {blob}\n"}
+    with serving(engine.app) as url:
+        flags = ["--engine", "ollama", "--engine-url", url, "--port", "0"]
+        command = [sys.executable, "-m", "unspool", "serve", "tiny", *flags]
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert ended.returncode and "no Jinja chat template" in ended.stderr and "--engine-model tiny" in ended.stderr
