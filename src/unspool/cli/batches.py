@@ -93,7 +93,8 @@ class BatchParser:
         """Decode only the values that have a role."""
         job.raw = raw = job.record.read_raw()
         if raw is not None:
-            job.fields = fields = dict(raw)
+            fields: Fields = dict(raw)
+            job.fields = fields
             try:
                 for key in self.reader.columns.keys_to_decode(tuple(raw)):
                     if key in _PROMPT_IDS and (ids := self._last_turn(raw[key])):
