@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -33,6 +34,7 @@ ROWS = {
     "a forced call, in a message already begun": [FORCED | BEGUN, FORCED | {"add_generation_prompt": False}],
     "a forced call": [FORCED, FORCED | JSON, TOOLS | {"tool_choice": WEATHER}],
     "a demand for JSON, and a begun answer": [JSON | BEGUN],
+    "a demand for JSON, in an episode": [{**JSON, "episode": True}, {**JSON, **TOOLS, "episode": True}],
     "a demand for JSON, and tools to call": [JSON | TOOLS],
     "a demand for JSON": [JSON, JSON | TOOLS | {"tool_choice": "none"}],
     "a strict tool, or a choice among tools": [STRICT, ALLOWED],
@@ -53,10 +55,9 @@ def planned(model, fields, dialect="lark", context=None, **settings):
     if body.pop("plain", False):
         model = unspool.Model(model.vocabulary, unspool.Format())
     settings.setdefault("constrain", body.pop("constrain", "auto"))
+    policy = replace(make_policy(model, **settings), steers_answers=not body.pop("episode", False))
     request = read_responses_request(body) if "input" in body else read_request(body)
-    return plan_turn(
-        model, request, EngineInfo(dialect=dialect, context_length=context), make_policy(model, **settings)
-    )
+    return plan_turn(model, request, EngineInfo(dialect=dialect, context_length=context), policy)
 
 
 def outcome(model, fields, **options):
