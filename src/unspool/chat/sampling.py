@@ -25,7 +25,10 @@ _Key = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
 class SamplingFields(Struct, frozen=True, kw_only=True):
-    """Sampling as a request, or the server's defaults, set it. None leaves a field to the next default."""
+    """Sampling as a request, or the server's defaults, set it. None leaves a field to the next default.
+
+    `engine_fields.read_sampling` reads it from a request.
+    """
 
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: _Probability | None = None
@@ -49,9 +52,9 @@ class SamplingFields(Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
-    """How to generate one choice. An engine applies every field, and none of its own defaults.
+    """How to generate one choice. An engine applies every field or refuses it, and uses none of its own defaults.
 
-    An engine refuses what it cannot apply. Bias and penalties come first, then `temperature`, then the cut-offs.
+    Bias and penalties come first, then `temperature`, then the cut-offs.
 
     - `max_tokens`: None runs to the end of the context.
     - `top_k`: 0 keeps every token.

@@ -238,7 +238,7 @@ def _count(card: Card, key: str) -> int | None:
 
 
 def _parameters(target: _Target, prompt: list[int], sampling: Sampling) -> dict[str, Any]:
-    """The sampling. Each of its own samplers is off, unless the client has set it."""
+    """The sampling in its terms. Each of its own samplers is off, unless the client has set it."""
     native = sampling.native
     window, bias = _penalty_window(target, prompt, sampling)
     parameters: dict[str, Any] = {

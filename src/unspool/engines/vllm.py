@@ -228,7 +228,8 @@ def _parameters(sampling: Sampling, max_tokens: int) -> dict[str, Any]:
 def _constraint(target: _Target, sampling: Sampling) -> tuple[str | None, object]:
     """The key of `structured_outputs` that the request needs, and its value."""
     if sampling.constraint is not None:
-        return "structural_tag" if target.dialect == "structural_tag" else "grammar", sampling.constraint
+        field = "structural_tag" if target.dialect == "structural_tag" else "grammar"
+        return field, sampling.constraint
     if sampling.json_schema is not None:
         return "json", sampling.json_schema
     if sampling.grammar is not None:

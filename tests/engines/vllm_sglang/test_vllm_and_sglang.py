@@ -170,7 +170,8 @@ def test_every_parameter_reaches_the_model(server):
     names = ["seed", "min_tokens", "max_tokens"] if is_vllm else ["sampling_seed", "min_new_tokens", "max_new_tokens"]
     for constraint in {}, {"grammar": 'root ::= "Hello there"'}:  # to vLLM, they go by different routes
         say(server, "Hello there")
-        assert server.post(**chosen, **constraint, seed=-1, min_tokens=2, max_tokens=9)[0] == 200
+        status, reply = server.post(**chosen, **constraint, seed=-1, min_tokens=2, max_tokens=9)
+        assert status == 200, (constraint, reply)
         (request,) = server.engine.stage.requests
         assert {name: request[name] for name in chosen} == chosen
         assert [request[name] for name in names] == [2**63 - 1, 2, 9]

@@ -34,7 +34,10 @@ class Sampler:
             scores[~self._constraint.allowed()] = -torch.inf
         if self._output.total() < self._sampling.min_tokens:
             scores = self._without_ends(scores)
-        token = int(scores.argmax()) if self._sampling.temperature < _LEAST_TEMPERATURE else self._draw(scores)
+        if self._sampling.temperature < _LEAST_TEMPERATURE:
+            token = int(scores.argmax())
+        else:
+            token = self._draw(scores)
         self._output[token] += 1
         if self._constraint:
             self._constraint.advance(token)
@@ -45,6 +48,7 @@ class Sampler:
         return token, TokenLogprobs(float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
 
     def _adjusted(self, scores: torch.Tensor) -> torch.Tensor:
+        """Apply the bias and the penalties, in place."""
         sampling = self._sampling
         if sampling.logit_bias:
             scores[list(sampling.logit_bias)] += torch.tensor(list(sampling.logit_bias.values()))
@@ -57,12 +61,13 @@ class Sampler:
         return scores
 
     def _without_ends(self, scores: torch.Tensor) -> torch.Tensor:
-        """Unless nothing else is left, as when a grammar is complete."""
+        """Ban the end tokens, unless nothing else is left, as when a grammar is complete."""
         others = scores.clone()
         others[[token for token in self._ends if token < len(scores)]] = -torch.inf
         return others if others.isfinite().any() else scores
 
     def _draw(self, scores: torch.Tensor) -> int:
+        """Sample a token, after the temperature and the cut-offs."""
         sampling = self._sampling
         weights = (scores / sampling.temperature).softmax(0)
         weights[weights < sampling.min_p * weights.max()] = 0

@@ -131,4 +131,6 @@ def _address(url: str) -> tuple[str, int]:
     host = ipaddress.ip_address(found[4][0])
     if host.is_unspecified:
         raise InputError(f"The engine's URL must name one address, since the core is told to connect to it: {url!r}.")
-    return f"[{host}]" if host.version == 6 else str(host), port
+    if host.version == 6:
+        return f"[{host}]", port
+    return str(host), port

@@ -18,7 +18,7 @@ _monitors = itertools.count()
 
 
 def bound(context: zmq.Context[Socket], kind: int, host: str, port: int | str = "*", **options: int) -> Socket:
-    """`host` is an IP address, in brackets if it is IPv6. By default the system chooses the port."""
+    """A new socket that listens on `host`, an IP address, in brackets if IPv6. By default the system picks a port."""
     socket = context.socket(kind)
     try:
         for name, value in {**_OPTIONS, "ipv6": host.startswith("["), **options}.items():
@@ -80,6 +80,8 @@ class Reader:
 
 
 def each_message(socket: Socket, handle: Callable[[list[bytes]], None]) -> Reader:
+    """Have `handle` called with each message, one in a turn of the loop."""
+
     def work() -> bool:
         if frames := receive(socket):
             handle(frames)
