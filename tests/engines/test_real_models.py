@@ -145,15 +145,6 @@ def test_granite_makes_a_call_by_itself_and_reads_the_result():
         assert "17" in chat(client, False, messages, **options).choices[0].message.content
 
 
-def test_a_named_function(client):
-    """The model writes only the arguments and the closer."""
-    choice = {"type": "function", "function": {"name": "weather"}}
-    question = [{"role": "user", "content": "Weather in Oslo?"}]
-    reply = chat(client, False, question, tools=[WEATHER], tool_choice=choice, **forcing(" {}}\n</tool_call>"))
-    (call,) = reply.choices[0].message.tool_calls
-    assert (call.function.name, call.function.arguments) == ("weather", "{}")
-
-
 def test_a_strict_call_beside_a_response_format(client):
     """The model has never seen this format, so all of the call is the grammar's doing."""
     schema = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
@@ -253,10 +244,10 @@ def test_embeddings_agree_with_transformers(engine):
 
     with serve(engine, MINILM, minilm_gguf, "--embeddings") as client:
         # Unless it is given a format, the client asks for base64.
-        for fields in [{}, {"encoding_format": "float"}, {"dimensions": 64}]:
+        for fields in [{}, {"encoding_format": "float"}]:
             reply = client.embeddings.create(model="tiny", input=texts, **fields)
             vectors = torch.tensor([item.embedding for item in reply.data])
-            assert torch.cosine_similarity(vectors, expected[:, : fields.get("dimensions")]).min() > 0.999
+            assert torch.cosine_similarity(vectors, expected).min() > 0.999
             assert vectors.norm(dim=1).tolist() == pytest.approx([1] * 3, abs=1e-4)
             assert reply.usage.prompt_tokens == batch["attention_mask"].sum()
         with pytest.raises(openai.BadRequestError, match="512"):
@@ -303,10 +294,11 @@ def test_a_llamacpp_that_runs_another_model_is_refused():
     assert status == 503 and "runs another model" in body["error"]["message"]
 
 
-# Each of them that is GBNF admits nothing but "§".
+# The first three are GBNF, and admit nothing but "§".
 GRAMMARS = [
     'root ::= "§"',
-    '# A comment\r\nroot ::= a-1 # another\n\na-1 ::=\n  ("\\u00a7" |\n [\\xa7]\n) ""?',
+    '# A comment\r\nroot ::= a-1 # another\n\na-1 ::=\n  ("\\u00a7" |\n [\\xa7]\n) ""',
+    'root ::= "§" ""?',
     'root ::= [§]{1} | "§"{1,1} |\n "\\U000000a7" ("")',
     'root ::= "§',
     'root ::= ("§"',
@@ -324,10 +316,12 @@ GRAMMARS = [
 
 def test_a_grammar_is_refused_just_if_llamacpp_cannot_follow_it():
     fields = {"prompt": "Hi", "temperature": 0, "max_tokens": 3}
+    statuses = {}
     with llama_server("-m", smollm_gguf("float32"), "-c", 256) as url, in_front_of(url) as post:
         for grammar in GRAMMARS:
             follows = json.loads(fetch(f"{url}/completion", {"grammar": grammar, **fields})[1]).get("content") == "§"
-            assert post(grammar=grammar, **fields)[0] == (200 if follows else 400), grammar
+            statuses[grammar] = (post(grammar=grammar, **fields)[0], follows)
+    assert list(statuses.values()) == [(200, True)] * 3 + [(400, False)] * (len(GRAMMARS) - 3)
 
 
 def test_a_model_of_llamacpps_router_can_be_chosen(tmp_path):

@@ -13,12 +13,14 @@ _TOKEN = re.compile(
     | (?P<newline>[\r\n]+)
     | (?P<definition>[A-Za-z0-9-]+)[ \t]*::=
     | (?P<reference>[A-Za-z0-9-]+)
+    | (?P<empty>\"\")
     | (?P<terminal>"(?:{_CHARACTER}|[^"\\])*+"|\[(?:{_CHARACTER}|[^\]\\])*+\]|\.|!?<[^>]*>)
     | (?P<repeat>[*+?]|\{{\s*\d+\s*(?:,\s*\d*\s*)?\}})
     | (?P<open>\() | (?P<close>\)) | (?P<bar>\|)
     """,
     re.VERBOSE,
 )
+# What can be repeated.
 _ITEMS = ("reference", "terminal", "close", "repeat")
 
 

@@ -125,9 +125,7 @@ class VllmEngine(RemoteEngine[_Target]):
             if (value := getattr(sampling, name)) is not None:
                 body[name] = value
 
-        if field and await self._has_token_route(target):
-            if "vllm_xargs" in parameters:
-                parameters["extra_args"] = parameters.pop("vllm_xargs")
+        if field and _fits_token_route(sampling) and await self._has_token_route(target):
             body |= {"token_ids": prompt, "sampling_params": parameters, "reasoning_ended": True}
             return Request(_TOKENS, body, constraint, _Reader(_TOKEN_FRAMES, sampling, index))
         body |= {"prompt": prompt, "return_token_ids": True, "return_tokens_as_token_ids": True, **parameters}
@@ -194,6 +192,11 @@ def best_first(alternatives: list[tuple[int, float]]) -> list[tuple[int, float]]
 def _id_in(name: str) -> int:
     token: int = convert(int(name.removeprefix("token_id:")), Natural)
     return token
+
+
+def _fits_token_route(sampling: Sampling) -> bool:
+    """The Rust frontend cannot read a bias there, and the other fields have other forms."""
+    return not sampling.logit_bias and sampling.native.keys() <= {"regex"}
 
 
 def _max_tokens(target: _Target, prompt: list[int], sampling: Sampling) -> int:

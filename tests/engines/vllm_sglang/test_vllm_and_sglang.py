@@ -163,15 +163,17 @@ def test_cached_tokens(server, stream):
 
 
 def test_every_parameter_reaches_the_model(server):
-    chosen = {"temperature": 0.5, "top_p": 0.75, "top_k": 7, "min_p": 0.125, "logit_bias": {"5": -1}}
+    chosen = {"temperature": 0.5, "top_p": 0.75, "top_k": 7, "min_p": 0.125}
     chosen |= {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 1.5}
     chosen |= {"cache_salt": "mine", "priority": 3}
     is_vllm = server.engine.name != "sglang"
     names = ["seed", "min_tokens", "max_tokens"] if is_vllm else ["sampling_seed", "min_new_tokens", "max_new_tokens"]
-    for constraint in {}, {"grammar": 'root ::= "Hello there"'}:  # to vLLM, they go by different routes
+    bias, grammar = {"logit_bias": {"5": -1}}, {"grammar": 'root ::= "Hello there"'}
+    for more in bias, grammar, bias | grammar:  # to vLLM, they go by different routes
         say(server, "Hello there")
-        status, reply = server.post(**chosen, **constraint, seed=-1, min_tokens=2, max_tokens=9)
-        assert status == 200, (constraint, reply)
+        status, reply = server.post(**chosen, **more, seed=-1, min_tokens=2, max_tokens=9)
+        assert status == 200, reply
+        assert server.engine.stage.requests[0]["logit_bias"] == more.get("logit_bias")
         (request,) = server.engine.stage.requests
         assert {name: request[name] for name in chosen} == chosen
         assert [request[name] for name in names] == [2**63 - 1, 2, 9]
