@@ -296,10 +296,11 @@ def test_a_llamacpp_that_runs_another_model_is_refused():
 
 # The first three are GBNF, and admit nothing but "§".
 GRAMMARS = [
-    'root ::= "§"',
+    'root ::= "§"\nunused ::= "(" (unused | root) ")"',
     '# A comment\r\nroot ::= a-1 # another\n\na-1 ::=\n  ("\\u00a7" |\n [\\xa7]\n) ""',
-    'root ::= "§" ""?',
     'root ::= [§]{1} | "§"{1,1} |\n "\\U000000a7" ("")',
+    'root ::= "§" ""?',
+    'root ::= a "§" | "§"\na ::= ("§" | root)',
     'root ::= "§',
     'root ::= ("§"',
     'root ::= "§")',

@@ -1,7 +1,9 @@
 """Checks a client's GBNF for llama.cpp, some builds of which ignore a grammar that they cannot parse."""
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
+from graphlib import CycleError, TopologicalSorter
 from typing import NoReturn
 
 from unspool.errors import RequestError
@@ -26,14 +28,45 @@ _ITEMS = ("reference", "terminal", "close", "repeat")
 
 @lru_cache(16)
 def check_gbnf(grammar: str) -> None:
-    """Raise a `RequestError` for a fault of syntax, or for a rule that is used and not defined."""
-    defined: set[str] = set()
+    """Raise a `RequestError` for a fault of syntax, a rule that is not defined, or one that begins with itself."""
     used = {"root"}
+    beginnings: dict[str, set[str]] = {}  # for each rule, those that its alternatives begin with
+    current: set[str] = set()
+    at_start = True
+    groups_at_start: list[bool] = []
+    for kind, text in _tokens(grammar):
+        if kind == "definition":
+            current = beginnings[text] = set()
+            at_start = True
+        elif kind == "open":
+            groups_at_start.append(at_start)
+        elif kind == "bar":
+            at_start = groups_at_start[-1] if groups_at_start else True
+        else:
+            if kind == "close":
+                groups_at_start.pop()
+            elif kind == "reference":
+                used.add(text)
+                if at_start:
+                    current.add(text)
+            at_start = False
+
+    if missing := used - beginnings.keys():
+        raise RequestError(f"grammar is not valid GBNF: it has no rule {min(missing):.80}.", "grammar")
+    try:
+        TopologicalSorter(beginnings).prepare()
+    except CycleError as cycle:
+        rule = cycle.args[1][0]
+        raise RequestError(f"llama.cpp cannot follow the left-recursive rule {rule:.80}.", "grammar") from None
+
+
+def _tokens(grammar: str) -> Iterator[tuple[str, str]]:
+    """Each token's kind and text, as long as they come in an order that the syntax allows."""
     position = depth = 0
     previous = None  # the last token's kind, or None between two rules
     while position < len(grammar):
         token = _TOKEN.match(grammar, position)
-        if token is None:
+        if token is None or token.lastgroup is None:
             _refuse_at(grammar, position)
         kind = token.lastgroup
         if kind == "newline":
@@ -44,16 +77,11 @@ def check_gbnf(grammar: str) -> None:
             is_misplaced = (kind == "definition") != (previous is None) or (kind == "repeat" and previous not in _ITEMS)
             if is_misplaced or depth < 0:
                 _refuse_at(grammar, position)
-            if kind == "definition":
-                defined.add(token[kind])
-            elif kind == "reference":
-                used.add(token[kind])
+            yield kind, token[kind]
             previous = kind
         position = token.end()
     if depth:
         raise RequestError("grammar is not valid GBNF: a parenthesis is not closed.", "grammar")
-    if missing := used - defined:
-        raise RequestError(f"grammar is not valid GBNF: it has no rule {min(missing):.80}.", "grammar")
 
 
 def _refuse_at(grammar: str, position: int) -> NoReturn:
