@@ -132,6 +132,7 @@ def marker_tokens(model: str, family: str, calls: str, reasoning: str | None) ->
         # vLLM tells the version by the tokens, so a model has only those that its own fixtures show.
         replays = [ReplayInput.from_fixture(each, FAMILIES[family]) for each in FIXTURES if each.family == family]
         tokens = {token for token in tokens if any(token in each.text for each in replays if each.model == model)}
+        tokens.add("[TOOL_CALLS]")
     return tuple(sorted(tokens))
 
 

@@ -183,11 +183,12 @@ def test_what_we_refuse_is_a_400(client):
         client.anthropic.messages.create(model="base", messages=HI, max_tokens=5, tools=tools)
 
 
-def test_the_models_own_format_under_llguidance_and_beside_a_reasoning_parser_of_vllms(launcher, site):
+def test_the_older_release_with_llguidance_its_own_reasoning_parser_and_the_models_own_template(launcher, site):
     flags = [*FLAGS[:-1], "qwen3", "--structured-outputs-config.backend", "guidance"]
-    with launcher.start("vllm", *flags, site=site) as engine:
+    with launcher.start("vllm", *flags, site=site, release="0.35.0") as engine:
         script = 'No.<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 3}}\n</tool_call>'
-        assert Client(engine).ask("chat", script, force="any") == Reply(calls=[OSLO], end="calls")
+        for route in ROUTES:
+            assert Client(engine).ask(route, script, force="any") == Reply(calls=[OSLO], end="calls"), route
 
 
 MOVED = "from vllm.parser.abstract_parser import Parser; Parser.parse_delta = lambda self, step: None"
