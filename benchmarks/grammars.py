@@ -264,7 +264,7 @@ def masks():
             masks = f"{len(ids)} masks of {mean * 1e6:.0f} µs, and at worst {worst * 1e6:.0f} µs"
             print(f"{name}, {whose}: {compiling * 1e3:.0f} ms to compile, and {masks}", flush=True)
         (mean, worst), (own_mean, own_worst) = figures
-        print(f"{name}: {mean / own_mean:.1f} times its mean, and {worst / own_worst:.1f} times its worst")
+        print(f"{name}: {mean / own_mean:.2g} times its mean, and {worst / own_worst:.2g} times its worst")
         is_within_marks &= mean <= 8 * own_mean and worst <= 20 * own_worst
     return is_within_marks
 

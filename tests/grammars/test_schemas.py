@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 import unspool
 from tests.grammars.cases import EFFORT, violations
-from tests.grammars.matchers import EOS, SPECIAL, Llguidance, World, each_engine, refusal, walk
+from tests.grammars.matchers import EOS, SPECIAL, LlamaCpp, Llguidance, World, each_engine, refusal, walk
 from tests.support.turns import tool
 from unspool.formats.writing import write_turn
 
@@ -241,7 +241,7 @@ def test_raw_text_under_a_constraint_can_hold_tags_but_not_its_closer(engine):
         "d": TEXT | {"minLength": 1},
     }
     grammar = WORLD.model(format).grammar([tool("f", schemas)])
-    assert grammar.unenforced == [("f", "/properties/b", "maxLength"), ("f", "/properties/c", "pattern")]
+    assert [keyword for _, _, keyword in grammar.unenforced] == ["maxLength", "pattern", "minLength"]
     matcher = matcher_of(engine).load(grammar)
     for key in schemas:
         for text, is_admitted in [
@@ -251,6 +251,18 @@ def test_raw_text_under_a_constraint_can_hold_tags_but_not_its_closer(engine):
         ]:
             ids = WORLD.encode(write_turn(format, calls=[("f", {key: text})]))
             assert (refusal(matcher, WORLD, ids) is None) == is_admitted, (key, text)
+
+
+@each_engine
+@pytest.mark.parametrize("name", ["gemma4", "glm45"])
+def test_a_token_that_closes_a_raw_value_too_early_breaks_no_engine(engine, name):
+    format = unspool.get_format(name)
+    world = World([format], True)
+    schemas = {"a": TEXT | {"minLength": 1}, "b": TEXT | {"pattern": "^.+[.]py$"}}
+    matcher = engine(world).load(world.model(format).grammar([tool("f", schemas)]))
+    for key in schemas:
+        stop = refusal(matcher, world, world.encode(write_turn(format, calls=[("f", {key: ""})])))
+        assert (stop is None) == (engine is LlamaCpp)
 
 
 @each_engine

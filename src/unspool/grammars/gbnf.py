@@ -25,13 +25,27 @@ _SHORT_ESCAPES = {"\n": "\\n", '"': '\\"', "\\": "\\\\"}
 _LONGEST_GROUP = 80
 
 
+class _TextBeforeToken(TextRules):
+    """Raw text that a token may end, which can therefore end wherever a word can start.
+
+    Where text can take the start of a token's spelling and then end, llama.cpp allows the token. Unless the text could
+    have ended before it, llama.cpp then throws an exception.
+    """
+
+    def _near_words(self, unit: Unit) -> list[Node]:
+        ways = super()._near_words(unit)
+        return [*ways, self._end] if ways else ways
+
+
 class Gbnf:
-    """Prints one grammar. The engine matches a special token by its spelling, so free text lacks the `specials`."""
+    """Prints one grammar. `tokens` are the spellings of the markers' tokens.
 
-    text_rules = TextRules
+    The engine matches a special token by its spelling, so free text lacks the `specials`.
+    """
 
-    def __init__(self, specials: tuple[str, ...]) -> None:
+    def __init__(self, specials: tuple[str, ...], tokens: tuple[str, ...] = ()) -> None:
         self._specials = specials
+        self._tokens = tokens
         self._printer = Printer(" ::= ")
         self._text_rules: dict[tuple[tuple[str, ...], Unit, str], TextRules] = {}
         self._texts: dict[tuple[Node, TextRules], Node] = {}
@@ -80,13 +94,17 @@ class Gbnf:
         """The rule for free text, together with the fixed text that ends it."""
         kind = (node.words, node.alphabet, end)
         if kind not in self._text_rules:
-            ending = sequence(end) if end else EMPTY
-            self._text_rules[kind] = self.text_rules(node.words, self._specials, node.alphabet, ending)
+            self._text_rules[kind] = self._new_text_rules(node, sequence(end))
         rules = self._text_rules[kind]
         if (node.item, rules) not in self._texts:
             written = rules.write(node.item)
             self._texts[node.item, rules] = written if isinstance(written, Rule) else Rule("text", written)
         return self._texts[node.item, rules]
+
+    def _new_text_rules(self, node: Without, end: Node) -> TextRules:
+        if end is EMPTY and any(word.startswith(self._tokens) for word in node.words):
+            return _TextBeforeToken(node.words, self._specials, node.alphabet, end)
+        return TextRules(node.words, self._specials, node.alphabet, end)
 
     def _repeat(self, node: Repeat) -> str:
         """Print a repeat. llama.cpp limits the rules that one makes, with all those of the group that it repeats."""

@@ -47,9 +47,9 @@ _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 class Grammar:
     """The tokens that a turn may have, in the notation of each engine. Get one from `Model.grammar`."""
 
-    def __init__(self, root: Node, specials: tuple[str, ...], unenforced: list[Unenforced]) -> None:
+    def __init__(self, root: Node, speller: Speller, unenforced: list[Unenforced]) -> None:
         self._root = root
-        self._specials = specials
+        self._speller = speller
         self._unenforced = unenforced
 
     @property
@@ -71,11 +71,11 @@ class Grammar:
 
     @cached_property
     def _gbnf(self) -> str:
-        return Gbnf(self._specials).print(self._root)
+        return Gbnf(self._speller.specials, self._speller.tokens).print(self._root)
 
     @cached_property
     def _structural_tag(self) -> str:
-        ebnf = XgrammarEbnf(self._specials).print(self._root)
+        ebnf = XgrammarEbnf(self._speller.specials).print(self._root)
         return json.dumps({"type": "structural_tag", "format": {"type": "grammar", "grammar": ebnf}})
 
     @cached_property
@@ -145,7 +145,7 @@ def build_grammar(
 
     work = Work(size, answer_param)
     root = _continued(roles, cache.speller, Turn(roles, cache.speller, spec, work), begun)
-    grammar = Grammar(root, cache.speller.specials, list(work.unenforced))
+    grammar = Grammar(root, cache.speller, list(work.unenforced))
     cache.add(key, grammar, size)
     return grammar
 

@@ -28,11 +28,14 @@ _TELLING_START = re.compile(r"<[|｜].{1,4}|\D{3,}\d")
 
 
 class Speller:
-    """Writes markers for one vocabulary. `specials` are starts of the spellings of tokens that no text may hold."""
+    """Writes markers for one vocabulary.
+
+    `tokens` are the spellings of the markers' tokens, and `specials` the starts of those that no text may hold.
+    """
 
     def __init__(self, roles: TokenRoles) -> None:
         self._ids = {spelling: token for token, spelling in roles.spellings.items()}
-        self._spellings = tuple(self._ids)
+        self.tokens = tuple(self._ids)
         starts = []
         for spelling, token in roles.vocabulary.added_tokens.items():
             if roles.role(token) in (SKIPPED, END) and spelling.strip():
@@ -54,7 +57,7 @@ class Speller:
         """A pattern as nodes, and the names of its holes."""
         pieces: list[Node | str] = []
         start = 0
-        for offset, spelling in token_starts(pattern, self._spellings).items():
+        for offset, spelling in token_starts(pattern, self.tokens).items():
             pieces += map(_piece, _PIECE.finditer(pattern, start, offset))
             pieces.append(Token(self._ids[spelling], spelling))
             start = offset + len(spelling)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from unspool.grammars.markers import clipped, shortest
 from unspool.grammars.nodes import (
-    ANY,
+    ANY_TEXT,
     EMPTY,
     NEVER,
     Character,
@@ -40,7 +40,7 @@ Moves = dict[str, dict[str, str | None]]
 def is_exact(text: Node, words: tuple[str, ...]) -> bool:
     """Whether every engine is held to this tree of characters, and to no more, where it cannot hold the words."""
     firsts = _firsts(words)
-    if isinstance(text, Repeat) and text.item == ANY and text.least <= 1 and text.most is None:
+    if text is ANY_TEXT:
         return True
     for node in walk(text):
         if isinstance(node, Chars) and _word_starts(node, firsts):

@@ -20,6 +20,7 @@ from unspool.grammars.nodes import (
     Rule,
     Text,
     Token,
+    Without,
     chars,
     choice,
     one_less,
@@ -107,7 +108,7 @@ class _TextRules(TextRules):
 
 
 class XgrammarEbnf(Gbnf):
-    text_rules = _TextRules
+    """Prints one grammar."""
 
     def __init__(self, specials: tuple[str, ...]) -> None:
         super().__init__(specials)
@@ -149,6 +150,9 @@ class XgrammarEbnf(Gbnf):
             ways = [sequence(*[padding.body.item] * count, onward) for count in range(padding.body.most + 1)]
             self._padded[items] = rule("padded", choice(*ways))
         return self._padded[items]
+
+    def _new_text_rules(self, node: Without, end: Node) -> TextRules:
+        return _TextRules(node.words, self._specials, node.alphabet, end)
 
     def _counted(self, text: str) -> str:
         return text
