@@ -14,6 +14,7 @@ import pytest
 import unspool
 from tests.server.test_store import valkey
 from tests.support.chat_model import END_ID, WEATHER, decode, encode, write_chat_model
+from tests.support.cli import run
 from tests.support.episodes import check_export
 from tests.support.gguf_models import SMOLLM, checkpoint_folder
 from tests.support.needs import need
@@ -507,3 +508,8 @@ def test_a_store_that_is_down_fails_the_request(begin):
         process.kill()
         process.wait()
         assert server.post()[0] == 503 and server.engine.generations == []
+
+
+def test_several_workers_need_a_store():
+    result = run("serve", "any", "--episodes", "--workers", 2)
+    assert (result.status, "needs --store-url" in result.err) == (1, True)
