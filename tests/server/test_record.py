@@ -106,6 +106,12 @@ def test_a_text_becomes_the_tokenizers_ids_and_comes_back(recording, text):
     assert tokens(recording, "detokenize", model="tiny", tokens=expected.ids) == (200, {"prompt": text})
 
 
+@pytest.mark.parametrize("add_special_tokens", [True, False])
+def test_a_text_may_say_whether_it_wants_special_tokens(recording, add_special_tokens):
+    status, reply = tokens(recording, "tokenize", prompt="Hi", add_special_tokens=add_special_tokens)
+    assert (status, reply["tokens"]) == (200, tokenizer().encode("Hi", add_special_tokens=add_special_tokens).ids)
+
+
 @pytest.mark.parametrize(
     "fields", [{"tools": [WEATHER]}, {"add_generation_prompt": False}, {"chat_template_kwargs": {"always_think": True}}]
 )
@@ -123,6 +129,7 @@ def test_a_chat_becomes_the_prompt_that_the_engine_would_get(recording, fields):
         ("tokenize", {"prompt": "Hi", **HI}, "prompt"),
         ("tokenize", {"prompt": [1]}, "prompt"),
         ("tokenize", {"messages": [{"role": 7}]}, "messages[0].role"),
+        ("tokenize", {**HI, "add_special_tokens": True}, "add_special_tokens"),
         ("detokenize", {}, "tokens"),
         ("detokenize", {"tokens": [1, "a"]}, "tokens[1]"),
         ("detokenize", {"tokens": [-1]}, "tokens"),

@@ -114,6 +114,13 @@ def chain(server, texts, previous=None, **fields):
     return made
 
 
+def test_a_stored_response_is_not_passed_off_as_an_empty_stream(server):
+    stored = ask(server, "One")
+    assert server.client.responses.retrieve(stored.id, stream=False) == stored
+    with pytest.raises(openai.BadRequestError, match="Leave stream out"):
+        server.client.responses.retrieve(stored.id, stream=True)
+
+
 def test_a_long_chain_comes_back_in_order_and_takes_linear_space(start, shared_url, redis):
     texts = [f"Question {number}" for number in range(70)]
     with start(store_url=shared_url) as server:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, Final, NamedTuple, TypeVar
-from urllib.parse import quote
+from urllib.parse import parse_qs, quote
 
 from unspool.chat.engine_fields import ENGINE_FIELDS
 from unspool.chat.engine_info import EngineInfo
@@ -40,7 +40,7 @@ from unspool.server.names import Names
 from unspool.server.observation import Observation
 from unspool.server.pieces import GAP, pieces
 from unspool.server.reply import Keep, Reply, Resources
-from unspool.server.tokenization import DETOKENIZE_FIELDS, TOKENIZE_FIELDS, Tokenization
+from unspool.server.tokenization import DETOKENIZE_FIELDS, TOKENIZE_FIELDS, TOKENIZE_REFUSED, Tokenization
 
 R = TypeVar("R", bound=ChatRequest)
 
@@ -62,7 +62,7 @@ _RESPONSES: Final = _Schema(responses.FIELDS | ENGINE_FIELDS, responses.REFUSED)
 _MESSAGES: Final = _Schema(messages.FIELDS | ENGINE_FIELDS, messages.REFUSED)
 _COMPLETIONS: Final = _Schema(completions.FIELDS | ENGINE_FIELDS, completions.REFUSED, takes_ids=True)
 _EMBEDDINGS: Final = _Schema(embeddings.FIELDS, embeddings.REFUSED, takes_ids=True)
-_TOKENIZE: Final = _Schema(TOKENIZE_FIELDS | ENGINE_FIELDS, chat_completions.REFUSED)
+_TOKENIZE: Final = _Schema(TOKENIZE_FIELDS | ENGINE_FIELDS, TOKENIZE_REFUSED)
 _DETOKENIZE: Final = _Schema(DETOKENIZE_FIELDS, {}, takes_ids=True)
 
 
@@ -116,6 +116,9 @@ class Service:
         return await self._reply(exchange, resolved.size, partial(self._prepare_response, fields, resolved), keep)
 
     async def stored_response(self, body: bytes, exchange: Exchange) -> Responder:
+        # An SDK would read the JSON as a stream with no events.
+        if parse_qs(exchange.query.decode("latin-1").lower()).get("stream") == ["true"]:
+            raise RequestError("A stored response cannot be streamed again. Leave stream out.", "stream")
         return exchange.json(await self._archive.response(exchange.path_params["id"]))
 
     async def delete_response(self, body: bytes, exchange: Exchange) -> Responder:

@@ -31,6 +31,9 @@ class _DetokenizeFields(Struct):
 
 
 TOKENIZE_FIELDS: Final = chat_completions.FIELDS | frozenset(_TokenizeFields.__struct_fields__)
+TOKENIZE_REFUSED: Final = {
+    name: remedy for name, remedy in chat_completions.REFUSED.items() if name != "add_special_tokens"
+}
 DETOKENIZE_FIELDS: Final = frozenset({"model", "tokens"})
 
 
@@ -47,6 +50,8 @@ class Tokenization:
         if (fields.prompt is None) == (body.get("messages") is None):
             raise RequestError("Give either a text in prompt, or a chat in messages.", "prompt")
         if fields.prompt is None:
+            if body.get("add_special_tokens"):
+                raise RequestError("A chat's special tokens are the template's. Leave this out.", "add_special_tokens")
             ids = self.prompt(chat_completions.read_request(body), engine)
         else:
             ids = self._text(fields.prompt, fields.add_special_tokens)
