@@ -166,3 +166,8 @@ def test_a_call_that_broke_off_is_never_valid_json(written):
     deltas = [json.loads(frame[6:])["choices"][0]["delta"] for frame in wire.split(b"\n\n")[:-2]]
     arguments = "".join(call["function"]["arguments"] for delta in deltas for call in delta.get("tool_calls", ()))
     assert arguments == (written.partition("}")[0] or "{")
+
+
+def test_a_response_format_of_the_callers_engine_is_passed_over(special):
+    chat = ChatStream(special[0], {"response_format": {"type": "structural_tag", "format": {}}})
+    assert accumulate(chat.feed_text("Hi") + chat.finish("stop")).choices[0].message.content == "Hi"

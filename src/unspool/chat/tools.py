@@ -11,6 +11,7 @@ from unspool.interrupts import pause
 from unspool.signatures import Json
 
 MODES: Final[tuple[Literal["none", "auto", "required"], ...]] = ("none", "auto", "required")
+JSON_FORMATS: Final = ("json_object", "json_schema")
 
 
 class _Function(Struct):
@@ -111,7 +112,7 @@ def read_response_format(value: object, param: str = "response_format") -> Answe
     if value is None:
         return None
     wanted = read(as_object(value, param), _ResponseFormat, param)
-    kind = one_of(wanted.type, ("text", "json_object", "json_schema"), f"{param}.type")
+    kind = one_of(wanted.type, ("text", *JSON_FORMATS), f"{param}.type")
     if kind == "text":
         return None
     if wanted.json_schema is not None:

@@ -1,5 +1,6 @@
 """Reading a Chat Completions request."""
 
+from collections.abc import Mapping
 from typing import Any, Final, Literal
 
 from msgspec import Struct, field
@@ -8,7 +9,7 @@ from unspool.chat.engine_fields import read_answer_format
 from unspool.chat.fields import Count, PositiveCount, one_of
 from unspool.chat.history import read_messages
 from unspool.chat.request import ChatMessage, ChatRequest, Thinking
-from unspool.chat.tools import read_response_format
+from unspool.chat.tools import JSON_FORMATS, read_response_format
 from unspool.protocols.chat_completions.tools import ToolAdapter, read_chat_tools
 from unspool.protocols.fields import (
     LEAVE_IT_OUT,
@@ -90,7 +91,11 @@ def read_for_output(body: Json, *, with_history: bool) -> ChatCompletionRequest:
     messages: list[ChatMessage] = []
     if with_history and body.get("messages"):
         messages = read_messages(body["messages"])
-    return _read({name: body[name] for name in _OUTPUT_FIELDS if name in body}, messages, output_only=True)
+    given = {name: body[name] for name in _OUTPUT_FIELDS if name in body}
+    # The caller's engine may have formats of its own, such as vLLM's `structural_tag`.
+    if isinstance(wanted := given.get("response_format"), Mapping) and wanted.get("type") not in JSON_FORMATS:
+        del given["response_format"]
+    return _read(given, messages, output_only=True)
 
 
 def _read(body: Json, messages: list[ChatMessage], *, output_only: bool) -> ChatCompletionRequest:
