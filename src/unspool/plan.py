@@ -19,6 +19,7 @@ The first row that fits a request decides:
     a tool that only wants a grammar           GRAMMAR_IF_POSSIBLE             FREE
     none of these                              FREE                            FREE
 
+A regex or a list of choices counts as a grammar of its own, and the prompt then ends past the reasoning.
 However the model is steered, what it writes is checked against the demands (rule 28).
 """
 
@@ -40,7 +41,7 @@ from unspool.chat.request import (
     call_ids,
     callable_tools,
 )
-from unspool.chat.sampling import Sampling, resolve_sampling
+from unspool.chat.sampling import OwnConstraint, Sampling, resolve_sampling
 from unspool.chat.tools import check_tool_choice
 from unspool.errors import RequestError
 from unspool.formats.call_ids import index_after
@@ -154,8 +155,8 @@ def plan_turn(
 
 def plan_completions(model: Model, request: CompletionRequest, engine: EngineInfo, policy: Policy) -> list[Plan]:
     """Plan each of a request's raw prompts."""
-    if request.sampling.grammar is not None and request.answer is not None:
-        raise RequestError(f"Give either grammar or {request.answer.param}, not both.", "grammar")
+    if (own := request.sampling.own_constraint) and request.answer is not None:
+        raise _conflict(own, request.answer.param)
     renderer, plans = renderer_of(model), []
     for given in request.prompts:
         if engine.takes_text and isinstance(given, list):
@@ -194,11 +195,11 @@ def choose_steering(model: Model, request: ChatRequest, engine: EngineInfo, poli
         remedy = "Leave tools out, or start the server with --tool-call-parser."
         raise RequestError(f"This model's format has no tool calls. {remedy}", "tools")
 
-    if request.sampling.grammar is not None:
+    if own := request.sampling.own_constraint:
         if choice.mode == "required":
-            raise RequestError("Give either grammar or a tool_choice that forces a call, not both.", "grammar")
+            raise _conflict(own, "a tool_choice that forces a call")
         if answer is not None:
-            raise RequestError(f"Give either grammar or {answer.param}, not both.", "grammar")
+            raise _conflict(own, answer.param)
         return Steering.OWN_GRAMMAR
 
     if choice.mode == "required":
@@ -245,7 +246,9 @@ def render_prompt(
         request = structs.replace(request, variables=renderer.variables(request, policy.variables))
     if steering is Steering.CALL_PREFILL:
         return render(request, "call", context)
-    if steering is Steering.ENGINE_SCHEMA:
+    # The engine applies these from the first token, so in open reasoning the answer would be taken for reasoning.
+    own = request.sampling.own_constraint
+    if steering is Steering.ENGINE_SCHEMA or (own and own.is_answer):
         return render(request, "answer", context)
     return render(request, "turn", context)
 
@@ -254,6 +257,7 @@ def turn_options(model: Model, request: ChatRequest, prompt: object, *, hold: ob
     """How to read the output of a turn. With `enforces`, to break a demand is an error, and not only a problem."""
     tools = callable_tools(request.tools, request.tool_choice)
     strict = frozenset([tool.name for tool in tools if tool.strict])
+    can_run = {tool.name: tool.can_run for tool in tools if tool.can_run}
     forces_call = request.tool_choice.mode == "required"
     # The output is only the rest of an answer that the prompt has begun, so it cannot be checked.
     answer = None if request.continue_final_message and not enforces else request.answer
@@ -261,7 +265,7 @@ def turn_options(model: Model, request: ChatRequest, prompt: object, *, hold: ob
     if strict or forces_call or answer is not None:
         demands = _demands(answer, forces_call=forces_call, enforces=enforces)
     return Options(
-        Tools({tool.name: tool.parameters for tool in tools}, strict=strict),
+        Tools({tool.name: tool.parameters for tool in tools}, strict=strict, can_run=can_run),
         prompt=prompt,
         stop=request.stop,
         hold=hold if request.streams_calls else None,
@@ -281,6 +285,10 @@ def completion_options(request: CompletionRequest, prompt: list[int], *, enforce
     return Options(
         Tools({}), prompt=prompt, stop=request.stop, stop_ids=request.sampling.stop_token_ids, demands=demands
     )
+
+
+def _conflict(own: OwnConstraint, other: str) -> RequestError:
+    return RequestError(f"Give either {own.param} or {other}, not both.", own.param)
 
 
 def _demands(answer: AnswerFormat | None, *, forces_call: bool, enforces: bool) -> Demands:
@@ -350,8 +358,8 @@ def _thinking_limit(
 ) -> ThinkingLimit | None:
     """Rule 29. It needs an engine that can go on from the middle of a turn, which a foreign grammar rules out."""
     budget = request.thinking.budget
-    if steering is Steering.OWN_GRAMMAR and budget not in (None, NO_BUDGET):
-        raise RequestError("Give either grammar or a thinking budget, not both.", "grammar")
+    if (own := request.sampling.own_constraint) and budget not in (None, NO_BUDGET):
+        raise _conflict(own, "a thinking budget")
     if policy.closers is None or steering in (Steering.OWN_GRAMMAR, Steering.ENGINE_SCHEMA) or request.max_tokens == 0:
         return None
     closer, answer_opener = policy.closers

@@ -74,10 +74,20 @@ def test_openais_client_tools_go_round(model, name, arguments, result, told):
     assert (message["tool_call_id"], message["content"]) == (item.call_id, told)
 
 
-def test_arguments_that_are_no_action_cannot_be_run(model):
-    response = reply(ResponseStream, model, {"tools": [{"type": "shell"}]}, call("shell", commands="ls"))[1]
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("shell", {"commands": "ls"}), ("apply_patch", {"type": "create_file", "path": "a"})]
+)
+def test_arguments_that_are_no_action_cannot_be_run(model, name, arguments):
+    response = reply(ResponseStream, model, {"tools": [{"type": name}]}, call(name, **arguments))[1]
     (item,) = Response.model_validate(response).output
     assert (item.type, item.status) == ("function_call", "incomplete")
+    assert [problem["kind"] for problem in response["problems"]] == ["invalid"]
+
+
+def test_a_whole_number_may_have_a_point(model):
+    text = call("shell", commands=["ls"], timeout_ms=1000.0)
+    (item,) = reply(ResponseStream, model, {"tools": [{"type": "shell"}]}, text)[1]["output"]
+    assert json.dumps(item["action"]["timeout_ms"]) == "1000"
 
 
 def test_the_memory_tools_schema_has_every_command_of_the_sdk():

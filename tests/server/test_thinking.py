@@ -117,9 +117,19 @@ def test_the_grammar_goes_on_from_the_closed_reasoning(shared, chat_model):
     )
 
 
-def test_a_clients_own_grammar_cannot_be_restarted(server):
-    status, body = server.post(thinking_token_budget=5, grammar='root ::= "a"')
-    assert (status, body["error"]["param"]) == (400, "grammar")
+@pytest.mark.parametrize(
+    ("name", "value"), [("grammar", 'root ::= "a"'), ("ebnf", 'root ::= "a"'), ("guided_choice", ["a"]), ("regex", "a")]
+)
+def test_a_clients_own_grammar_cannot_be_restarted(server, name, value):
+    status, body = server.post(thinking_token_budget=5, **{name: value})
+    assert (status, body["error"]["param"]) == (400, name)
+
+
+@pytest.mark.parametrize("fields", [{"guided_choice": ["yes", "no"]}, {"structured_outputs": {"regex": "yes|no"}}])
+def test_choices_and_a_regex_make_the_answer_where_the_template_opens_reasoning(server, fields):
+    server.say("yes")
+    reply = server.post(chat_template_kwargs={"always_think": True}, **fields)[1]
+    assert message_of(reply) == (None, "yes", "stop") and len(server.engine.prompts) == 1
 
 
 @pytest.mark.parametrize("thought", ["<think>I have it.", "<think>I have it.</think>\n"])

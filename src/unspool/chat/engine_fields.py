@@ -20,12 +20,12 @@ from msgspec import Struct
 
 from unspool.chat.fields import as_object, read, refuse
 from unspool.chat.request import AnswerFormat
-from unspool.chat.sampling import SamplingFields
+from unspool.chat.sampling import OwnConstraint, SamplingFields
 from unspool.errors import RequestError
 
 _Object = dict[str, Any]
 
-_SHARED: Final = frozenset(SamplingFields.__struct_fields__) - {"routing_key", "native"}
+_SHARED: Final = frozenset(SamplingFields.__struct_fields__) - {"routing_key", "native", "own_constraint"}
 _ALIASES: Final = {"repeat_penalty": "repetition_penalty"}
 # The first of these that a request has tells a router which requests belong together.
 _ROUTING_KEYS: Final = ("session_id", "prompt_cache_key", "user")
@@ -160,10 +160,13 @@ def read_sampling(body: Mapping[str, object]) -> SamplingFields:
     match _find_constraint(body):
         case _Constraint("grammar", value, param):
             shared["grammar"] = read(value, str, param)
+            shared["own_constraint"] = OwnConstraint(param, is_answer=False)
         case _Constraint("choice", value, param):
             shared["grammar"] = _grammar_of_choices(read(value, list[str], param))
+            shared["own_constraint"] = OwnConstraint(param, is_answer=True)
         case _Constraint("regex", value, param):
             native["regex"] = read(value, str, param)
+            shared["own_constraint"] = OwnConstraint(param, is_answer=True)
     if isinstance(biases := shared.get("logit_bias"), list):
         shared["logit_bias"] = _biases_from_pairs(biases)
     keys = (body.get(name) for name in _ROUTING_KEYS)

@@ -3,7 +3,7 @@
 Templates print tools, calls and unknown keys as they were sent, so those values also keep the client's own JSON.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final, Literal
 
 from msgspec import Struct, field
@@ -96,6 +96,7 @@ class Tool(Struct, frozen=True):
     """A function that the model may call. `definition` is the tool in OpenAI's shape, as a template prints it.
 
     A `strict` tool's calls must match its schema. One that only `wants_grammar` is constrained, but promises nothing.
+    For a protocol's built-in tool, `can_run` tells whether a client could take a call's arguments.
     """
 
     name: str
@@ -103,6 +104,7 @@ class Tool(Struct, frozen=True):
     definition: Json
     strict: bool = False
     wants_grammar: bool = False
+    can_run: Callable[[str], bool] | None = None
 
 
 class ToolChoice(Struct, frozen=True):

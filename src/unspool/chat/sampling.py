@@ -24,6 +24,13 @@ _Bias = Annotated[float, Meta(ge=-100, le=100)]
 _Key = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
+class OwnConstraint(Struct, frozen=True):
+    """The client's field that holds a grammar, a regex or choices. The last two describe only the answer."""
+
+    param: str
+    is_answer: bool
+
+
 class SamplingFields(Struct, frozen=True, kw_only=True):
     """Sampling as a request, or the server's defaults, set it. None leaves a field to the next default.
 
@@ -48,6 +55,7 @@ class SamplingFields(Struct, frozen=True, kw_only=True):
     session_id: _Key | None = None
     routing_key: str | None = None
     native: dict[str, Any] | None = None
+    own_constraint: OwnConstraint | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -132,6 +140,7 @@ def resolve_sampling(
     given: dict[str, Any] = {}
     for source in (defaults, asked):
         given |= {name: value for name in source.__struct_fields__ if (value := getattr(source, name)) is not None}
+    given.pop("own_constraint", None)
 
     biases: dict[str, float] = given.pop("logit_bias", {})
     if not all(key.isdecimal() and len(key) < 10 and int(key) < vocabulary_size for key in biases):
@@ -143,7 +152,8 @@ def resolve_sampling(
         raise RequestError(f"min_tokens cannot be more than the limit of {max_tokens} tokens.", "min_tokens")
     # llama.cpp hands such a text to llguidance, and a build without that library aborts.
     if given.get("grammar", "").lstrip().startswith("%llguidance"):
-        raise RequestError("grammar must be GBNF, so it cannot start with %llguidance.", "grammar")
+        param = asked.own_constraint.param if asked.own_constraint else "grammar"
+        raise RequestError(f"{param} must be GBNF, so it cannot start with %llguidance.", param)
 
     if given.pop("ignore_eos", False):
         given["min_tokens"] = _MOST_TOKENS if max_tokens is None else max_tokens

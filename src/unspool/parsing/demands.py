@@ -69,6 +69,8 @@ def call_fault(tools: Tools, name: str, arguments: str, allowance: Allowance) ->
             _decode_without_repeats(arguments)
         except KeyError as repeated:
             return Fault(f"a key is repeated: {repeated}", is_strict)
+    if tools.can_run and name in tools.can_run and not tools.can_run[name](arguments):
+        return Fault("the arguments are no action of this built-in tool", is_breach=False)
     if not is_strict and not (tools.validates and tools.offers(name)):
         return None
     try:

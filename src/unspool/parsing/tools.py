@@ -1,6 +1,6 @@
 """The tools that an output may call, as the parser needs to know them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Final, final
 
 from unspool.errors import InputError
@@ -16,17 +16,24 @@ class Tools:
     """The tools of one request.
 
     `parameters` has each tool's schema by its name, or is None if the tools are unknown. The calls of the `strict`
-    tools are checked against their schemas, and with `validates` all calls are.
+    tools are checked against their schemas, and with `validates` all calls are. `can_run` has a further check of
+    the arguments, for those tools that have one.
     """
 
     def __init__(
-        self, parameters: dict[str, Any] | None, *, strict: frozenset[str] = _NO_NAMES, validates: bool = False
+        self,
+        parameters: dict[str, Any] | None,
+        *,
+        strict: frozenset[str] = _NO_NAMES,
+        validates: bool = False,
+        can_run: dict[str, Callable[[str], bool]] | None = None,
     ) -> None:
         self.known: Final = parameters is not None
         self.parameters: Final[dict[str, Any]] = {} if parameters is None else parameters
         self.callable: Final = parameters is None or len(parameters) > 0  # whether there is any to call
         self.strict: Final = strict
         self.validates: Final = validates
+        self.can_run: Final = can_run
         self._schemas: dict[str, Schema] | None = None  # most streams call no tool
 
     def offers(self, name: str) -> bool:

@@ -13,7 +13,7 @@ from vllm.tool_parsers.utils import flat_namespace_tool_name, get_function_tools
 
 from unspool.chat.engine_info import Dialect, EngineInfo
 from unspool.chat.request import AnswerFormat, ChatMessage, ChatRequest, Tool, ToolChoice
-from unspool.chat.sampling import SamplingFields
+from unspool.chat.sampling import OwnConstraint, SamplingFields
 from unspool.chat.tools import named_choice, read_tool_choice, read_tools
 from unspool.errors import RequestError
 from unspool.model import Model
@@ -74,14 +74,16 @@ def _read(request: Any, strict_level: str) -> ChatRequest:
     tools = _tools(request, strict_level)
     constraint = request.extract_structured_outputs()
     answer = _answer(request, constraint)
-    has_own_grammar = constraint is not None and answer is None
+    own = None
+    if constraint is not None and answer is None:
+        own = OwnConstraint("structured_outputs", is_answer=False)
     return ChatRequest(
         # All that matters of the history is in the prompt, which vLLM has rendered.
         messages=[ChatMessage("user")],
         tools=tools,
         tool_choice=_tool_choice(request, tools),
         answer=answer,
-        sampling=SamplingFields(grammar="structured_outputs" if has_own_grammar else None),
+        sampling=SamplingFields(own_constraint=own),
     )
 
 

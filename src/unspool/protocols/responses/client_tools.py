@@ -112,10 +112,15 @@ CLIENT_CALLS: Final = {tool.call_type: name for name, tool in CLIENT_TOOLS.items
 def action_of(tool: ClientTool, arguments: str) -> dict[str, Any] | None:
     """The action that a call's arguments stand for, or None if the client could not take them for one."""
     try:
-        action: dict[str, Any] = msgspec.to_builtins(msgspec.json.decode(arguments, type=tool.action))
+        # Not strict, since to a JSON schema 1000.0 is an integer too.
+        action: dict[str, Any] = msgspec.to_builtins(msgspec.json.decode(arguments, type=tool.action, strict=False))
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
     return action
+
+
+def is_action(tool: ClientTool, arguments: str) -> bool:
+    return action_of(tool, arguments) is not None
 
 
 def arguments_of(action: Json) -> dict[str, Any]:

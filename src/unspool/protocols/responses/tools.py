@@ -1,6 +1,7 @@
 """The tools of a Responses request, each as a function with one flat name, which is all that a model knows."""
 
 from collections import defaultdict
+from functools import partial
 from typing import Any, Final, NamedTuple
 
 from msgspec import Struct
@@ -13,7 +14,7 @@ from unspool.errors import RequestError
 from unspool.interrupts import pause
 from unspool.protocols.custom_tools import custom_tool
 from unspool.protocols.fields import objects, paragraphs
-from unspool.protocols.responses.client_tools import CLIENT_TOOLS
+from unspool.protocols.responses.client_tools import CLIENT_TOOLS, is_action
 from unspool.signatures import Json
 
 SEARCH: Final = "tool_search"
@@ -207,7 +208,8 @@ def _function(name: str, tool: _Tool, description: str | None) -> Tool:
     if tool.type == "custom":
         return custom_tool(name, description, tool.format.definition if tool.format else None)
     if built_in := CLIENT_TOOLS.get(tool.type):
-        return replace(function_tool(name, built_in.description, built_in.parameters), wants_grammar=True)
+        function = function_tool(name, built_in.description, built_in.parameters)
+        return replace(function, wants_grammar=True, can_run=partial(is_action, built_in))
     function = function_tool(name, description, tool.parameters, bool(tool.strict))
     if tool.strict is None and _could_be_strict(tool.parameters):
         return replace(function, wants_grammar=True)
