@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from contextlib import ExitStack, contextmanager
@@ -207,6 +208,15 @@ def test_sampling_parameters_mean_the_same(client):
     cats = texts("cat" + " cat" * 8, 5, temperature=0, frequency_penalty=2)[0]
     assert cats.startswith(" cat") and cats != " cat" * 5
     assert texts("cat" + " cat" * 8, temperature=0, presence_penalty=-2) == [" cat"]
+
+
+def test_a_regex_is_followed_or_refused(client, engine):
+    fields = {"prompt": "Hi", "temperature": 0, "regex": "[xy]{3}"}
+    status, text = fetch(f"{client.server_url}/v1/completions", fields)
+    if engine == "llamacpp":
+        assert (status, json.loads(text)["error"]["param"]) == (400, "regex")
+    else:
+        assert re.fullmatch("[xy]{3}", json.loads(text)["choices"][0]["text"])
 
 
 def test_ignore_eos_runs_to_the_limit(client):

@@ -244,6 +244,7 @@ class LlamaCpp(ScriptedEngine):
         return {"meta": {"n_ctx": self.context}}
 
     def limit(self, body):
+        require(body.get("repeat_last_n", 0) >= 0, "repeat_last_n must be 0 or more")  # as in newer builds
         limit = body.get("n_predict", -1)
         return self.context - len(body["prompt"]) if limit == -1 else max(limit, 1)
 
