@@ -51,7 +51,7 @@ def converse(model, letters):
     messages, tools = history(letters), [TIDE] if model.format.reads_calls else None
     turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     talk, left_alone = model.conversation(messages[: turns[0]], tools), True
-    is_renumbered = False
+    is_renamed = False
     for turn, following in zip(turns, [*turns[1:], len(messages)], strict=True):
         said = messages[turn]
         calls = [("tide", json.loads(call["function"]["arguments"])) for call in said.get("tool_calls", ())]
@@ -61,15 +61,16 @@ def converse(model, letters):
             left_alone = False
         ids = [call.id for call in talk.add_output(output, "stop").tool_calls] or [None] * len(calls)
         sampled_text = model.vocabulary.decode(output, False)
-        # A template may number each turn's calls afresh. A conversation's results then name what was written.
-        if "{index}" in model.format.call_id and not all(str(id) in sampled_text for id in ids):
-            is_renumbered, left_alone = True, False
+        # A call may get another id than the one that was written. A conversation's results then name the latter.
+        writes_ids = any("{id}" in marker for marker in model.format.markers)
+        if writes_ids and not all(str(id) in sampled_text for id in ids):
+            is_renamed, left_alone = True, False
         before = talk.ids
         talk.add_messages([{**each, "tool_call_id": ids.pop(0)} if each["role"] == "tool" else each for each in added])
         text, whole = (model.vocabulary.decode(each, False) for each in (talk.ids[len(before) :], talk.ids))
         assert talk.ids[: len(before)] == before and all(text.count(each["content"]) == 1 for each in added)
         afresh = model.render(talk.messages, tools)
-        assert len(calls) > 1 or is_renumbered or model.vocabulary.decode(afresh, False).endswith(text)
+        assert len(calls) > 1 or is_renamed or model.vocabulary.decode(afresh, False).endswith(text)
         left_alone &= afresh[: len(before)] == before
         assert not left_alone or whole == model.vocabulary.decode(afresh, False)
         assert not left_alone or talk.ids == afresh
