@@ -126,10 +126,9 @@ def test_a_turn_goes_on_from_reasoning_that_the_prompt_has_just_closed(engine, t
     """The server closes the reasoning at its budget, and starts the choice again from there."""
     formats = [format for format in FORMATS.values() if format.reasoning or format.channels]
     formats = list({(format.reasoning, format.channels): format for format in formats}.values())
-    world = World(formats, tokens)
-    matcher = engine(world)
     for format in formats:
-        model, channels = world.model(format), format.channels
+        world = World([format], tokens)
+        matcher, model, channels = engine(world), world.model(format), format.channels
         call = ended(format, write_turn(format, "Hm", calls=[("tide", {"port": "Oban"})]))
         closer = channels.ends[0] + channels.start if channels else format.reasoning.close
         thought = call[: call.index(closer) + len(closer)]
