@@ -45,9 +45,10 @@ from unspool.chat.sampling import OwnConstraint, Sampling, resolve_sampling
 from unspool.chat.tools import check_tool_choice
 from unspool.errors import RequestError
 from unspool.formats.call_ids import index_after
-from unspool.model import Model, grammar_for, renderer_of
+from unspool.model import Model, grammar_for, open_generation, renderer_of
 from unspool.parsing.demands import NO_DEMANDS, Demands
 from unspool.parsing.options import Options
+from unspool.parsing.sink import Sink
 from unspool.parsing.tools import Tools
 from unspool.policy import Policy
 from unspool.prompts.renderer import Opening
@@ -142,6 +143,8 @@ def plan_turn(
 
     # A reply that is not streamed buffers every call, so that it never has one that broke off.
     hold = policy.hold if request.stream else None
+    if policy.rescues_answers and _thinks_unasked(model, request, prompt):
+        request = structs.replace(request, thinking=structs.replace(request.thinking, budget=0))
     room = sampling.max_tokens or _room(prompt, engine)
     return Plan(
         prompt=prompt,
@@ -351,6 +354,15 @@ def _with_schema(sampling: Sampling, answer: AnswerFormat | None) -> Sampling:
     if answer is None:
         return sampling
     return replace(sampling, json_schema=dict(answer.schema or _ANY_OBJECT))
+
+
+def _thinks_unasked(model: Model, request: ChatRequest, prompt: list[int]) -> bool:
+    """Whether the client has turned thinking off, and a template with no switch has opened the reasoning anyway."""
+    is_off = request.thinking.enabled is False or request.thinking.effort == "none"
+    # The client's own variables and grammar have the last word.
+    if not is_off or request.variables or request.sampling.own_constraint:
+        return False
+    return open_generation(model, Sink(), Options(Tools({}), prompt=prompt)).phase() == "reasoning"
 
 
 def _thinking_limit(

@@ -84,6 +84,15 @@ def test_a_budget_of_none_closes_what_the_prompt_has_opened(server):
     assert message_of(reply) == (None, "It is 391.", "stop") and len(server.engine.prompts) == 1
 
 
+def test_thinking_can_be_turned_off_on_a_template_with_no_switch(start, chat_model):
+    template = "{{ messages[0].content }}<|im_end|>{% if add_generation_prompt %}<|im_start|><think>\n{% endif %}"
+    with start(model=unspool.load(chat_model, chat_model.format, chat_template=template)) as server:
+        script(server, "Hm.</think>Thought.")
+        assert message_of(server.post()[1])[:2] == ("Hm.", "Thought.")
+        for fields in ({"reasoning_effort": "none"}, {"thinking": {"type": "disabled"}}):
+            assert message_of(server.post(**fields)[1])[:2] == (None, "It is 391.")
+
+
 def test_the_servers_budget_is_a_default(start):
     with start(thinking_budget=5) as server:
         script(server, LONG)
