@@ -59,6 +59,22 @@ def test_the_optional_members():
         run(Counter(), lambda client: client.embed([[5]]))
 
 
+@pytest.mark.parametrize("output", [BackendOutput(token_ids=[5], finish_reason="stop"), [5]])
+def test_an_output_that_is_not_the_choices_own_is_an_error_and_no_endless_wait(output):
+    class Careless(Counter):
+        async def generate(self, prompt, sampling, index):
+            yield output
+
+    async def work(client):
+        inbox, errors = Inbox(), []
+        inbox.fail = errors.append
+        await (await client.start([5], Sampling(), 1, inbox)).task
+        return inbox.outputs, errors
+
+    outputs, (error,) = run(Careless(), work)
+    assert not outputs and isinstance(error, BackendError) and "index it was given, 1" in str(error)
+
+
 def test_a_paused_generator_is_not_advanced():
     async def work(client):
         flow = await client.start([5], Sampling(), 0, inbox := Inbox())

@@ -152,6 +152,9 @@ class _GeneratorFlow:
         async for output in outputs:
             if not self._is_open:  # the generator swallowed its cancellation
                 return
+            # Another choice would get this one's text, and this one would wait for ever.
+            if not isinstance(output, BackendOutput) or output.index != self._index:
+                raise BackendError(f"The engine must yield BackendOutputs with the index it was given, {self._index}.")
             self._is_open = output.finish_reason is None
             self._receiver.receive(output)
             if not self._is_open:
