@@ -247,6 +247,7 @@ def test_nothing_alters_the_policy_unless_the_trainer_asks(begin, tmp_path):
         assert server.post(tools=[WEATHER])[0] == 200  # which outside an episode would be restarted
         assert server.post(tools=[WEATHER], response_format=answer)[0] == 200
         assert "constrain" in server.post(grammar='root ::= "a"')[1]["error"]["message"]
+        assert server.post(regex="a+")[1]["error"]["param"] == "regex"
         assert server.post(return_routed_experts=True)[0] == 400
         turns = server.export()["turns"]
         assert [(turn["sampling"], turn["constrained"]) for turn in turns] == [({}, False)] * 2

@@ -62,8 +62,8 @@ class EpisodePlanner(Planner):
         return self.prompts[0].ids
 
     def _as_trainer_asks(self, request: R) -> R:
-        if request.sampling.grammar is not None and self._settings.constrain == "none":
-            raise _needs_permission("grammar")
+        if (own := request.sampling.own_constraint) and self._settings.constrain == "none":
+            raise _needs_permission(own.param)
         overrides = {
             name: value for name, value in structs.asdict(self._settings.sampling).items() if value is not None
         }
