@@ -113,6 +113,13 @@ def test_anthropics_client_tools_are_functions_under_the_clients_names(model):
     assert (block["type"], block["name"], block["input"]) == ("tool_use", "bash", {"command": "ls"})
 
 
+@pytest.mark.parametrize("kind", ["additional_tools", "tool_search_output"])
+def test_a_stored_item_with_a_tool_of_an_unknown_type_does_not_end_the_conversation(model, kind):
+    request = {"input": [ASK, {"type": kind, "tools": [{"type": "computer"}, {"type": "function", "name": "f"}]}]}
+    assert [tool["function"]["name"] for tool in ResponseStream.to_chat(request)["tools"]] == ["f"]
+    assert reply(ResponseStream, model, request, "Hi")[1]["omitted_tools"] == ["computer"]
+
+
 def test_a_reply_names_the_hosted_tools_that_were_left_out(model):
     hosted = [{"type": "web_search"}, {"type": "shell", "environment": {"type": "container_auto"}}]
     events, response = reply(ResponseStream, model, {"tools": [*hosted, {"type": "function", "name": "f"}]}, "Hi")

@@ -146,9 +146,9 @@ class History:
 
     def _add_other(self, kind: str, item: Json, param: str) -> None:
         if kind == "additional_tools":
-            self._toolbox.add(item.get("tools"), f"{param}.tools")
+            self._toolbox.add_from_item(item.get("tools"), f"{param}.tools")
         elif kind == "tool_search_output":
-            found = self._toolbox.add(item.get("tools"), f"{param}.tools")
+            found = self._toolbox.add_from_item(item.get("tools"), f"{param}.tools")
             self._toolbox.reveal(found)
             text = "These tools can now be called: " + (", ".join(found) or "none")
             self.add_message("tool", (Text(text),), read(item, _Result, param).call_id or None)

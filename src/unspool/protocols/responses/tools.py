@@ -18,6 +18,7 @@ from unspool.protocols.responses.client_tools import CLIENT_TOOLS, is_action
 from unspool.signatures import Json
 
 SEARCH: Final = "tool_search"
+_KINDS: Final = ("function", "custom", "namespace", SEARCH, *CLIENT_TOOLS)
 # The types of tool that OpenAI's own servers run start with one of these. Some go on with a version.
 _HOSTED: Final = (
     *("web_search", "file_search", "code_interpreter", "image_generation", "mcp"),
@@ -86,6 +87,18 @@ class Toolbox:
         """Take in a list of tools, and give their flat names."""
         return [name for tool, path in objects(tools, param) for name in self._add(tool, path)]
 
+    def add_from_item(self, tools: object, param: str) -> list[str]:
+        """The same for an item's tools. The client will send it again, so an unknown type is omitted, not refused."""
+        names: list[str] = []
+        for tool, path in objects(tools, param):
+            pause()
+            kind = read(tool, _Tool, path).type
+            if kind in _KINDS:
+                names += self._add(tool, path)
+            else:
+                self._omit(kind)
+        return names
+
     def reveal(self, names: list[str]) -> None:
         """Offer these tools, even if they were deferred."""
         self._deferred.difference_update(names)
@@ -95,11 +108,11 @@ class Toolbox:
         given = as_object(change, param)
         if given.get("replace") is not None:
             self._functions.clear()
-            self.add(given["replace"], f"{param}.replace")
+            self.add_from_item(given["replace"], f"{param}.replace")
         for reference, path in objects(given.get("remove"), f"{param}.remove"):
             for name in self._referred_to(reference, path):
                 self._functions.pop(name, None)
-        self.add(given.get("add"), f"{param}.add")
+        self.add_from_item(given.get("add"), f"{param}.add")
 
     def choose(self, choice: object, parallel: bool) -> ToolChoice:
         """Check a `tool_choice`. The tools that it names are offered, even if they were deferred."""
@@ -137,8 +150,7 @@ class Toolbox:
         if tool.type == "namespace" and not namespace:
             return self._add_namespace(tool, param)
         if is_hosted(given):
-            if tool.type not in self.omitted:
-                self.omitted.append(tool.type[:64])
+            self._omit(tool.type)
             return []
         if tool.type in CLIENT_TOOLS or tool.type == SEARCH:
             origin = Origin(tool.type, tool.type, namespace)
@@ -147,7 +159,7 @@ class Toolbox:
         elif self._skips_unknown:
             return []
         else:
-            kinds = ", ".join(["function", "custom", "namespace", SEARCH, *CLIENT_TOOLS])
+            kinds = ", ".join(_KINDS)
             refuse(f"{param}.type", f"a model here can be given {kinds}, but not {tool.type!r:.80}")
 
         name = flat_name(origin.name, namespace)
@@ -161,6 +173,10 @@ class Toolbox:
         else:
             self._deferred.discard(name)
         return [name]
+
+    def _omit(self, kind: str) -> None:
+        if kind[:64] not in self.omitted:
+            self.omitted.append(kind[:64])
 
     def _add_namespace(self, namespace: _Tool, param: str) -> list[str]:
         names: list[str] = []
