@@ -146,8 +146,6 @@ class ResponseWriter(PartWriter):
         self._output.append(self._item)
 
     def finish(self, generation: Generation) -> None:
-        if generation.message().finish_reason != "length":
-            self._response["completed_at"] = int(time.time())
         self.ready.append(self._last_event(generation))
 
     def last_event_again(self, generation: Generation) -> bytes:
@@ -158,6 +156,8 @@ class ResponseWriter(PartWriter):
     def whole(self, generation: Generation) -> dict[str, Any]:
         message = generation.message()
         is_cut = message.finish_reason == "length"
+        if not is_cut and self._response["completed_at"] is None:
+            self._response["completed_at"] = int(time.time())
         return {
             **self._response,
             "status": "incomplete" if is_cut else "completed",
