@@ -99,6 +99,21 @@ def test_a_mask_cuts_a_rollout_into_turns_and_positions_count_in_the_record():
     }
 
 
+def test_a_mask_that_is_longer_than_the_output_never_slips():
+    prompt, parts = ids("Weather?"), [ids("One." + END), ids("LEDGER says"), ids("Two." + END)]
+    output = [token for part in parts for token in part]
+    mask = [bit for bit, part in zip((1, 0, 1), parts, strict=True) for _ in part]
+    whole = [0] * len(prompt) + mask
+    lines = parse(
+        {"prompt_ids": prompt, "completion_ids": output, "loss_mask": whole},
+        {"tokens": prompt + output, "response_length": len(output), "loss_mask": whole},
+        {"prompt_ids": prompt, "completion_ids": output, "loss_mask": mask + [0] * len(prompt)},
+    )
+    assert [line["message"]["content"] for line in lines] == ["One.", "Two."] * 3
+    (line,) = parse({"completion_ids": output, "loss_mask": whole})
+    assert line["error"] == "loss_mask must have a 0 or a 1 for each of completion_ids"
+
+
 def test_keys_that_only_look_like_a_writers_are_left_alone():
     (parsed,) = parse({"text": "a", "tokens": 57, "input": "<think>", "output": "gold", "choices": ["A", "B"]})
     assert parsed["message"] == {"role": "assistant", "content": "a"}

@@ -110,10 +110,10 @@ class RolloutReader:
             if "output_length" in cells and isinstance(output, list):
                 start = _output_start(cells["output_length"], len(output))
                 prompt, output = output[:start], output[start:]
-                mask = _mask_for(cells, 0, len(output))
+                mask = _mask_for(cells, prompt, 0, len(output))
             else:
                 prompt = self._prompt(cells.get("prompt", ABSENT), tools)
-                mask = None if isinstance(output, str) else _mask_for(cells, start, len(output))
+                mask = None if isinstance(output, str) else _mask_for(cells, prompt, start, len(output))
             whole = Rollout(output, prompt, tools, self._ending(key, output, reason), start)
             turns = _by_mask(whole, mask) if mask else self._by_template(key, whole)
         return turns if len(turns) == 1 else [_with_own(each, {}) for each in turns]
@@ -290,15 +290,20 @@ def _output_start(length: Cell, size: int) -> int:
     return size - length.value
 
 
-def _mask_for(cells: Cells, start: int, size: int) -> list[Any] | None:
+def _mask_for(cells: Cells, prompt: list[int] | str, start: int, size: int) -> list[Any] | None:
     """For each of the output's ids, whether the model wrote it. A mask of zeros only says not to train on any."""
     if "mask" not in cells:
         return None
     key, mask = cells["mask"].key, decoded(cells["mask"].value)
     if mask is None:
         return None
-    if not isinstance(mask, list) or len(mask) < start + size:
-        raise InputError(f"{key} must have a 0 or a 1 for each of {cells['output'].key}")
+    output_key, padded = cells["output"].key, decoded(cells["output"].value)
+    width = size if "output_length" in cells else len(padded)
+    if isinstance(mask, list) and isinstance(prompt, list) and len(mask) == len(prompt) + width:
+        mask = mask if any(mask[: len(prompt)]) else mask[len(prompt) :]  # it covers the prompt too
+    # Any other that is too long is out of step with the ids, and would pass results off as the model's words.
+    if not isinstance(mask, list) or len(mask) < start + size or any(mask[width:]):
+        raise InputError(f"{key} must have a 0 or a 1 for each of {output_key}")
     mask = mask[start : start + size]
     return mask if any(mask) else None
 
