@@ -406,6 +406,7 @@ def test_the_policys_key_opens_no_episode(begin):
     with begin(api_key="policy", episodes_key="trainer") as server:
         server.engine.play("Snow")
         assert [server.post(key=key)[0] for key in ("wrong", "policy")] == [401, 200]
+        assert "--episodes-key" in server.trainer("GET", key="policy")[1]["error"]["message"]
         for method in ("GET", "PUT", "DELETE"):
             assert [server.trainer(method, key=key)[0] for key in (None, "policy", "trainer")] == [401, 401, 200]
     with begin(api_key="policy") as server:

@@ -172,7 +172,7 @@ def _trainers_routes(episodes: Episodes, gate: Gate, api_key: str | None, key: s
     if api_key and not key:
         logger.warning("With --api-key and no --episodes-key, nobody can fetch an episode from this server.")
         return [Route(path, _needs_episodes_key, methods=list(handlers))]
-    guard = [Middleware(RequireKey, key)] if key else []
+    guard = [Middleware(RequireKey, key, "key of --episodes-key")] if key else []
     return [Route(path, gate.endpoint(each), methods=[method], middleware=guard) for method, each in handlers.items()]
 
 

@@ -97,9 +97,10 @@ class Front:
 
 
 class RequireKey:
-    """Lets through the requests that have the key, as a bearer token or as `x-api-key`."""
+    """Lets through the requests that have the key, as a bearer token or as `x-api-key`. Errors give its `name`."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, key: str, name: str = "API key") -> None:
+        self._name = name
         self._app = app
         self._key = key.strip().encode()
 
@@ -110,7 +111,8 @@ class RequireKey:
         if any(hmac.compare_digest(key.strip().encode("latin-1"), self._key) for key in keys):
             await self._app(scope, receive, send)
         else:
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+            remedy = "Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+            message = f"The {self._name} is missing or wrong. {remedy}"
             error = HttpError(message, status=401, code="invalid_api_key")
             await refusal(scope, error, {"www-authenticate": "Bearer"})(scope, receive, send)
 
