@@ -16,7 +16,7 @@ import numpy
 import pytest
 
 import unspool
-from tests.support.chat_model import TEMPLATE, WEATHER, WEATHER_CALL
+from tests.support.chat_model import END_ID, TEMPLATE, WEATHER, WEATHER_CALL, write_chat_model
 from tests.support.real_templates import model_of, package_templates
 from tests.support.turns import tool
 from tests.support.vocabularies import GRANITE, hub_tokenizer
@@ -353,3 +353,14 @@ def test_a_result_names_the_id_that_the_model_wrote(tmp_path):
         talk.add_messages([result(talk.add_output(output))])
     assert kimi.vocabulary.decode(talk.ids, False).count("weather:0") == 4
     assert len({turn.message.tool_calls[0].id for turn in talk.turns}) == 2
+
+
+@pytest.mark.parametrize(
+    ("reason", "pads", "kept"), [("length", 3, 0), ("abort", 2, 0), ("stop", 3, 1), (None, 3, 1), ("length", 1, 1)]
+)
+def test_a_cut_row_gains_no_end_from_a_pad_token_that_is_an_end_token(tmp_path, reason, pads, kept):
+    model = unspool.load(write_chat_model(tmp_path))  # which pads with its end token
+    talk, sampled = model.conversation([ASK]), [100, 200]
+    message = talk.add_output(sampled + [END_ID] * pads, reason)
+    assert list(compress(talk.ids, talk.mask())) == sampled + [END_ID] * kept
+    assert message.finish_reason == ("stop" if kept else "length")

@@ -82,7 +82,7 @@ class OutputReader:
     def add(self, ids: list[int], finish_reason: object, logprobs: Logprobs, settings: ParseSettings) -> Output:
         """Add ids, less their padding, and give the output so far."""
         reason = read_finish_reason(finish_reason)
-        size = self._size_without_padding(ids)
+        size = self._size_without_padding(ids, was_cut=reason == "length")
         scores = read_logprobs(logprobs, len(ids))
         piece = packed(ids[:size])
 
@@ -106,9 +106,11 @@ class OutputReader:
         has_ended = is_at_stop or message.finish_reason != "length"
         return Output(self._ids, self._logprobs, len(self._ids), message, has_ended, self._seed)
 
-    def _size_without_padding(self, ids: list[int]) -> int:
+    def _size_without_padding(self, ids: list[int], *, was_cut: bool) -> int:
         stop_ids, pad_id = self._parts.stop_ids, self._parts.pad_id
         end = next((index + 1 for index, token in enumerate(ids) if token in stop_ids), 0)
+        if was_cut and 0 < end < len(ids) and all(token == pad_id for token in ids[end - 1 :]):
+            return end - 1  # the pad token is an end token too, but this row had no end
         if end:
             # Trainers also pad with an id of their own choice, most often 0.
             others = [token for token in ids[end:] if token != pad_id and token not in stop_ids]
