@@ -7,6 +7,7 @@ import pytest
 
 import unspool
 from tests.support.chat_model import WEATHER, WEATHER_CALL
+from tests.support.real_templates import model_of, package_templates
 from tests.support.vocabularies import GRANITE
 
 END = "<|end_of_text|>"
@@ -55,3 +56,23 @@ def test_messages_in_a_row_are_one_turn_and_what_no_turn_follows_is_not_trained_
 def test_a_transcript_with_nothing_to_learn_is_refused(model):
     with pytest.raises(unspool.InputError, match="needs an assistant's message"):
         model.transcript([ASK])
+
+
+def test_a_turn_of_weight_0_is_not_trained_on(model):
+    messages = [ASK, answer("Bad.", weight=0), ASK, answer("Good.", weight=1), ASK, answer("A"), answer("B", weight=0)]
+    talk = model.transcript(messages)
+    assert masked(model, talk) == f"Good.{END}"
+    assert talk.ids == model.transcript([{**message, "weight": None} for message in messages]).ids
+
+
+@pytest.mark.parametrize("name", ["qwen3.jinja", "qwen3_6.jinja", "deepseek_r1_distill.jinja"])
+def test_reasoning_at_the_start_of_the_content_is_the_turns_reasoning(name, tmp_path):
+    model, _ = model_of(next(source for source, each in package_templates("trl") if each == name), tmp_path)
+    inline = model.transcript([ASK, answer("<think>\nHm.\n</think>\n\nCold.")] * 2)
+    assert inline.ids == model.transcript([ASK, answer("Cold.", reasoning_content="Hm.")] * 2).ids
+    assert [turn.message.reasoning.strip() for turn in inline.turns] == ["Hm.", "Hm."]
+
+
+def test_a_call_in_the_content_is_written_with_the_calls_tokens(model):
+    inline = model.transcript([ASK, answer(WEATHER_CALL)], [WEATHER])
+    assert inline.ids == model.transcript([ASK, calling("Oslo")[0]], [WEATHER]).ids

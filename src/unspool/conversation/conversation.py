@@ -15,7 +15,7 @@ from unspool.conversation.bridge import Bridge
 from unspool.conversation.output import Output, OutputReader, ParseSettings, TurnStart, packed
 from unspool.conversation.parts import ModelParts
 from unspool.conversation.tool_changes import seam_with_new_tools
-from unspool.conversation.transcript import TurnWriter, in_turns
+from unspool.conversation.transcript import TurnWriter, in_turns, is_trained_on, with_reasoning_apart
 from unspool.decoding.ids import as_ids
 from unspool.errors import InputError
 from unspool.formats.call_ids import index_after
@@ -166,6 +166,9 @@ class Conversation:
             mask += [False] * len(step.start.prompt)
             if step.output is None:
                 continue
+            if step.given and not is_trained_on(step.given):
+                mask += [False] * step.output.size
+                continue
             end = len(mask) + step.output.size
             if fields is not None:
                 for span in step.output.message.spans:
@@ -245,6 +248,8 @@ class Conversation:
 
 def transcribe(parts: ModelParts, request: ChatRequest, knows_tools: bool) -> Conversation:
     """`Model.transcript`, for a request that has been read."""
+    syntax = parts.renderer().format.reasoning
+    request = replace(request, messages=[with_reasoning_apart(message, syntax) for message in request.messages])
     if any(message.reasoning for message in request.messages):
         # By default some templates close the reasoning in the prompt. A variable of the caller's still overrides this.
         request = replace(request, thinking=Thinking(enabled=True))

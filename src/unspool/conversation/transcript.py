@@ -15,6 +15,7 @@ from unspool.derivation.markup import shared_start, squeeze
 from unspool.derivation.seams import Seams
 from unspool.errors import RequestError
 from unspool.formats.patterns import fill
+from unspool.formats.syntax import ReasoningSyntax
 from unspool.formats.writing import write_turn
 from unspool.signatures import Json
 
@@ -47,7 +48,24 @@ def joined(messages: Sequence[ChatMessage]) -> ChatMessage:
         content=tuple(part for message in messages for part in message.content if part != Text("")),
         reasoning="\n".join(message.reasoning for message in messages if message.reasoning),
         calls=tuple(call for message in messages for call in message.calls),
+        given=next((message for message in messages if not is_trained_on(message)), messages[0]).given,
     )
+
+
+def with_reasoning_apart(message: ChatMessage, syntax: ReasoningSyntax | None) -> ChatMessage:
+    """The message with the reasoning that starts its content, as in many data sets, moved to its own field."""
+    if syntax is None or message.role != "assistant" or message.reasoning:
+        return message
+    opener, text = fill(syntax.open).strip(), message.text.lstrip()
+    reasoning, closer, content = text.removeprefix(opener).partition(fill(syntax.close).strip())
+    if not (text.startswith(opener) and closer):
+        return message
+    return replace(message, reasoning=reasoning.strip(), content=(Text(content.lstrip()),))
+
+
+def is_trained_on(turn: ChatMessage) -> bool:
+    """OpenAI's files for fine-tuning leave a turn out of the loss with a `weight` of 0."""
+    return bool(turn.given.get("weight") != 0)
 
 
 class TurnWriter:
@@ -123,9 +141,11 @@ class TurnWriter:
         generation.feed(ids)
         generation.finish(False)
         message, turn = generation.message(), self._turn
+        # Data sets also have calls in the content, just as the model writes them.
+        has_inline_calls = bool(message.tool_calls) and not turn.calls and not message.problems
         return (
-            [call.name for call in message.tool_calls] == [call.name for call in turn.calls],
-            squeeze(message.content) == squeeze(turn.text),
+            has_inline_calls or [call.name for call in message.tool_calls] == [call.name for call in turn.calls],
+            has_inline_calls or squeeze(message.content) == squeeze(turn.text),
             squeeze(message.reasoning) == squeeze(turn.reasoning),
             not message.problems,
         )
