@@ -241,3 +241,9 @@ def test_serve_names_the_remedy_if_ollamas_file_has_no_chat_template(tmp_path):
         command = [sys.executable, "-m", "unspool", "serve", "tiny", *flags]
         ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert ended.returncode and "no Jinja chat template" in ended.stderr and "--engine-model tiny" in ended.stderr
+
+
+@pytest.mark.parametrize("reason", ["eos", "eos_token"])
+def test_a_servers_own_name_for_a_normal_end_is_one(front, reason):
+    (choice,) = front("completions", "Hello", reason=reason).chat().choices
+    assert (choice.message.content, choice.finish_reason) == ("Hello", "stop")

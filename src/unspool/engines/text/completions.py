@@ -21,6 +21,8 @@ _COMPLETIONS = "/v1/completions"
 _UNLIMITED = 2**14
 # The `top_k` that keeps every token, by the server's name for itself, where that is not 0.
 _EVERY_TOKEN: dict[str | None, int] = {"sglang": -1}
+# Some servers, such as TGI, have names of their own for a normal end.
+_STOP_REASONS = ("eos", "eos_token", "stop_sequence")
 # No server's context is so short as to cut a prompt of this many tokens.
 _SHORT_PROMPT = 256
 # By how many tokens the engine's count of a prompt may differ from ours, and by how many more for each broken spelling.
@@ -145,7 +147,8 @@ class _Reader:
         for frame in frames:
             for choice in frame.choices:
                 outputs += self._outputs.piece(choice.text or "")
-                self._reason = choice.finish_reason or self._reason
+                reason = choice.finish_reason
+                self._reason = "stop" if reason in _STOP_REASONS else reason or self._reason
             if self._reason == "tool_calls":  # the probes try only those markers that are tokens
                 raise BackendError("The engine has taken a call out of its output. Turn off its own parsers.")
             if self._reason and (usage := frame.usage):
