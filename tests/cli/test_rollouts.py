@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import unspool
-from tests.support.chat_model import TEMPLATE
+from tests.support.chat_model import END_ID, TEMPLATE
 from tests.support.cli import CALL, calls_in, ids_of, json_lines, parse_lines, run
 from tests.support.needs import need
 from tests.support.real_templates import model_of, package_templates
@@ -112,6 +112,12 @@ def test_a_mask_that_is_longer_than_the_output_never_slips():
     assert [line["message"]["content"] for line in lines] == ["One.", "Two."] * 3
     (line,) = parse({"completion_ids": output, "loss_mask": whole})
     assert line["error"] == "loss_mask must have a 0 or a 1 for each of completion_ids"
+
+
+def test_a_cut_row_stays_cut_where_the_pad_token_is_an_end_token():
+    row = [100, 200, *[END_ID] * 3]  # SmolLM2 pads with its end token
+    lines, _ = parse_lines(*({"completion_ids": row, "finish_reason": reason} for reason in ("length", None)))
+    assert [line["finish_reason"] for line in lines] == ["length", "stop"]
 
 
 def test_keys_that_only_look_like_a_writers_are_left_alone():

@@ -13,11 +13,11 @@ from unspool.chat.tools import read_tools
 from unspool.cli.columns import ABSENT, Cell, Cells, Columns
 from unspool.cli.records import Fields, Record
 from unspool.cli.tools import OfferedTools, decoded, offered_tools, read_tools_file, without_nulls
-from unspool.conversation.output import FINISH_REASONS, read_finish_reason
+from unspool.conversation.output import FINISH_REASONS, read_finish_reason, size_of_cut_row
 from unspool.decoding.ids import as_ids
 from unspool.errors import InputError
 from unspool.formats.writing import write_turn
-from unspool.model import Model, renderer_of
+from unspool.model import Model, parts_of, renderer_of
 
 if TYPE_CHECKING:
     from unspool.cli.speakers import Speakers
@@ -52,6 +52,7 @@ class RolloutReader:
         self._model = model
         added = model.vocabulary.added_tokens
         self._turn_ends = frozenset([*model.stop_ids, *(added[end] for end in model.format.end if end in added)])
+        self._pad_id = parts_of(model).pad_id
         self._finish_reason = finish_reason
         self.columns = Columns(columns)
         self.tools = OfferedTools(None if tools_file is None else read_tools_file(tools_file))
@@ -115,6 +116,8 @@ class RolloutReader:
                 prompt = self._prompt(cells.get("prompt", ABSENT), tools)
                 mask = None if isinstance(output, str) else _mask_for(cells, prompt, start, len(output))
             whole = Rollout(output, prompt, tools, self._ending(key, output, reason), start)
+            if whole.finish_reason == "length" and isinstance(output, list) and not mask:
+                whole = whole._replace(output=output[: size_of_cut_row(output, self._pad_id)])
             turns = _by_mask(whole, mask) if mask else self._by_template(key, whole)
         return turns if len(turns) == 1 else [_with_own(each, {}) for each in turns]
 

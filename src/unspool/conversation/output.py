@@ -108,9 +108,9 @@ class OutputReader:
 
     def _size_without_padding(self, ids: list[int], *, was_cut: bool) -> int:
         stop_ids, pad_id = self._parts.stop_ids, self._parts.pad_id
+        if was_cut:
+            ids = ids[: size_of_cut_row(ids, pad_id)]
         end = next((index + 1 for index, token in enumerate(ids) if token in stop_ids), 0)
-        if was_cut and 0 < end < len(ids) and all(token == pad_id for token in ids[end - 1 :]):
-            return end - 1  # the pad token is an end token too, but this row had no end
         if end:
             # Trainers also pad with an id of their own choice, most often 0.
             others = [token for token in ids[end:] if token != pad_id and token not in stop_ids]
@@ -185,6 +185,17 @@ def open_turn(parts: ModelParts, start: TurnStart, settings: ParseSettings) -> G
         call_index=start.call_index,
     )
     return parts.open_generation(Sink(), options)
+
+
+def size_of_cut_row(ids: list[int], pad_id: int | None) -> int:
+    """How many ids precede the padding of a row that was cut, whose pad token may be an end token too.
+
+    A single one stays, since an engine may report an end token at the limit as a cut.
+    """
+    size = len(ids)
+    while size and ids[size - 1] == pad_id:
+        size -= 1
+    return size if len(ids) - size > 1 else len(ids)
 
 
 def read_finish_reason(reason: object) -> str | None:
