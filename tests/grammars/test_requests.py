@@ -166,7 +166,10 @@ def server_tools(count):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "name"),
-    [*((engine, "hermes") for engine in ENGINES), *((Llguidance, name) for name in ("qwen3_coder", "llama3_json"))],
+    [
+        *((engine, "hermes") for engine in ENGINES),
+        *((Llguidance, name) for name in ("qwen3_coder", "llama3_json", "xlam")),
+    ],
 )
 def test_a_thousand_tools_compile(engine, name):
     format = FORMATS[name]

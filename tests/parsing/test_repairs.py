@@ -42,6 +42,20 @@ def test_a_value_without_its_closer_ends_at_an_argument_that_is_due(format):
     assert_repaired(text, format, [OBAN])
 
 
+@pytest.mark.parametrize(
+    ("name", "following"),
+    [
+        *((name, '<invoke name="now"/>') for name in ("minimax_m2", "dots", "ernie55")),
+        ("dots", '{"name": "now", "arguments": {}}'),
+    ],
+)
+def test_a_value_ends_before_a_call_in_another_syntax_on_the_same_line(name, following):
+    format = FORMATS[name]
+    text = write_turn(format, "Hm.", "", [WICK]).replace("\n</invoke>\n", "</invoke>" + following)
+    message = read(text, format, [*TOOLS, tool("now")])
+    assert (reply(message), list(message.problems)) == (("Hm.", "", [WICK, ("now", {})]), [])
+
+
 WITH_TAILS = {
     name: each
     for name, each in FORMATS.items()

@@ -52,7 +52,7 @@ class Calls:
         self._forms = forms(roles.format)
         has_few_tools = len(tools) <= MOST_TOOLS_IN_ANY_SYNTAX
         if not has_few_tools:
-            self._forms = [form for form in self._forms if _writer_key(form) == _writer_key(self._forms[0])]
+            self._forms = _usual_forms(self._forms)
         self._frames = Frames(roles.format, speller, arguments_first=has_few_tools)
         self._writers: dict[object, ArgumentsWriter] = {}
         self._arguments: dict[tuple[ArgumentsWriter, str], Node] = {}
@@ -83,8 +83,7 @@ class Calls:
     def _section(self, group: list[Form], parallel: bool) -> Section:
         """The section for forms that have the same opener, separator and closer."""
         form = group[0]
-        by_form = {each: rule("call", self._call(each)) for each in group}
-        calls = call = rule("call", choice(*by_form.values()))
+        calls = call = rule("call", choice(*(rule("call", self._call(each)) for each in group)))
         opener = sequence(self._marker(form.open.lstrip()), gap_after(form.open))
         closer = self._marker(form.close.rstrip())
 
@@ -98,8 +97,7 @@ class Calls:
 
         has_own_markers = bool(form.open or form.separator or form.close)
         if parallel and (has_own_markers or not is_chainable):
-            separator = self._separator(form)
-            calls = _in_a_row(by_form) if separator is EMPTY else sequence(call, repeat(sequence(separator, call)))
+            calls = sequence(call, repeat(sequence(self._separator(form), call)))
         return Section(
             rule("section", sequence(opener, calls, closer, gap_after(form.close))),
             openings=tuple(each.open + each.head for each in group),
@@ -146,16 +144,15 @@ class Calls:
         return self._arguments[writer, name]
 
 
-def _in_a_row(calls: dict[Form, Node]) -> Node:
-    """Calls with nothing between them.
+def _usual_forms(found: list[Form]) -> list[Form]:
+    """The forms whose arguments are written in the usual way, but only one of those that have no marker.
 
-    The parser ends a raw value only where the next call has the same head, or starts a new line.
+    To tell such a call from prose, llguidance follows every name in every form at once, and it has room for 2,000.
     """
-    heads = [form.head for form in calls if isinstance(form.arguments, Tagged | NestedXml)]
-    alike = rule("call", choice(*(call for form, call in calls.items() if form.head in heads[:1])))
-    others = rule("calls", repeat(choice(*(call for form, call in calls.items() if form.head not in heads[:1])), 1))
-    from_alike = rule("calls", repeat(sequence(alike, optional("\n", others)), 1))
-    return choice(sequence(others, optional(from_alike)), from_alike)
+    alike = [form for form in found if _writer_key(form) == _writer_key(found[0])]
+    unmarked = [form for form in alike if not form.any_header and not is_marker(form.open + form.head)]
+    unmarked.sort(key=lambda form: not isinstance(form.arguments, JsonObject))  # its spacings count as one
+    return [form for form in alike if form not in unmarked[1:]]
 
 
 def _writer_key(form: Form) -> object:

@@ -23,13 +23,13 @@ from unspool.parsing.siblings import siblings
 
 @final
 class CallRule:
-    """One `CallSyntax`: its head and tail, and the reader of its arguments."""
+    """One `CallSyntax`: its head and tail, and the reader of its arguments. Its section's calls have `starts`."""
 
-    def __init__(self, syntax: CallSyntax, tokens: tuple[str, ...]) -> None:
+    def __init__(self, syntax: CallSyntax, starts: list[Marker], tokens: tuple[str, ...]) -> None:
         self.head = Marker(syntax.head, tokens)
         self.tail = Marker(syntax.tail, tokens)
         open, close, separator = _markers([syntax.open, syntax.close, syntax.separator], tokens)
-        self.reader = _reader(syntax, CallMarkers(open, self.head, self.tail, close, separator), tokens)
+        self.reader = _reader(syntax, CallMarkers(open, self.head, self.tail, close, separator, starts), tokens)
         self.marked = is_marker(syntax.head)
         self.named = "{name}" in syntax.head
         # The word that the call starts with; None if that is its name.
@@ -60,7 +60,8 @@ class SectionRule:
         self.open = Marker(first.open, tokens)
         self.separator = Marker(first.separator, tokens)
         self.close = Marker(first.close, tokens)
-        self.calls = [CallRule(syntax, tokens) for syntax in syntaxes]
+        starts = _markers([_start(syntax) for syntax in syntaxes], tokens)
+        self.calls = [CallRule(syntax, starts, tokens) for syntax in syntaxes]
         for index, (syntax, later) in enumerate(pairwise(syntaxes)):
             if syntax.head != later.head:
                 continue
@@ -201,6 +202,13 @@ def _sections(calls: tuple[CallSyntax, ...], tokens: tuple[str, ...]) -> list[Se
         key = (syntax.open, syntax.close, is_marker(syntax.open + syntax.head))
         groups.setdefault(key, []).append(syntax)
     return [SectionRule(syntaxes, tokens) for syntaxes in groups.values()]
+
+
+def _start(syntax: CallSyntax) -> str:
+    """The pattern with which a call starts: its head or, for want of one, the start of its JSON object."""
+    if not syntax.head and isinstance(syntax.arguments, JsonObject):
+        return '{ "'
+    return syntax.head
 
 
 def _reader(syntax: CallSyntax, markers: CallMarkers, tokens: tuple[str, ...]) -> ArgumentReader:

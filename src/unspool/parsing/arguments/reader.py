@@ -38,10 +38,14 @@ class CallMarkers:
 
     Source code that handles these markers quotes them in mid-line, so there it takes more evidence to end a value
     than on a line of their own. The tests take nothing from the scanner. Their `argument` is an argument's opener.
+    A call in any syntax of the same section starts with one of the `starts`.
     """
 
-    def __init__(self, open: Marker, head: Marker, tail: Marker, close: Marker, separator: Marker) -> None:
+    def __init__(
+        self, open: Marker, head: Marker, tail: Marker, close: Marker, separator: Marker, starts: list[Marker]
+    ) -> None:
         self.head = head
+        self._starts = [open, *starts]
         self._open = open
         self._separator = separator
         # The first marker after the arguments, and the one after that.
@@ -145,8 +149,9 @@ class CallMarkers:
         return found
 
     def _call_or_end_follows(self, scanner: Scanner) -> Reading[bool]:
-        if (yield from scanner.at_marker(self.head)) or (yield from scanner.at_marker(self._open)):
-            return True
+        for start in self._starts:
+            if (yield from scanner.at_marker(start)):
+                return True
         bookmark = scanner.bookmark()
         found = (yield from scanner.turn_ends(self.closer)) or (yield from scanner.turn_ends(self._outer_closer))
         scanner.restore(bookmark)
