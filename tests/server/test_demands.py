@@ -1,6 +1,8 @@
 """Rule 28: what the client demanded is checked. The engine is scripted, and ignores the grammars that it is sent."""
 
 import json
+import threading
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
@@ -71,9 +73,15 @@ def test_a_reply_in_breach_is_an_error(server, route, demand, good, bad):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_long_call_in_breach_is_never_completed(server, route):
-    server.say(call(note="word " * 200, n=7))
-    wire = server.post(route, stream=True, **body(route, strict=True))[1]
-    assert "word" in wire and FAILS[route] in wire
+    ids, has_streamed = encode(call(note="word " * 200, n=7)), threading.Event()
+    server.engine.script = [*ids[:180], has_streamed, *ids[180:]]
+    data, wire = json.dumps({**body(route, strict=True), "stream": True}).encode(), ""
+    with build_opener(ProxyHandler({})).open(f"{server.url}/v1/{route}", data, timeout=60) as response:
+        for line in response:
+            wire += line.decode()
+            if b"word" in line:
+                has_streamed.set()
+    assert FAILS[route] in wire
     assert "7}" not in wire and '"}"' not in wire and "arguments.done" not in wire
 
 

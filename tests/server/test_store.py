@@ -255,7 +255,8 @@ def test_a_store_that_cannot_be_used_is_found_at_start_up(chat_model, tmp_path, 
         async with app.router.lifespan_context(app):
             pass
 
-    with valkey(free_port(), "--dir", tmp_path, *flags or ()) as store:
+    # A cluster's own port would be 10,000 above the first, which may be past the last.
+    with valkey(free_port(), "--dir", tmp_path, "--cluster-port", str(free_port()), *flags or ()) as store:
         if flags is None:
             store.kill()
             store.wait()

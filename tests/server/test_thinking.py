@@ -190,6 +190,7 @@ class Thinker:
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["think", "harmony", "gemma4", "mistral", "cohere_command3"])
 @pytest.mark.parametrize("markers", ["ordinary", "special"])
 def test_in_each_kind_of_format_the_cut_is_the_same_however_ids_are_batched(name, markers, chat_model):
