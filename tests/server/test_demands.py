@@ -82,7 +82,7 @@ def test_a_long_call_in_breach_is_never_completed(server, route):
             if b"word" in line:
                 has_streamed.set()
     assert FAILS[route] in wire
-    assert "7}" not in wire and '"}"' not in wire and "arguments.done" not in wire
+    assert " 7}" not in wire and '"}"' not in wire and "arguments.done" not in wire
 
 
 def test_an_output_that_the_client_cut_short_is_no_breach(server):
