@@ -37,10 +37,11 @@ LLAMA_SERVER = {
 def test_each_field_of_llama_servers_reaches_it_or_is_refused_by_name(shared):
     server = shared("LlamaCpp")
     server.say('"yes"')
-    server.post()
+    samplers_on = {"dry_multiplier": 1, "xtc_probability": 1, "dynatemp_range": 1, "mirostat": 1, "adaptive_target": 1}
+    server.post(**samplers_on)
     plain = server.engine.bodies.pop()
     for name, value in LLAMA_SERVER.items():
-        status, reply = server.post(**{name: value})
+        status, reply = server.post(**samplers_on | {name: value})
         if status == 200:
             assert server.engine.bodies.pop() != plain, name
         else:
@@ -51,6 +52,21 @@ def test_llama_servers_own_samplers_run_only_if_they_are_set(shared):
     server = shared("LlamaCpp")
     server.post(typical_p=1, dry_multiplier=0.8, xtc_probability=0)
     assert server.engine.bodies[0]["samplers"] == ["penalties", "dry", "temperature", "min_p", "top_k", "top_p"]
+
+
+def test_zero_tunes_a_sampler_that_is_on(shared):
+    server = shared("LlamaCpp")
+    fields = {"dry_multiplier": 0.8, "dry_penalty_last_n": 0, "xtc_probability": 0.5, "xtc_threshold": 0}
+    server.post(**fields)
+    assert server.engine.bodies[0].items() >= fields.items()
+
+
+@pytest.mark.parametrize(("kind", "name"), [("Vllm", "repetition_penalty"), ("LlamaCpp", "repeat_penalty")])
+def test_a_repetition_penalty_may_be_as_large_or_small_as_the_engine_takes(shared, kind, name):
+    server = shared(kind)
+    for penalty in (2.5, 0.001):
+        server.post(repetition_penalty=penalty)
+    assert [body[name] for body in server.engine.bodies] == [2.5, 0.001]
 
 
 def test_ignore_eos_on_llamacpp_bans_our_end_tokens_too(shared):
@@ -91,7 +107,7 @@ def test_each_way_to_constrain(server, fields, expected):
     ("fields", "param"),
     [
         ({"repetition_penalty": 1.1, "repeat_penalty": 1.2}, "repeat_penalty"),
-        ({"repeat_penalty": 9}, "repeat_penalty"),
+        ({"repeat_penalty": 0}, "repeat_penalty"),
         ({"ebnf": 5}, "ebnf"),
         ({"grammar": 'root ::= "a"', "regex": "a"}, "regex"),
         ({"json_schema": SCHEMA, "response_format": {"type": "json_object"}}, "json_schema"),
@@ -111,5 +127,6 @@ def test_an_error_names_the_clients_own_field(server, fields, param):
 def test_the_defaults_that_clients_send_ask_for_nothing(each_server):
     defaults = {"n_predict": -1, "typical_p": 1.0, "mirostat": 0, "cache_prompt": True, "bad_words": [], "regex": ""}
     defaults |= {"skip_special_tokens": True, "use_beam_search": False, "length_penalty": 1, "lora_path": None}
+    defaults |= {"seed": -1, "mirostat_tau": 5, "dry_multiplier": 0, "dry_base": 1.75, "xtc_threshold": 0.1}
     assert [each_server.post(**fields)[0] for fields in ({}, defaults)] == [200, 200]
     assert each_server.engine.bodies[0] == each_server.engine.bodies[1]

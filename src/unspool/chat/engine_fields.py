@@ -61,6 +61,16 @@ _NATIVE: Final[dict[str, Any]] = {
     **dict.fromkeys(("adaptive_target", "adaptive_decay"), float),
 }
 
+# These tune one of llama.cpp's samplers, which the other field turns on. While it is on, even 0 is a setting.
+_SWITCH_OF: Final = {
+    **dict.fromkeys(("dry_base", "dry_allowed_length", "dry_penalty_last_n"), "dry_multiplier"),
+    **dict.fromkeys(("mirostat_tau", "mirostat_eta"), "mirostat"),
+    "dry_sequence_breakers": "dry_multiplier",
+    "xtc_threshold": "xtc_probability",
+    "dynatemp_exponent": "dynatemp_range",
+    "adaptive_decay": "adaptive_target",
+}
+
 _HARMLESS: Final = frozenset(
     {"request_id", "rid", "custom_labels", "stream_interval", "sse_ping_interval", "backend_sampling", "verbose"}
     | {"timings_per_token", "return_progress", "return_cached_tokens_details", "return_spec_tokens_details"}
@@ -150,7 +160,7 @@ def read_sampling(body: Mapping[str, object]) -> SamplingFields:
             shared[name] = value
         elif name in _ALIASES:
             shared[_ALIASES[name]] = _read_alias(body, name)
-        elif value in _NEUTRAL.get(name, _EMPTY):
+        elif _asks_for_nothing(body, name):
             continue
         elif name in _NATIVE:
             native[name] = read(value, _NATIVE[name], name)
@@ -190,6 +200,13 @@ def read_answer_format(body: Mapping[str, object], own: AnswerFormat | None) -> 
         except (ValueError, RecursionError):
             refuse(constraint.param, "it must be a JSON schema")
     return AnswerFormat(as_object(schema, constraint.param) or None, param=constraint.param)
+
+
+def _asks_for_nothing(body: Mapping[str, object], name: str) -> bool:
+    if switch := _SWITCH_OF.get(name):
+        return _asks_for_nothing(body, switch) and _asks_for_nothing(body, "samplers")
+    value = body.get(name)
+    return value is None or value in _NEUTRAL.get(name, _EMPTY)
 
 
 def _read_alias(body: Mapping[str, object], alias: str) -> object:

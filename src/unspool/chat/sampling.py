@@ -43,7 +43,7 @@ class SamplingFields(Struct, frozen=True, kw_only=True):
     min_p: _Probability | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=2)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
     logit_bias: Annotated[dict[str, _Bias], Meta(max_length=_MOST_IDS)] | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     min_tokens: Count | None = None
@@ -161,6 +161,8 @@ def resolve_sampling(
         given |= {"temperature": 0.0, "top_p": 1.0}
     if given.get("top_k") == -1:
         given["top_k"] = 0
+    if given.get("seed") == -1:  # llama.cpp's and vLLM's way to ask for a random one, which their clients send unasked
+        del given["seed"]
     return Sampling(
         max_tokens=max_tokens,
         logprobs=logprobs,

@@ -72,10 +72,10 @@ def test_every_parameter_arrives_or_is_refused(server):
     chosen = {"temperature": 0.5, "top_p": 0.75, "top_k": 7, "min_p": 0.125, "priority": 3}
     chosen |= {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 1.5}
     say(server, "Hello there")
-    assert server.post(**chosen, seed=-1, stop_token_ids=[7])[0] == 200
+    assert server.post(**chosen, seed=-2, stop_token_ids=[7])[0] == 200
     (request,) = chain(*received(server))
     assert request.items() >= chosen.items() and 7 in request["stop_token_ids"]
-    assert request.get("seed", request.get("sampling_seed")) == 2**63 - 1
+    assert request.get("seed", request.get("sampling_seed")) == 2**63 - 2
 
     say(server, "Hello there")
     status, reply = server.post(logit_bias={"5": 1})

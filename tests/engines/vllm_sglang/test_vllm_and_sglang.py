@@ -171,12 +171,12 @@ def test_every_parameter_reaches_the_model(server):
     bias, grammar = {"logit_bias": {"5": -1}}, {"grammar": 'root ::= "Hello there"'}
     for more in bias, grammar, bias | grammar:  # to vLLM, they go by different routes
         say(server, "Hello there")
-        status, reply = server.post(**chosen, **more, seed=-1, min_tokens=2, max_tokens=9)
+        status, reply = server.post(**chosen, **more, seed=-2, min_tokens=2, max_tokens=9)
         assert status == 200, reply
         assert server.engine.stage.requests[0]["logit_bias"] == more.get("logit_bias")
         (request,) = server.engine.stage.requests
         assert {name: request[name] for name in chosen} == chosen
-        assert [request[name] for name in names] == [2**63 - 1, 2, 9]
+        assert [request[name] for name in names] == [2**63 - 2, 2, 9]
 
 
 @pytest.mark.parametrize("setup", ["vllm", "vllm-rs", "vllm-core"])
