@@ -10,7 +10,7 @@ import pytest
 from tests.support.chat_model import encode
 from tests.support.needs import lacking, need
 from tests.support.serving import serving
-from unspool import InputError, UnspoolError
+from unspool import InputError, RequestError, UnspoolError
 from unspool.openai import BackendError
 
 engines = need("tests.support.scripted_engines")
@@ -103,12 +103,23 @@ def test_a_proxys_page_goes_to_the_log_only(status, caplog):
         (500, "Cannot reach http://gpu-7/"),
         (503, "gpu-7:30000 is busy"),
         (500, "10.0.0.7 gpu-7"),
+        (500, "fd00::7 gpu-7"),
+        (500, "[::1]:8000 gpu-7"),
     ],
 )
 def test_a_routers_error_does_not_name_its_workers(status, message, caplog):
     with pytest.raises(BackendError) as caught:
         against(reply_with(status, b'{"error": {"message": "%b"}}' % message.encode()), context_length)
     assert "gpu-7" not in str(caught.value) and "gpu-7" in caplog.text
+
+
+@pytest.mark.parametrize("status", [400, 500])
+@pytest.mark.parametrize("worker", ["http://gpu-7/generate", "gpu-7.internal:8000", "10.0.0.7:8000"])
+def test_a_refusal_keeps_its_cause_and_loses_the_workers_address(status, worker, caplog):
+    body = b'{"error": "At %b the maximum context length is 9, at 1:25"}' % worker.encode()
+    with pytest.raises(RequestError, match=r"At \[address\] the maximum context length is 9, at 1:25$"):
+        against(reply_with(status, body), context_length)
+    assert worker in caplog.text
 
 
 def reply_with(status, body):

@@ -11,11 +11,12 @@ import unspool
 from tests.engines.receiving import generate
 from tests.support.chat_model import END_ID, encode
 from tests.support.needs import need
-from tests.support.serving import fetch
+from tests.support.serving import fetch, serving
 from unspool.openai import BackendError
 
 engines = need("tests.support.scripted_engines")
 adapters = need("unspool.engines")
+responses = need("starlette.responses")
 
 TEXT = "Flamingo 🦩, 你好!"
 
@@ -255,3 +256,17 @@ def test_vllm_without_a_context_length_needs_max_tokens(start):
         assert server.post()[1]["error"]["param"] == "max_tokens"
         assert server.post(max_tokens=5)[0] == 200
         assert server.engine.headers["authorization"] == "Bearer upstream-key"
+
+
+@pytest.mark.parametrize(("status", "ours"), [(400, 502), (404, 502), (501, 502), (429, 503), (413, None)])
+def test_a_proxys_page_blames_the_request_only_for_its_size(status, ours):
+    async def proxy(scope, receive, send):
+        response = responses.HTMLResponse("<html>gpu-7</html>", status)
+        if scope["path"] == "/v1/models":
+            response = responses.JSONResponse({"data": [{"id": "m", "max_model_len": 10}]})
+        await response(scope, receive, send)
+
+    with serving(proxy, lifespan="off") as url, pytest.raises(unspool.UnspoolError, match="proxy") as caught:
+        run(url, lambda adapter: drain(adapter, adapters.Sampling()))
+    assert "gpu-7" not in str(caught.value)
+    assert caught.value.status == ours if ours else isinstance(caught.value, unspool.RequestError)

@@ -19,8 +19,17 @@ _TOO_LONG = re.compile(
     "maximum (context|model) length|(available|max) context size|too large to process|exceeds the context length"
 )
 _ONLY_EMBEDS = "does not logits computation"
-# A URL, an IPv4 address, or a host with a port. A router's errors name its workers so.
-_ADDRESS = re.compile(r"://|\b\d{1,3}(\.\d{1,3}){3}\b|[\w\]]:\d{2,5}\b")
+# A router's errors name its workers so.
+_ADDRESS = re.compile(
+    r"""
+      \b[a-z]{2,8}://[^\s"')]+                          # a URL
+    | \b\d{1,3}(\.\d{1,3}){3}\b(:\d+)?                  # IPv4
+    | \b[\da-f]{4}(:[\da-f]{1,4}){0,6}::[\da-f:]+       # IPv6, in its short form
+    | \[[\da-f:]{2,39}\]:\d+                            # IPv6 with a port
+    | \b[a-z][\w.-]{0,252}:\d{2,5}\b                    # a host with a port
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 _SEE_THE_LOG = "The server's log has its answer."
 _MOST_LOGGED = 500
 
@@ -28,11 +37,11 @@ _MOST_LOGGED = 500
 def engine_error(status: object, message: str) -> UnspoolError:
     """Our error for one of the engine's. Only a fault of the request is passed on as the client's."""
     if status in (400, 500) and _TOO_LONG.search(message):
-        return RequestError(f"The engine refused the request: {message}", code="context_length_exceeded")
+        return RequestError(f"The engine refused the request: {_masked(message)}", code="context_length_exceeded")
     if _ONLY_EMBEDS in message:
         return model_cannot("generate text")
     if status in (400, 413, 422, 501):
-        return RequestError(f"The engine refused the request: {message}")
+        return RequestError(f"The engine refused the request: {_masked(message)}")
     if status in (502, 504) or _ADDRESS.search(message):  # these statuses are a proxy's
         message = _logged(message)
     if status in (429, 503):
@@ -40,6 +49,15 @@ def engine_error(status: object, message: str) -> UnspoolError:
     if status:
         return BackendError(f"The engine failed with status {status}: {message}")
     return BackendError(f"The engine failed: {message}")
+
+
+def proxy_error(status: int, page: bytes) -> UnspoolError:
+    """Our error for a page of HTML, which no engine sends. Only its size can be the request's fault."""
+    see_the_log = _logged(page[:_MOST_LOGGED].decode(errors="replace"))
+    if status == 413:
+        return RequestError(f"The request is too large for a proxy in front of the engine. {see_the_log}")
+    message = f"A proxy or a web server answered in the engine's place, with status {status}. {see_the_log}"
+    return BackendError(message, 503 if status in (429, 503) else 502)
 
 
 def error_in(body: bytes) -> tuple[object, str]:
@@ -83,6 +101,14 @@ def check_native(engine: str, sampling: Sampling, native_fields: Collection[str]
 
 def ended_early() -> BackendError:
     return BackendError("The engine's stream ended before the generation did.")
+
+
+def _masked(message: str) -> str:
+    """A message that the client needs in order to mend its request, without the addresses in it."""
+    masked = _ADDRESS.sub("[address]", message)
+    if masked != message:
+        _logged(message)
+    return masked
 
 
 def _logged(text: str) -> str:

@@ -15,7 +15,7 @@ import msgspec
 
 from unspool.chat.engine_info import Dialect, EngineInfo
 from unspool.chat.sampling import Sampling
-from unspool.engines.errors import UNREADABLE, as_ours, check_native, engine_error, error_in, logger
+from unspool.engines.errors import UNREADABLE, as_ours, check_native, engine_error, error_in, logger, proxy_error
 from unspool.engines.events import EventStream, FrameReader
 from unspool.engines.http import Client, Unreachable
 from unspool.engines.identity import ModelCheck
@@ -244,8 +244,12 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
         """Our error for a response that is not a 200. `target` is given if the request was a task for the model."""
         if 300 <= status < 400:
             return BackendError("The engine's URL redirects. Give --engine-url the address that it leads to.")
+        lacks_route = status in (404, 405, 501)
+        # A proxy may keep to itself the routes that we only ask questions of.
+        if answer.lstrip().startswith(b"<") and (target or not lacks_route):
+            return proxy_error(status, answer)
         # To a task, a 404 with an error of the engine's own is about the model.
-        if status in (404, 405, 501) and not (target and b'"error"' in answer):
+        if lacks_route and not (target and b'"error"' in answer):
             return NoRoute(f"The engine has no route {path}. Are --engine and --engine-url right?")
         return engine_error(status, error_in(answer)[1])
 
