@@ -35,7 +35,10 @@ def check(chat_model):
     async def detokenize(request):
         if told["spell"] is None:
             return responses.Response(status_code=404)
-        return responses.JSONResponse({"content": told["spell"]((await request.json())["tokens"])})
+        text = told["spell"]((await request.json())["tokens"])
+        if text is None:
+            return responses.JSONResponse({"error": "No such id"}, 400)
+        return responses.JSONResponse({"content": text})
 
     async def health(url):
         async with aclosing(adapters.open_engine("llamacpp", url, served=chat_model)) as client:
@@ -66,3 +69,10 @@ def test_the_same_model_passes_however_it_is_padded(check, share, spell):
 )
 def test_another_model_is_named(check, share, spell):
     assert "runs another model than MODEL" in check(share, spell)
+
+
+def test_another_model_is_named_though_it_refuses_the_ids_that_it_lacks(check, chat_model):
+    def smaller(ids):
+        return None if max(ids) > len(chat_model.vocabulary) * 0.8 else spelling([token + 1 for token in ids])
+
+    assert "runs another model than MODEL" in check(0, smaller)

@@ -14,6 +14,7 @@ from unspool.errors import BackendError
 Detokenize = Callable[[list[int]], Awaitable[str | None]]
 
 _SAMPLES = 16
+_FIRST = 2
 # How far past each place in the vocabulary to look for a plain word.
 _REACH = 256
 _WORD = re.compile(rb" ?[A-Za-z]{2,}")
@@ -45,6 +46,9 @@ class ModelCheck:
             raise another_model(f"it has {engine_size} tokens, and MODEL has {len(vocabulary)}")
         text = await detokenize(words) if words else None
         if text is None:
+            # An engine with fewer ids may refuse the rest. Every vocabulary has the first of them.
+            if words and (text := await detokenize(words[:_FIRST])):
+                _compare(text, vocabulary, words[:_FIRST])
             return False
         _compare(text, vocabulary, words)
         # A fine-tuned model may differ from its base in these alone. Some engines spell them as nothing.
