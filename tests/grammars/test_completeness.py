@@ -10,7 +10,7 @@ import pytest
 import unspool
 from tests.grammars import drawn
 from tests.grammars.cases import EFFORT, FORMATS, TEXT, VARIED, ended, real_templates
-from tests.grammars.matchers import ENGINES, World, each_engine, refusal
+from tests.grammars.matchers import ENGINES, Llguidance, World, each_engine, refusal
 from tests.support.real_templates import EOS
 from tests.support.turns import reply, tool
 from unspool.formats.writing import spelling, write_calls, write_turn
@@ -165,3 +165,10 @@ def test_frames_as_models_vary_them(engine, name):
     world = World([FORMATS[name]], True)
     turns = [(text, [TIDE]) for text in FRAMES[name]]
     assert refusals([engine(world)], world, world.model(FORMATS[name]), TOOLS, turns) == ([], len(turns))
+
+
+def test_keys_with_brackets_stay_bare_between_braces():
+    format, arguments = FORMATS["gemma4"], {"page[size]": "9", "ids[]": "a"}
+    world, calls = World([format], True), [("find", arguments)]
+    tools, turns = [tool("find", dict.fromkeys(arguments, TEXT))], [(write_turn(format, calls=calls), calls)]
+    assert refusals([Llguidance(world)], world, world.model(format), tools, turns) == ([], 1)

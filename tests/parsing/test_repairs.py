@@ -56,6 +56,15 @@ def test_a_value_ends_before_a_call_in_another_syntax_on_the_same_line(name, fol
     assert (reply(message), list(message.problems)) == (("Hm.", "", [WICK, ("now", {})]), [])
 
 
+@formats_with(Brace)
+@pytest.mark.parametrize("key", ["page[size]", "ids[]", "to[0].name", "xml:lang", "xml:lang:alt"])
+def test_a_bare_key_can_hold_brackets_and_colons(format, key):
+    keys = {"xml": TEXT, "xml:lang": TEXT, key: {"type": "integer"}}
+    call = ("find", {key: 3, "xml": "lang:a", "in": {key: 4}})
+    message = read(write_turn(format, calls=[call]), format, [tool("find", keys | {"in": {"properties": keys}})])
+    assert (reply(message)[2], list(message.problems)) == ([call], [])
+
+
 WITH_TAILS = {
     name: each
     for name, each in FORMATS.items()

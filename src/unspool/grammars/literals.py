@@ -30,6 +30,7 @@ COLON = sequence(":", BLANK)
 ANY_KEY = "\0"
 
 _BARE_KEY = re.compile(r"(?!r?['\"])[^\s:,{}\[\]<]([^\n:,{}\[\]<]{0,254}[^\s:,{}\[\]<])?")
+_BRACKETED_KEY = re.compile(r"[\w$@.-]{1,64}(\[[\w$@.-]{0,32}\][\w.-]{0,16}){1,3}")
 _BARE_KEY_CHARACTERS = ~chars('\n:,{}[]<"')
 _BARE_KEY_STARTS = _BARE_KEY_CHARACTERS - WHITESPACE - chars("'")
 
@@ -153,7 +154,7 @@ class Braces(Json):
         self._quote = quote
 
     def _key(self, key: str) -> Node:
-        if _BARE_KEY.fullmatch(key):
+        if _BARE_KEY.fullmatch(key) or _BRACKETED_KEY.fullmatch(key):
             return choice(key, self._constants([key]))
         return self._constants([key])
 

@@ -67,6 +67,11 @@ class Schema:
     def declares(self, key: str) -> bool:
         return any([key in table for table in self._properties()])
 
+    def keys_starting_with(self, prefix: str) -> list[str]:
+        """The declared keys that start like this, the longest first."""
+        keys = [key for table in self._properties() for key in table if isinstance(key, str) and key.startswith(prefix)]
+        return sorted(keys, key=len, reverse=True)
+
     def declares_more(self, keys: set[str]) -> bool:
         """Whether it has a property besides these."""
         return any([not table.keys() <= keys for table in self._properties()])

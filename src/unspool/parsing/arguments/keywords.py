@@ -77,7 +77,7 @@ class BraceReader(ArgumentReader):
         scanner.expect(OPEN_BRACE)
         out.append("{")
         while (yield from next_member(scanner, out, notation, CLOSE_BRACE, first=len(out) == 1)):
-            key = yield from read_key(scanner, notation)
+            key = yield from read_key(scanner, notation, call.schema())
             out.append(key)
             while scanner.skip_space():
                 yield

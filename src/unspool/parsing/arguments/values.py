@@ -27,6 +27,7 @@ COLON: Final = 58
 APOSTROPHE: Final = 39
 
 _BARE_KEY_ENDS: Final = ":,{}[]<\n"
+_BRACKETED_KEY_ENDS: Final = ":,{}<\n"
 _BARE_VALUE_ENDS: Final = ",{}[])<\n"
 _RAW_PREFIXES: Final[list[Word | None]] = [Word('r"'), Word("r'")]
 
@@ -94,7 +95,7 @@ def read_value(
         else:
             return
         if inner.keyed:
-            out.append((yield from read_key(scanner, notation)))
+            out.append((yield from read_key(scanner, notation, inner.schema)))
         if inner.schema is not None:
             if inner.keyed:
                 schema = inner.schema.member(key_text(out[-1]))
@@ -174,8 +175,8 @@ def _repair_missing_comma(scanner: Scanner, notation: Notation, closer: int) -> 
     scanner.repaired(bookmark.offset, "a comma is missing")
 
 
-def read_key(scanner: Scanner, notation: Notation) -> Reading[str]:
-    """Read a key and its colon, and return them as JSON."""
+def read_key(scanner: Scanner, notation: Notation, schema: Schema | None) -> Reading[str]:
+    """Read a key and its colon, and return them as JSON. The `schema` is the object's."""
     key: list[str] = []
     start = scanner.offset()
     if not notation.lenient:
@@ -192,12 +193,27 @@ def read_key(scanner: Scanner, notation: Notation) -> Reading[str]:
                 scanner.seek(start + len(name) + 1)
                 scanner.repaired(start, "an equals sign stands for a colon")
                 return quote(name.rstrip()) + ": "
-            key.append(quote(word))
+            key.append(quote((yield from _extend_bare_key(scanner, start, word, schema))))
     while _pass_space(scanner, key, notation):
         yield
     scanner.expect(COLON)
     key.append(": " if notation.lenient else ":")
     return "".join(key)
+
+
+def _extend_bare_key(scanner: Scanner, start: int, word: str, schema: Schema | None) -> Reading[str]:
+    """Read on to the end of a key such as `page[size]` or, if the schema declares it, `xml:lang`."""
+    if scanner.peek() == OPEN_BRACKET:
+        yield from _read_bare(scanner, _BRACKETED_KEY_ENDS)
+        word = scanner.slice(start, scanner.offset()).rstrip()
+        if word.count("[") != word.count("]"):
+            raise MalformedCall("a key's brackets do not match")
+    if schema is not None and scanner.peek() == COLON:
+        for key in schema.keys_starting_with(word + ":"):
+            if (yield from scanner.at_word(Word(key[len(word) :] + ":"))):
+                scanner.skip(len(key) - len(word))
+                return key
+    return word
 
 
 def key_text(key: str) -> str:
