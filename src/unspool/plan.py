@@ -337,8 +337,8 @@ def _check_ids(request: GenerationRequest, engine: EngineInfo) -> None:
 def _check_lacks(request: GenerationRequest, sampling: Sampling, engine: EngineInfo) -> None:
     """Refuse the sampling that the engine cannot honour."""
     for name, reason in engine.lacks.items():
-        # A model's own files may set this one, and no request could then be served.
-        if name == "repetition_penalty" and request.sampling.repetition_penalty is None:
+        # A model's own files may set these, and no request could then be served.
+        if name.endswith("_penalty") and getattr(request.sampling, name) is None:
             continue
         if getattr(sampling, name) != getattr(_NEUTRAL, name):
             param = "ignore_eos" if name == "min_tokens" and request.sampling.ignore_eos else name

@@ -85,6 +85,8 @@ def test_sampling_defaults(tmp_path):
     sampling = load(tmp_path, {"generation_config.json": config}).checkpoint.sampling
     assert repr(sampling) == "{'temperature': 1.0, 'top_p': 0.95, 'top_k': 20, 'max_tokens': 2048}"
     assert load(tmp_path, {"generation_config.json": {"top_k": -1}}).checkpoint.sampling == {"top_k": 0}
+    penalties = {"repetition_penalty": 1.05, "presence_penalty": 1.5, "frequency_penalty": -0.5}
+    assert load(tmp_path, {"generation_config.json": penalties}).checkpoint.sampling == penalties
 
 
 @pytest.mark.parametrize(

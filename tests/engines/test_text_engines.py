@@ -156,11 +156,13 @@ def test_an_engine_that_parses_a_call_itself_is_an_error_that_says_so(front):
     assert status == 502 and "its own parsers" in body["error"]["message"]
 
 
-def test_a_repetition_penalty_that_ollama_would_ignore_is_refused_if_a_request_asks_for_it(front):
-    server = front("ollama", "Ok", obeys_penalty=False, sampling={"repetition_penalty": 1.05})
+def test_a_penalty_that_ollama_cannot_apply_is_refused_if_a_request_asks_for_it(front):
+    defaults = {"repetition_penalty": 1.05, "presence_penalty": 1.5}
+    server = front("ollama", "Ok", obeys_penalty=False, sampling=defaults)
     assert server.post()[0] == 200
-    status, body = server.post(repetition_penalty=1.2)
-    assert (status, body["error"]["param"]) == (400, "repetition_penalty")
+    for name in defaults:
+        status, body = server.post(**{name: 1.2})
+        assert (status, body["error"]["param"]) == (400, name)
 
 
 def test_an_engine_that_would_cut_a_prompt_in_silence_is_not_given_it(front):

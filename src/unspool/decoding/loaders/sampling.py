@@ -26,6 +26,8 @@ _PARAMETERS = (
     _Parameter(
         "repetition_penalty", "repetition_penalty", "general.sampling.penalty_repeat", float, lambda value: value > 0
     ),
+    _Parameter("presence_penalty", "presence_penalty", None, float, lambda value: -2 <= value <= 2),
+    _Parameter("frequency_penalty", "frequency_penalty", None, float, lambda value: -2 <= value <= 2),
     _Parameter("max_tokens", "max_new_tokens", None, int, lambda value: value >= 1),
 )
 
