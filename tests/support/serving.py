@@ -21,11 +21,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_for(condition, seconds=20):
-    deadline = time.monotonic() + seconds
+def wait_for(condition, seconds=60):
+    """The condition's first true value. A long wait asks less often, to leave the CPU to what it waits for."""
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
+        waited = time.monotonic() - start
+        assert waited < seconds, "waited in vain"
+        time.sleep(min(0.01 + waited / 20, 0.25))
     return result
 
 

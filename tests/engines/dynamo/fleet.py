@@ -62,7 +62,7 @@ class Fleet(ExitStack):
 
     def wait_for_workers(self, count):
         """Until so many have registered their endpoint, which they do last."""
-        wait_for(lambda: len(list(self.folder.glob("discovery/v1/instances/*%2Fgenerate%2F*"))) == count, 60)
+        wait_for(lambda: len(list(self.folder.glob("discovery/v1/instances/*%2Fgenerate%2F*"))) == count)
 
     def _start(self, *arguments, **variables):
         with (self.folder / "log").open("a") as log:
@@ -96,7 +96,7 @@ class Replica:
             return None
 
     def ready(self):
-        wait_for(lambda: self.health() == 200, 60)
+        wait_for(lambda: self.health() == 200)
         return self
 
     def chat(self, content="Hi", **fields):

@@ -53,7 +53,7 @@ def test_prefill_and_decode_workers_share_a_request(fleet):
     fleet.wait_for_workers(2)
     replica = fleet.add_replica()
     # No health check comes first, so that the first request meets a router that has only just started.
-    wait_for(lambda: any(each.status == "LISTEN" for each in psutil.Process(replica.process.pid).net_connections()), 60)
+    wait_for(lambda: any(each.status == "LISTEN" for each in psutil.Process(replica.process.pid).net_connections()))
 
     def prefills():
         assert replica.chat(max_tokens=5).usage.completion_tokens > 0
@@ -73,7 +73,7 @@ def test_an_added_worker_gets_requests(fleet):
         assert [choice.message.content for choice in replica.chat(n=4).choices] == ["Hello there"] * 4
         return {event["pid"] for event in fleet.events("request")}
 
-    wait_for(lambda: have_served() == {worker.pid for worker in workers}, 60)
+    wait_for(lambda: have_served() == {worker.pid for worker in workers})
 
 
 def test_a_reply_is_whole_though_its_worker_is_killed_unless_it_is_constrained(fleet):
@@ -109,7 +109,7 @@ def test_a_reply_is_whole_though_its_worker_is_killed_unless_it_is_constrained(f
 
 def test_an_empty_fleet_is_a_503_until_a_worker_comes(fleet):
     replica = fleet.add_replica()
-    assert wait_for(replica.health, 60) == 503
+    assert wait_for(replica.health) == 503
     assert replica.post()[0] == 503
     worker = fleet.add_scripted()
     assert replica.ready().post()[0] == 200
@@ -117,12 +117,12 @@ def test_an_empty_fleet_is_a_503_until_a_worker_comes(fleet):
     worker.kill()
     worker.wait()
     assert replica.post()[0] == 503
-    wait_for(lambda: replica.health() == 503, 60)
+    wait_for(lambda: replica.health() == 503)
     assert replica.post(stream=True)[0] == 503
 
     # What the new workers say of themselves holds from now on.
     fleet.add_scripted(kind="sglang")
-    wait_for(lambda: replica.post()[0] == 200, 60)
+    wait_for(lambda: replica.post()[0] == 200)
     request = fleet.last_request()
     assert len(request["token_ids"]) + request["stop_conditions"]["max_tokens"] == 500
 
@@ -151,7 +151,7 @@ def test_only_the_chosen_models_workers_get_requests(fleet):
     named, unnamed = fleet.add_replica(model="chosen"), fleet.add_replica(model=None)
     named.ready().chat(n=16)
     assert {(event["pid"], event["request"]["model"]) for event in fleet.events("request")} == {(chosen.pid, "chosen")}
-    wait_for(unnamed.health, 60)
+    wait_for(unnamed.health)
     status, error = unnamed.post()
     assert status == 503 and "--engine-model" in error["message"]
     assert [name in error["message"] for name in ("chosen", "other", "elsewhere")] == [True, True, False]
@@ -181,11 +181,11 @@ def test_no_port_generates_without_the_key_and_sigterm_drains(fleet):
         return found if len(found) >= 4 else None
 
     # In each process, one for Dynamo's HTTP API and one for the workers' replies.
-    addresses = wait_for(other_ports, 60)
+    addresses = wait_for(other_ports)
     assert [address.ip for address in addresses] == ["127.0.0.1"] * 4
     fleet.say("one two three four five six seven", delay=0.2)
     # Until Dynamo has loaded the model, its API refuses requests for another reason.
-    wait_for(lambda: 404 not in {post_without_key(address.port, "/v1/completions", b"{}") for address in addresses}, 60)
+    wait_for(lambda: 404 not in {post_without_key(address.port, "/v1/completions", b"{}") for address in addresses})
     text, chat = (
         b'{"model": "tiny", "prompt": "Hi"}',
         b'{"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}',

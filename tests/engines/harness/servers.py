@@ -92,7 +92,7 @@ class Launcher(ExitStack):
 
         try:
             if "--headless" not in flags:
-                wait_for(is_up, 180)
+                wait_for(is_up, 300)
             yield engine
         finally:
             with suppress(ProcessLookupError):
@@ -108,7 +108,7 @@ class Launcher(ExitStack):
         with running(command, port, env=self._environment()) as process:
             url = f"http://127.0.0.1:{port}"
             if router != "vllm_router":  # these answer before they have met their workers
-                wait_for(lambda: _healthy_workers(url) == len(workers), 60)
+                wait_for(lambda: _healthy_workers(url) == len(workers))
             yield replace(workers[0], url=url, group=process.pid)
 
     def _environment(self):

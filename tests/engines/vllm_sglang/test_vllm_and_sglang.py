@@ -351,7 +351,7 @@ def test_an_engine_that_dies(launcher, kind, fault):
                 text += chunk.choices[0].delta.content or ""
         assert text and ("Hello there" * 10).startswith(text)
         wait_for(lambda: fetch(f"{server.url}/health")[0] == 503)
-        wait_for(lambda: server.post()[0] == 503, 60)
+        wait_for(lambda: server.post()[0] == 503)
 
 
 def test_a_chat_model_makes_no_embeddings(server):
