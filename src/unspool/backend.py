@@ -8,7 +8,7 @@ from unspool.signatures import Checked, Ids
 
 _FIELDS: Final = (
     *("index", "token_ids", "logprobs", "cumulative_logprob", "finish_reason"),
-    *("text", "text_tokens", "cached_tokens", "weight_version"),
+    *("text", "text_tokens", "cached_tokens", "weight_version", "prompt_tokens"),
 )
 
 
@@ -21,6 +21,7 @@ class BackendOutput:
     - `finish_reason` is "stop" or "length" on a choice's last step. Any other, such as "abort", is an error.
     - `cached_tokens` is how many of the prompt's tokens the engine had cached. Any one step may give it.
     - `weight_version` names the weights that sampled these ids, if the engine tells.
+    - `prompt_tokens` is the length of a prompt with images, once the engine has expanded them. The first step gives it.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class BackendOutput:
         text_tokens: Checked[int] = 0,
         cached_tokens: Checked[int | None] = None,
         weight_version: Checked[str | None] = None,
+        prompt_tokens: Checked[int | None] = None,
     ) -> None:
         self.index: Final[Any] = index
         self.token_ids: Final[Any] = token_ids
@@ -45,6 +47,7 @@ class BackendOutput:
         self.text_tokens: Final = text_tokens
         self.cached_tokens: Final = cached_tokens
         self.weight_version: Final = weight_version
+        self.prompt_tokens: Final = prompt_tokens
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(BackendOutput, **self._fields()), ()

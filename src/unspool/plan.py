@@ -51,6 +51,7 @@ from unspool.parsing.options import Options
 from unspool.parsing.sink import Sink
 from unspool.parsing.tools import Tools
 from unspool.policy import Policy
+from unspool.prompts.images import ImagePrompt, image_renderer
 from unspool.prompts.renderer import Opening
 from unspool.stream.thinking import NO_BUDGET, ThinkingLimit
 
@@ -127,8 +128,10 @@ def plan_turn(
 ) -> Plan:
     """Plan an assistant's turn."""
     steering = choose_steering(model, request, engine, policy)
-    prompt = render_prompt(model, request, steering, policy, engine.context_length, source)
+    prompt, images = render_prompt(model, request, steering, engine, policy, engine.context_length, source)
     sampling = _sampling(model, request, prompt, engine, policy)
+    if images:
+        sampling = replace(sampling, images=images)
     grammar = None
     if steering is Steering.ENGINE_SCHEMA:
         sampling = _with_schema(sampling, request.answer)
@@ -238,22 +241,32 @@ def render_prompt(
     model: Model,
     request: ChatRequest,
     steering: Steering,
+    engine: EngineInfo,
     policy: Policy,
     context: int | None,
     source: PromptSource | None = None,
-) -> list[int]:
+) -> ImagePrompt:
     """The prompt's ids, which must leave room in the `context`. Where no grammar leads the model, the prompt does."""
     renderer = renderer_of(model)
-    render = source or renderer.prompt
     if policy.variables:
         request = structs.replace(request, variables=renderer.variables(request, policy.variables))
+    opening = _opening(request, steering)
+    if request.has_images and engine.vision:
+        seeing = image_renderer(renderer, bool(request.tools), needs_placeholder=engine.vision.needs_placeholder)
+        if seeing:
+            return seeing.image_prompt(request, opening, context)
+    render = source or renderer.prompt
+    return ImagePrompt(render(request, opening, context), ())
+
+
+def _opening(request: ChatRequest, steering: Steering) -> Opening:
     if steering is Steering.CALL_PREFILL:
-        return render(request, "call", context)
+        return "call"
     # The engine applies these from the first token, so in open reasoning the answer would be taken for reasoning.
     own = request.sampling.own_constraint
     if steering is Steering.ENGINE_SCHEMA or (own and own.is_answer):
-        return render(request, "answer", context)
-    return render(request, "turn", context)
+        return "answer"
+    return "turn"
 
 
 def turn_options(model: Model, request: ChatRequest, prompt: object, *, hold: object, enforces: bool) -> Options:

@@ -8,6 +8,7 @@ from typing import Any, Final, Literal
 
 from msgspec import Struct, field
 
+from unspool.chat.image_files import Image
 from unspool.chat.sampling import SamplingFields
 from unspool.signatures import Json
 
@@ -27,11 +28,15 @@ class Text(Struct, frozen=True, gc=False):
 
 
 class Media(Struct, frozen=True, gc=False):
-    """A part that is not text. `url` is as the client wrote it, with base64 made a data URL; it is never fetched."""
+    """A part that is not text. `url` is as the client wrote it, with base64 made a data URL; it is never fetched.
+
+    An `image` is there once it has been read, which is only for a model that can see.
+    """
 
     kind: MediaKind
     url: str | None
     param: str
+    image: Image | None = None
 
 
 Part = Text | Media
@@ -172,6 +177,7 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
     """A request for an assistant's turn. `variables` are the chat template's.
 
     Without `streams_calls`, the reply has no form for a part of a call, so each is buffered until it is complete.
+    `has_images` says that the messages have some that have been read.
     """
 
     messages: list[ChatMessage]
@@ -182,6 +188,7 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     streams_calls: bool = True
+    has_images: bool = False
 
     @property
     def continues_message(self) -> bool:

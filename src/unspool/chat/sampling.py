@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from unspool.chat.fields import Count
+from unspool.chat.image_files import Image
 from unspool.errors import RequestError
 
 _MOST_IDS = 1024
@@ -76,6 +77,7 @@ class Sampling:
     - `priority` and `session_id` are the client's, in the engine's own sense.
     - `routing_key` is the same for the requests that a router should keep on one worker.
     - `native` has the fields that only some engines have, such as `bad_words`, as the client gave them.
+    - `images` go with the prompt, in its order. They are sent only to an engine that can see.
     - `headers` are those of the client's request that routers and tracers read.
     """
 
@@ -100,6 +102,7 @@ class Sampling:
     session_id: str | None = None
     routing_key: str | None = None
     native: Mapping[str, Any] = field(default_factory=dict)
+    images: tuple[Image, ...] = ()
     headers: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     @property

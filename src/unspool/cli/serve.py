@@ -73,7 +73,12 @@ def serve(
     reasoning_field: Annotated[
         Literal["reasoning_content", "reasoning", "both"], Option(help="The field in which clients get reasoning.")
     ] = "reasoning_content",
-    max_body_bytes: Annotated[int | None, Option(min=1, help="The largest request. By default, 8 MiB.")] = None,
+    max_body_bytes: Annotated[
+        int | None, Option(min=1, help="The largest request, apart from its images. By default, 8 MiB.")
+    ] = None,
+    max_images_bytes: Annotated[
+        int | None, Option(min=1, help="The base64 of a request's images in all. By default, 256 MiB.")
+    ] = None,
     max_concurrent_requests: Annotated[int | None, Option(min=1, help="For each worker. By default, 2048.")] = None,
     store_url: Annotated[
         str | None, Option(metavar="URL", help="A Redis or Valkey server that keeps responses. By default, memory.")
@@ -134,6 +139,7 @@ def serve(
     )
     limits = _given(
         body_bytes=max_body_bytes,
+        images_bytes=max_images_bytes,
         concurrent_requests=max_concurrent_requests,
         store_seconds=store_seconds,
         store_bytes=store_bytes,

@@ -8,6 +8,7 @@ from unspool.chat.engine_info import Dialect
 from unspool.chat.sampling import Sampling
 from unspool.engines.adapter import Engine
 from unspool.engines.identity import ModelCheck
+from unspool.engines.images import Respeller
 from unspool.engines.interface import EngineClient
 from unspool.engines.llamacpp import LlamaCppEngine
 from unspool.engines.remote import RemoteEngine
@@ -46,6 +47,7 @@ def open_engine(
     - With the model that is `served`, an engine that runs another model is refused. `vocabulary_size` alone
       catches fewer. With either, `vllm-core` refuses the ids that its core would fail on.
     - The engines `ollama` and `completions` are at a URL too. They take text, for which they need the `served` model.
+      `llamacpp`, `sglang` and `dynamo` need it to take images.
     """
     if name in _TEXT:
         if served is None:
@@ -56,9 +58,12 @@ def open_engine(
     vocabulary = served.vocabulary if served else None
     if vocabulary is not None:
         vocabulary_size = vocabulary_size or len(vocabulary)
+    respeller = Respeller(served) if served else None
     if name in _REMOTE:
         check = ModelCheck(vocabulary, vocabulary_size)
-        return _REMOTE[name](location, api_key=api_key, timeout=timeout, model=model, dialect=dialect, check=check)
+        return _REMOTE[name](
+            location, api_key=api_key, timeout=timeout, model=model, dialect=dialect, check=check, respeller=respeller
+        )
     if name == "vllm-core":
         if api_key or model:
             raise InputError("vLLM's core has no key and one model. Leave out --engine-api-key and --engine-model.")
@@ -68,7 +73,7 @@ def open_engine(
     if name == "dynamo":
         with _extra("dynamo", "The engine dynamo"):
             from unspool.engines.dynamo import DynamoEngine
-        return DynamoEngine(location, timeout=timeout, model=model, dialect=dialect)
+        return DynamoEngine(location, timeout=timeout, model=model, dialect=dialect, respeller=respeller)
     if name != "transformers":
         names = ", ".join(["transformers", *_REMOTE, "dynamo", "vllm-core", *_TEXT])
         raise InputError(f"There is no engine {name!r}. Choose one of {names}.")

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Protocol
 
 from unspool.backend import BackendOutput
-from unspool.chat.engine_info import EngineInfo
+from unspool.chat.engine_info import EngineInfo, Vision
 from unspool.chat.sampling import Sampling
 from unspool.engines.errors import check_native
 from unspool.engines.interface import EngineClient, Flow, Receiver
@@ -27,7 +27,7 @@ class Engine(Protocol):
     """A user's own engine. Each method raises `RequestError` for what it cannot honour, and `BackendError` if it fails.
 
     It may also have the methods `embed(inputs)` and `open()` of an `EngineClient`, and the attributes `dialect` and
-    `drops_ids` of an `EngineInfo`.
+    `drops_ids` of an `EngineInfo`. With `sees_images`, it is given `sampling.images`.
     """
 
     def generate(self, prompt: list[int], sampling: Sampling, index: int) -> Outputs:
@@ -94,6 +94,7 @@ class _UserEngine(GeneratorClient):
             context_length=await self._engine.context_length(),
             dialect=getattr(self._engine, "dialect", None),
             drops_ids=getattr(self._engine, "drops_ids", False),
+            vision=Vision() if getattr(self._engine, "sees_images", False) else None,
         )
 
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]:

@@ -23,10 +23,11 @@ from dynamo.llm import (  # type: ignore[attr-defined, import-not-found, unused-
 )
 
 from unspool.backend import BackendOutput
-from unspool.chat.engine_info import Dialect, EngineInfo
+from unspool.chat.engine_info import Dialect, EngineInfo, Vision
 from unspool.chat.sampling import Sampling
 from unspool.engines.adapter import GeneratorClient, Outputs
 from unspool.engines.errors import cannot_honour, check_native, ended_early, logger
+from unspool.engines.images import Respeller
 from unspool.engines.vllm import best_first
 from unspool.errors import BackendError, InputError, RequestError, UnspoolError
 from unspool.logprobs import TokenLogprobs
@@ -50,15 +51,24 @@ class DynamoEngine(GeneratorClient):
     """
 
     def __init__(
-        self, location: str, *, timeout: float = 300.0, model: str | None = None, dialect: Dialect | None = None
+        self,
+        location: str,
+        *,
+        timeout: float = 300.0,
+        model: str | None = None,
+        dialect: Dialect | None = None,
+        respeller: Respeller | None = None,
     ) -> None:
         super().__init__()
         self.dialect: Dialect = dialect or "structural_tag"
         self.timeout = timeout
+        self._respeller = respeller
         self._fleet = _Fleet(location, model)
 
     async def _generate(self, prompt: list[int], sampling: Sampling, index: int) -> Outputs:
         route, context = await self._fleet.route(), runtime.Context()
+        if sampling.images and route.encodes_again and self._respeller:
+            prompt = await self._respeller.ids(prompt)
         request = _request(route, prompt, sampling, self.dialect)
         try:
             stream = await route.open(request, context)
@@ -90,7 +100,12 @@ class DynamoEngine(GeneratorClient):
 
     async def info(self) -> EngineInfo:
         route = await self._fleet.route()
-        return EngineInfo(context_length=route.context_length, dialect=self.dialect)
+        return EngineInfo(
+            context_length=route.context_length,
+            dialect=self.dialect,
+            vision=Vision(is_certain=False) if self._respeller else None,
+            image_remedy="If it is one that can see, start the workers with --enable-multimodal",
+        )
 
     async def check_health(self) -> None:
         await self._fleet.route()
@@ -106,6 +121,7 @@ class _Route:
     engine: Any
     model: str
     context_length: int | None
+    encodes_again: bool  # SGLang's workers do, for a prompt with images
     found_at: float = field(default_factory=monotonic)
 
     async def open(self, request: dict[str, Any], context: Any) -> Any:
@@ -201,7 +217,7 @@ class _Fleet:
             extras = fields["runtime_config"].get("runtime_data", {})
             # The budget is less than the context where speculative decoding keeps room for its drafts.
             length = extras.get("token_budget", {}).get("combined_limit") or fields.get("context_length") or None
-            self._routes[name] = _Route(engine, name, length)
+            self._routes[name] = _Route(engine, name, length, encodes_again="sglang_generate" in extras)
             # Among several workers, a second model may be about to appear, and then we must not guess.
             if self._model == name or (self._model is None and len(self._client.instance_ids()) == 1):
                 self._discovered.set()
@@ -215,13 +231,15 @@ def _request(route: _Route, prompt: list[int], sampling: Sampling, dialect: Dial
     if sampling.logit_bias:
         raise cannot_honour("Dynamo", "logit_bias", "its router would drop it")
     max_tokens = sampling.max_tokens
-    if max_tokens is None and route.context_length:
+    if max_tokens is None and route.context_length and not sampling.images:
         max_tokens = route.context_length - len(prompt)
     # Our grammars cover the reasoning too. Otherwise a vLLM worker that has a reasoning parser would hold them back.
     extra_args: dict[str, Any] = {"reasoning_ended": True}
     if sampling.cache_salt is not None:
         extra_args["nvext"] = {"cache_salt": sampling.cache_salt}  # workers read it here, and the router in `routing`
+    images = [{"Url": image.url} for image in sampling.images]
     return {
+        **({"multi_modal_data": {"image_url": images}} if images else {}),
         "model": route.model,
         "token_ids": prompt,
         "eos_token_ids": sampling.stop_token_ids,
@@ -272,10 +290,13 @@ def _output(frame: dict[str, Any], prompt_tokens: int, sampling: Sampling, index
         reason = _FINISH_REASONS[reason]
     logprobs = _logprobs(frame) if sampling.logprobs is not None and ids else None
     cached = None
+    if sampling.images and frame.get("completion_usage"):
+        prompt_tokens = frame["completion_usage"]["prompt_tokens"]
     # After a migration, a worker counts a longer prompt, which has the output so far.
     if (usage := frame.get("completion_usage")) and usage["prompt_tokens"] == prompt_tokens:
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    return BackendOutput(index, ids, logprobs, None, reason, cached_tokens=cached)
+    expanded = prompt_tokens if sampling.images and usage else None
+    return BackendOutput(index, ids, logprobs, None, reason, cached_tokens=cached, prompt_tokens=expanded)
 
 
 def _logprobs(frame: dict[str, Any]) -> list[TokenLogprobs]:

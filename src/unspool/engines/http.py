@@ -16,6 +16,8 @@ import httptools
 from unspool.engines.errors import logger
 from unspool.errors import BackendError, InputError
 
+Part = bytes | memoryview
+
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 # Engines close idle connections after 5 s. Ours go first, so that a request seldom meets one as it closes.
 _IDLE_SECONDS = 2.0
@@ -69,11 +71,12 @@ class Client:
         self.idle: dict[Connection, None] = {}
 
     async def send(
-        self, path: str, body: Sequence[bytes], listener: Listener, headers: Mapping[str, str] | None = None
+        self, path: str, body: Sequence[Part], listener: Listener, headers: Mapping[str, str] | None = None
     ) -> "Transfer":
         """Send a POST whose body is these parts, or with none a GET."""
         method = b"POST" if body else b"GET"
-        head = [b"%b %b%b%b HTTP/1.1\r\n" % (method, self._prefix, path.encode(), self._query), self._headers]
+        query = self._query.replace(b"?", b"&", 1) if "?" in path else self._query
+        head = [b"%b %b%b%b HTTP/1.1\r\n" % (method, self._prefix, path.encode(), query), self._headers]
         for name, value in (headers or {}).items():
             if value.isascii() and value.isprintable():  # anything else could end the header
                 head.append(f"{name}: {value}\r\n".encode())
@@ -89,7 +92,7 @@ class Client:
             transfer.begin(await self.connect(), request, may_retry=False)
         return transfer
 
-    async def fetch(self, path: str, *body: bytes) -> tuple[int, bytes]:
+    async def fetch(self, path: str, *body: Part) -> tuple[int, bytes]:
         """Send a request, and return the status and the whole body of its response."""
         response = _WholeResponse()
         transfer = await self.send(path, body, response)
@@ -134,12 +137,12 @@ class Transfer:
     def __init__(self, client: Client, listener: Listener) -> None:
         self.listener = listener
         # The request, for as long as it may have to be sent again.
-        self.unanswered: list[bytes] | None = None
+        self.unanswered: list[Part] | None = None
         self._client = client
         self._connection: Connection | None = None
         self._retry: asyncio.Task[None] | None = None
 
-    def begin(self, connection: "Connection", request: list[bytes], *, may_retry: bool) -> None:
+    def begin(self, connection: "Connection", request: list[Part], *, may_retry: bool) -> None:
         self.unanswered = request if may_retry else None
         self._connection = connection
         connection.send(request, self)
@@ -177,7 +180,7 @@ class Transfer:
         else:
             self.listener.fail(error)
 
-    async def _send_again(self, request: list[bytes]) -> None:
+    async def _send_again(self, request: list[Part]) -> None:
         try:
             self.begin(await self._client.connect(), request, may_retry=False)
         except BackendError as error:
@@ -201,7 +204,7 @@ class Connection(asyncio.Protocol):
         # None once the connection is aborted.
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
 
-    def send(self, request: list[bytes], transfer: Transfer) -> None:
+    def send(self, request: list[Part], transfer: Transfer) -> None:
         self._cancel_expiry()
         self._transfer = transfer
         self._status = 0

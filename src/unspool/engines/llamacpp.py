@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import PureWindowsPath
 from typing import Any
+from urllib.parse import quote
 
 from msgspec import Struct, json
 
 from unspool.backend import BackendOutput
+from unspool.chat.engine_info import Vision
 from unspool.chat.sampling import Sampling
 from unspool.engines.errors import cannot_honour, engine_error
 from unspool.engines.gbnf import check_gbnf
+from unspool.engines.images import BASE64
 from unspool.engines.remote import CONSTRAINT, Card, Natural, RemoteEngine, Request, Target
+from unspool.engines.text.spelling import ZERO_WIDTH_SPACE
 from unspool.errors import RequestError
 from unspool.logprobs import TokenLogprobs
 
@@ -35,6 +39,8 @@ _SAMPLERS = {
     "xtc": "xtc_probability",
     "adaptive_p": "adaptive_target",
 }
+# It writes the model's tokens around an image itself, and cannot read WebP.
+_VISION = Vision(needs_placeholder=False, media_types=("image/png", "image/jpeg", "image/gif"))
 
 
 class _Token(Struct):
@@ -45,6 +51,7 @@ class _Token(Struct):
 
 class _Progress(Struct):
     cache: Natural
+    total: Natural | None = None
 
 
 class _Frame(Struct, gc=False):
@@ -71,6 +78,15 @@ class _Detokenized(Struct):
     content: str
 
 
+class _Tokenized(Struct):
+    tokens: list[Natural]
+
+
+class _Properties(Struct):
+    modalities: dict[str, Any] = {}
+    media_marker: str = "<__media__>"  # newer builds draw one at each start
+
+
 @dataclass(slots=True, kw_only=True)
 class _Target(Target):
     model_fields: dict[str, Any]  # how a request names the model, and its adapter
@@ -88,6 +104,7 @@ class LlamaCppEngine(RemoteEngine[_Target]):
         | {"mirostat", "mirostat_tau", "mirostat_eta"}
         | {"cache_prompt", "n_cache_reuse", "id_slot", "n_keep", "n_discard", "n_indent", "t_max_predict_ms"}
     )
+    image_remedy = "If it is one that can see, start llama-server with --mmproj"
     drops_ids = True  # those that end inside a character
     reuses_connections = False  # a request on a connection that has just carried a stream sometimes fails
 
@@ -109,13 +126,36 @@ class LlamaCppEngine(RemoteEngine[_Target]):
         model_fields: dict[str, Any] = {"model": card.id} if card.id else {}
         if card.parent:  # to name an adapter turns the others off
             model_fields = {"model": card.parent, "lora": [{"id": _count(card, "lora"), "scale": 1}]}
+        vision = None
+        with self._optional():
+            if self._respeller and (await self._properties(model_fields)).modalities.get("vision"):
+                vision = _VISION
         return _Target(
             card=card,
             dialect="gbnf",
             context_length=card.max_model_len,
             vocabulary_size=_count(card, "n_vocab"),
+            vision=vision,
             model_fields=model_fields,
         )
+
+    async def _properties(self, model_fields: dict[str, Any]) -> _Properties:
+        """Its router needs the model's name."""
+        return await self._get(f"/props?model={quote(model_fields.get('model', ''), safe='')}", _Properties)
+
+    async def _prompt_with_images(self, target: _Target, prompt: list[int], sampling: Sampling) -> dict[str, Any]:
+        """Beside images it takes only text, with its marker for each. That changes when it restarts, so we ask anew."""
+        assert self._respeller
+        marker = (await self._properties(target.model_fields)).media_marker
+        texts = await self._respeller.texts(prompt, sampling.images)
+        # It adds a start token if the GGUF asks for one.
+        empty = {**target.model_fields, "content": "", "add_special": True}
+        if start := (await self._post("/tokenize", empty, _Tokenized)).tokens[:1]:
+            texts[0] = texts[0].removeprefix(*await self._respeller.texts(start, ()))
+        broken = marker[:1] + ZERO_WIDTH_SPACE + marker[1:]
+        # A NUL would end the prompt.
+        text = marker.join([each.replace(marker, broken) for each in texts]).replace("\0", "\ufffd")
+        return {"prompt_string": text, "multimodal_data": [BASE64] * len(sampling.images)}
 
     async def _detokenize(self, card: Card, ids: list[int]) -> str:
         body = {"model": card.parent or card.id, "tokens": ids}
@@ -132,7 +172,7 @@ class LlamaCppEngine(RemoteEngine[_Target]):
             raise cannot_honour(_NAME, "cache_salt", "all requests share its cache")
         body = {
             **target.model_fields,
-            "prompt": prompt,
+            "prompt": await self._prompt_with_images(target, prompt, sampling) if sampling.images else prompt,
             "stream": True,
             "return_tokens": True,
             # This tells the cached tokens first. Its last frame does too, but nothing is read past an end token.
@@ -166,7 +206,9 @@ class _Reader:
         self._stop_ids = sampling.stop_token_ids
         self._count = 0
         self._cached: int | None = None
+        self._has_images = bool(sampling.images)
         self._undecided: list[_Frame] = []
+        self._prompt_tokens: int | None = None
         # What has been read for the next output.
         self._ids: list[int] = []
         self._logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
@@ -181,6 +223,8 @@ class _Reader:
         for frame, following in zip_longest(frames, frames[1:]):
             if frame.prompt_progress:  # its count of tokens may still be that of the slot's last request
                 self._cached = frame.prompt_progress.cache
+                if self._has_images:
+                    self._prompt_tokens = frame.prompt_progress.total
                 continue
             self._take(frame, following, outputs)
             if frame.stop:
@@ -209,12 +253,28 @@ class _Reader:
             outputs.append(self._flush())
         logprobs = _logprobs(frame) if text and self._logprobs is not None else None
         outputs.append(
-            BackendOutput(self._index, (), logprobs, text=text, text_tokens=count, cached_tokens=self._cached)
+            BackendOutput(
+                self._index,
+                (),
+                logprobs,
+                text=text,
+                text_tokens=count,
+                cached_tokens=self._cached,
+                prompt_tokens=self._prompt_tokens,
+            )
         )
 
     def _flush(self, reason: str | None = None) -> BackendOutput:
         """The output of the ids that have gathered."""
-        output = BackendOutput(self._index, self._ids, self._logprobs, None, reason, cached_tokens=self._cached)
+        output = BackendOutput(
+            self._index,
+            self._ids,
+            self._logprobs,
+            None,
+            reason,
+            cached_tokens=self._cached,
+            prompt_tokens=self._prompt_tokens,
+        )
         self._ids = []
         if self._logprobs is not None:
             self._logprobs = []

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,12 +13,13 @@ from typing import Annotated, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from unspool.chat.engine_info import Dialect, EngineInfo
+from unspool.chat.engine_info import Dialect, EngineInfo, Vision
 from unspool.chat.sampling import Sampling
 from unspool.engines.errors import UNREADABLE, as_ours, check_native, engine_error, error_in, logger, proxy_error
 from unspool.engines.events import EventStream, FrameReader
-from unspool.engines.http import Client, Unreachable
+from unspool.engines.http import Client, Part, Unreachable
 from unspool.engines.identity import ModelCheck
+from unspool.engines.images import Respeller, with_images
 from unspool.engines.interface import EngineClient, Flow, Receiver
 from unspool.errors import BackendError, InputError, UnspoolError
 
@@ -62,6 +63,7 @@ class Target:
     dialect: Dialect | None
     context_length: int | None
     vocabulary_size: int | None = None
+    vision: Vision | None = None
 
 
 TargetT = TypeVar("TargetT", bound=Target)
@@ -87,6 +89,7 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
     # The first is the default.
     dialects: ClassVar[tuple[Dialect, ...]]
     native_fields: ClassVar[frozenset[str]]
+    image_remedy: ClassVar[str]
     drops_ids: ClassVar[bool] = False
     reuses_connections: ClassVar[bool] = True
     health_seconds: ClassVar[float] = 5.0
@@ -100,6 +103,7 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
         model: str | None,
         dialect: Dialect | None,
         check: ModelCheck,
+        respeller: Respeller | None,
     ) -> None:
         if dialect and dialect not in self.dialects:
             raise InputError(f"This engine's grammar dialect is {' or '.join(self.dialects)}, not {dialect}.")
@@ -108,6 +112,7 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
         self._model = model
         self._dialect = dialect
         self._check = check
+        self._respeller = respeller
         self._lookup: asyncio.Task[TargetT] | None = None
         self._lookup_expires = 0.0
         self._encoded: dict[int, tuple[object, bytes]] = {}
@@ -130,14 +135,21 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
 
     async def info(self) -> EngineInfo:
         target = await self._target()
-        return EngineInfo(context_length=target.context_length, dialect=target.dialect, drops_ids=self.drops_ids)
+        return EngineInfo(
+            context_length=target.context_length,
+            dialect=target.dialect,
+            drops_ids=self.drops_ids,
+            vision=target.vision,
+            image_remedy=self.image_remedy,
+        )
 
     async def start(self, prompt: list[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
         check_native(self.name, sampling, self.native_fields)
         target = await self._target()
         request = await self._request(target, prompt, sampling, index)
         head, gap, tail = msgspec.json.encode(request.body).partition(CONSTRAINT)
-        body = (head, self._encode_once(request.constraint), tail) if gap else (head,)
+        parts = (head, self._encode_once(request.constraint), tail) if gap else (head,)
+        body: Sequence[Part] = with_images(parts, sampling.images) if sampling.images else parts
         stream = EventStream(request.reader, partial(self._refusal, target, request.path), receiver)
         with self._asking():
             stream.transfer = await self._client.send(request.path, body, stream, _headers(sampling))
@@ -233,7 +245,7 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
         with self._asking():
             return msgspec.json.decode(await self._fetch(path, msgspec.json.encode(body), target=target), type=answer)
 
-    async def _fetch(self, path: str, *body: bytes, target: TargetT | None = None) -> bytes:
+    async def _fetch(self, path: str, *body: Part, target: TargetT | None = None) -> bytes:
         with self._asking():
             status, answer = await self._client.fetch(path, *body)
         if status != 200:

@@ -9,7 +9,7 @@ Its routers, sglang-router and smg, read each request into types of their own, a
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
@@ -17,15 +17,18 @@ from typing import Any
 from msgspec import DecodeError, Struct, json
 
 from unspool.backend import BackendOutput
-from unspool.chat.engine_info import Dialect
+from unspool.chat.engine_info import Dialect, Vision
 from unspool.chat.sampling import Sampling
 from unspool.engines.errors import cannot_honour, engine_error, model_cannot
+from unspool.engines.images import data_url, with_images
 from unspool.engines.remote import CONSTRAINT, Card, Natural, RemoteEngine, Request, Target
 from unspool.errors import RequestError
 from unspool.logprobs import TokenLogprobs
 
 _ROUTER = "SGLang's router"
 _CONTEXT_IN_REFUSAL = re.compile(rb"context length (?:is|of) (\d{1,10}) tokens")
+# No processor makes more tokens of one image by default.
+_MOST_IMAGE_TOKENS = 2**14 + 2
 
 # A logprob, its token's id and its text. Minus infinity is not JSON, and arrives as null.
 _Entry = tuple[float | None, Natural, str | None]
@@ -38,6 +41,7 @@ class _Finish(Struct):
 
 
 class _Meta(Struct, gc=False):
+    prompt_tokens: Natural | None = None
     completion_tokens: Natural = 0
     cached_tokens: Natural | None = None
     finish_reason: _Finish | None = None
@@ -64,6 +68,10 @@ class _ServerInfo(Struct):
     grammar_backend: str | None = None
 
 
+class _ModelInfo(Struct):
+    has_image_understanding: bool | None = None
+
+
 class _Detokenized(Struct):
     text: str
 
@@ -88,6 +96,7 @@ class SglangEngine(RemoteEngine[_Target]):
     name = "SGLang"
     dialects = ("structural_tag", "lark")
     native_fields = frozenset({"regex", "extra_key", "watermark", "custom_params"})
+    image_remedy = "If it is one that can see, start SGLang with --enable-multimodal"
     health_seconds = 25.0  # its own check waits 20 s for a step of the model
 
     async def _describe(self, card: Card) -> _Target:
@@ -106,9 +115,33 @@ class SglangEngine(RemoteEngine[_Target]):
             card=card,
             dialect=self._dialect or dialect,
             context_length=context_length or card.max_model_len,
+            vision=await self._vision(is_router),
             server=server,
             is_router=is_router,
         )
+
+    async def _vision(self, is_router: bool) -> Vision | None:
+        """A server that cannot see drops an image and answers 200. A router may have workers of both kinds."""
+        if self._respeller is None:
+            return None
+        if not is_router:
+            with self._optional():
+                return Vision() if (await self._get("/model_info", _ModelInfo)).has_image_understanding else None
+        return Vision(is_certain=False)
+
+    async def _fitted_to_images(self, target: _Target, prompt: list[int], sampling: Sampling) -> Sampling:
+        """It refuses a limit that the context has no room for. Where the images may take that room, we ask first."""
+        context, limit = target.context_length, sampling.max_tokens
+        if context is None or limit == 1 or (limit is None and not target.is_router):
+            return sampling
+        if limit and len(prompt) + len(sampling.images) * _MOST_IMAGE_TOKENS + limit < context:
+            return sampling
+        request = await self._request(target, prompt, replace(sampling, max_tokens=1), 0)
+        body = json.encode(request.body | {"stream": False, "sampling_params": {"max_new_tokens": 1}})
+        answer = await self._fetch(request.path, *with_images([body], sampling.images), target=target)
+        with self._asking():
+            room = context - (json.decode(answer, type=_Frame).meta_info.prompt_tokens or len(prompt))
+        return replace(sampling, max_tokens=max(min(limit or room, room), 1))
 
     async def _server_info(self, path: str) -> _ServerInfo | None:
         with self._optional():
@@ -137,6 +170,9 @@ class SglangEngine(RemoteEngine[_Target]):
 
     async def _request(self, target: _Target, prompt: list[int], sampling: Sampling, index: int) -> Request:
         _check(target, prompt, sampling)
+        if sampling.images and self._respeller:
+            sampling = await self._fitted_to_images(target, prompt, sampling)
+            prompt = await self._respeller.ids(prompt)
         parameters = _parameters(sampling, _max_tokens(target, prompt, sampling))
         field, constraint = _constraint(target, sampling)
         if field:
@@ -150,6 +186,7 @@ class SglangEngine(RemoteEngine[_Target]):
             "top_logprobs_num": sampling.logprobs or 0,
         }
         optional = {
+            "image_data": [data_url(image) for image in sampling.images] or None,
             "cache_salt": sampling.cache_salt,
             "extra_key": _extra_key(target, sampling),
             "priority": sampling.priority,
@@ -172,6 +209,7 @@ class _Reader:
     def __init__(self, sampling: Sampling, index: int) -> None:
         self._index = index
         self._has_logprobs = sampling.logprobs is not None
+        self._has_images = bool(sampling.images)
         self._count = 0
 
     def read(self, frames: list[_Frame], is_over: bool) -> list[BackendOutput]:
@@ -195,6 +233,7 @@ class _Reader:
                     finish_reason=reason,
                     cached_tokens=meta.cached_tokens,
                     weight_version=meta.weight_version,
+                    prompt_tokens=meta.prompt_tokens if self._has_images else None,
                 )
                 outputs.append(output)
                 ids, logprobs = [], []

@@ -2,7 +2,7 @@
 
 A vLLM that has a reasoning parser holds a grammar back until the reasoning has ended, and ours cover the reasoning too.
 Only its route for tokens, which `--enable-scale-out` opens, can be told not to. So a constrained request goes there if
-it can.
+it can. One with images must, since `/v1/completions` would drop them.
 """
 
 from dataclasses import dataclass
@@ -11,8 +11,10 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct, convert, json
 
 from unspool.backend import BackendOutput
+from unspool.chat.engine_info import Vision
 from unspool.chat.sampling import Sampling
-from unspool.engines.errors import engine_error, model_cannot
+from unspool.engines.errors import cannot_honour, engine_error, model_cannot
+from unspool.engines.images import data_url
 from unspool.engines.remote import CONSTRAINT, Card, Natural, NoRoute, RemoteEngine, Request, Target
 from unspool.errors import RequestError, UnspoolError
 from unspool.logprobs import TokenLogprobs
@@ -64,6 +66,7 @@ class _PromptDetails(Struct):
 
 
 class _Usage(Struct):
+    prompt_tokens: Natural | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
 
@@ -99,12 +102,18 @@ class VllmEngine(RemoteEngine[_Target]):
 
     name = "vLLM"
     dialects = ("structural_tag", "lark")
+    image_remedy = "If it is one that can see, start vLLM with --enable-scale-out"
     native_fields = frozenset(
         {"regex", "allowed_token_ids", "bad_words", "repetition_detection", "watermarking", "vllm_xargs"}
     )
 
     async def _describe(self, card: Card) -> _Target:
-        return _Target(card=card, dialect=self._dialect or self.dialects[0], context_length=card.max_model_len)
+        return _Target(
+            card=card,
+            dialect=self._dialect or self.dialects[0],
+            context_length=card.max_model_len,
+            vision=Vision(is_certain=False),
+        )
 
     async def _detokenize(self, card: Card, ids: list[int]) -> str:
         return (await self._post("/detokenize", {"model": card.id, "tokens": ids}, _Detokenized)).prompt
@@ -125,7 +134,13 @@ class VllmEngine(RemoteEngine[_Target]):
             if (value := getattr(sampling, name)) is not None:
                 body[name] = value
 
-        if field and _fits_token_route(sampling) and await self._has_token_route(target):
+        if sampling.images:
+            if not _fits_token_route(sampling):
+                name = next((name for name in sampling.native if name != "regex"), "logit_bias")
+                raise cannot_honour(self.name, name, "the request has images")
+            body["content_parts"] = [{"type": "image_url", "url": data_url(image)} for image in sampling.images]
+            body["stream_options"]["continuous_usage_stats"] = True
+        if sampling.images or (field and _fits_token_route(sampling) and await self._has_token_route(target)):
             body |= {"token_ids": prompt, "sampling_params": parameters, "reasoning_ended": True}
             return Request(_TOKENS, body, constraint, _Reader(_TOKEN_FRAMES, sampling, index))
         body |= {"prompt": prompt, "return_token_ids": True, "return_tokens_as_token_ids": True, **parameters}
@@ -156,6 +171,8 @@ class _Reader:
         self._ids: list[int] = []
         self._logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
         self._reason: str | None = None
+        self._has_images = bool(sampling.images)
+        self._prompt_tokens: int | None = None
 
     def read(self, frames: list[_Frame[Any]], is_over: bool) -> list[BackendOutput]:
         ids, logprobs, cached = self._ids, self._logprobs, None
@@ -170,8 +187,11 @@ class _Reader:
                     self._reason = "length" if reason == "repetition" else reason
                 if logprobs is not None and choice.logprobs:
                     logprobs += choice.logprobs.read()
-            if frame.usage and frame.usage.prompt_tokens_details:
-                cached = frame.usage.prompt_tokens_details.cached_tokens
+            if usage := frame.usage:
+                if usage.prompt_tokens_details:
+                    cached = usage.prompt_tokens_details.cached_tokens
+                if self._has_images:
+                    self._prompt_tokens = usage.prompt_tokens
 
         if self._reason is None:
             if not ids:
@@ -181,7 +201,11 @@ class _Reader:
         self._ids = []
         if logprobs is not None:
             self._logprobs = []
-        return [BackendOutput(self._index, ids, logprobs, None, self._reason, cached_tokens=cached)]
+        return [
+            BackendOutput(
+                self._index, ids, logprobs, None, self._reason, cached_tokens=cached, prompt_tokens=self._prompt_tokens
+            )
+        ]
 
 
 def best_first(alternatives: list[tuple[int, float]]) -> list[tuple[int, float]]:

@@ -4,6 +4,7 @@ import hashlib
 import threading
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 from operator import itemgetter
@@ -59,6 +60,12 @@ class TemplateAdapter:
         self.remedies = replace(diagnosis.remedies, check_tools=checks_tools)
         self._fitted: LRUCache[bytes, tuple[Json, int]] = LRUCache(_REMEMBERED_TOOL_BYTES, getsizeof=itemgetter(1))
         self._lock = threading.Lock()
+
+    def through(self, template: Template) -> "TemplateAdapter":
+        """This adapter, for another way to render the same source."""
+        other = copy(self)
+        vars(other).update(_template=template)
+        return other
 
     def render(
         self, messages: Sequence[ChatMessage], tools: Sequence[Json], variables: Json, add_generation_prompt: bool

@@ -11,7 +11,8 @@ from typing import Literal
 from msgspec.structs import replace
 
 from unspool.chat.fields import refuse
-from unspool.chat.request import AnswerFormat, ChatMessage, ChatRequest, Media, Text, Tool, call_ids, callable_tools
+from unspool.chat.images import new_media
+from unspool.chat.request import AnswerFormat, ChatMessage, ChatRequest, Text, Tool, call_ids, callable_tools
 from unspool.decoding.vocabulary import Vocabulary
 from unspool.errors import RequestError, TemplateError
 from unspool.formats import Format
@@ -80,6 +81,9 @@ class Renderer:
         end = self._special & {self.vocabulary.checkpoint.eos_token}
         return Encoder(self.vocabulary, guarded=self._special | self._markers, markers=self._markers | end)
 
+    def template(self, has_tools: bool) -> ChatTemplate | None:
+        return self._templates[has_tools]
+
     def adapter(self, has_tools: bool) -> TemplateAdapter:
         """The template for a request with tools or without. It is probed on first use."""
         if has_tools not in self._adapters:
@@ -100,7 +104,7 @@ class Renderer:
         ids = self.encoder.encode_prompt(self.prompt_text(request, opening), context)
         if ids:
             ids = self.encoder.started(ids)
-        return _fitting(ids, request.names.messages, context)
+        return fitting(ids, request.names.messages, context)
 
     def check_size(self, request: ChatRequest, context: int | None) -> None:
         """Refuse messages that are too many for the context, or too heavy to render, before that work is done."""
@@ -173,12 +177,12 @@ class Renderer:
         """
         if isinstance(item, str):
             if context and self.encoder.exceeds(item, context):
-                return _fitting(None, param, context, room)
-            return _fitting(self.encoder.encode(item, framed=framed), param, context, room)
+                return fitting(None, param, context, room)
+            return fitting(self.encoder.encode(item, framed=framed), param, context, room)
         if not isinstance(item, list) or not self._are_ids(item):
             message = f"{param} must be a text, a list of token ids from 0 to {self._size - 1}, or a list of either."
             raise RequestError(message, param)
-        return _fitting(item, param, context, room)
+        return fitting(item, param, context, room)
 
     def ids(self, text: str) -> list[int]:
         """Encode a part of what `text` gave."""
@@ -231,15 +235,8 @@ def _answer_note(answer: AnswerFormat) -> str:
 
 def _refuse_new_media(messages: list[ChatMessage]) -> None:
     """Rule 26: only what a user has just sent is refused. Anywhere else a line of text takes its place."""
-    if messages[-1].role != "user":
-        return
-    # A client may put reminders between a result and the picture that belongs to it.
-    before = next((each.role for each in reversed(messages) if each.role in ("assistant", "tool")), None)
-    if before == "tool":
-        return
-    for part in messages[-1].content:
-        if isinstance(part, Media):
-            refuse(part.param, f"the model takes only text, so it cannot take this {part.kind}")
+    for part in new_media(messages):
+        refuse(part.param, f"the model takes only text, so it cannot take this {part.kind}")
 
 
 def _check_continued(messages: list[ChatMessage]) -> None:
@@ -267,7 +264,7 @@ def _count_separators(text: str) -> int:
     return text.count(",") + text.count("[") + text.count("{")
 
 
-def _fitting(ids: list[int] | None, param: str, context: int | None, room: int = 1) -> list[int]:
+def fitting(ids: list[int] | None, param: str, context: int | None, room: int = 1) -> list[int]:
     """The ids, if they fit the context. None stands for more than do."""
     if ids is None:
         raise PromptTooLong("more tokens", param, context or 0)

@@ -38,6 +38,9 @@ class Writer(EventSink):
         """What goes out before anything of any choice."""
         return b""
 
+    def count_prompt(self, tokens: int) -> None:
+        """The engine has told the prompt's true length."""
+
     def without_last_brace(self, text: str) -> str:
         """Of a call's next arguments, what can go out. Clients run what is valid JSON, even if its call broke off."""
         if self._holds_brace:
@@ -100,6 +103,7 @@ class Choices:
         for writer, options in choices:
             self.choices.append(Choice(len(self.choices), writer, open_generation(model, writer, options)))
         self.left = len(choices)
+        self.expanded_tokens = 0  # the length of a prompt with images, once the engine has told it
         self._first: Final = self.choices[0]
         self._started = False
         self._on_restart: Callable[[int], object] | None = None
@@ -162,6 +166,9 @@ class Choices:
         # After a restart, the engine counts our own output as prompt.
         if output.cached_tokens is not None and not choice.is_restarted:
             choice.writer.cached_tokens = as_count(output.cached_tokens, "cached_tokens", "tokens")
+        if output.prompt_tokens is not None and not self.expanded_tokens and not choice.is_restarted:
+            self.expanded_tokens = as_count(output.prompt_tokens, "prompt_tokens", "tokens")
+            choice.writer.count_prompt(self.expanded_tokens)
 
         if output.text is None:
             frames = self.feed(choice, output.token_ids, output.logprobs)

@@ -34,10 +34,11 @@ class Envelope(Choices):
 
     def usage(self) -> dict[str, Any]:
         generated = sum([choice.generation.tokens for choice in self.choices])
+        prompt_tokens = self.expanded_tokens or self.prompt_tokens
         usage: dict[str, Any] = {
-            "prompt_tokens": self.prompt_tokens,
+            "prompt_tokens": prompt_tokens,
             "completion_tokens": generated,
-            "total_tokens": self.prompt_tokens + generated,
+            "total_tokens": prompt_tokens + generated,
         }
         cached = self.choices[0].writer.cached_tokens
         if cached is not None:

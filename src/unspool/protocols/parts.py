@@ -25,7 +25,7 @@ class PartWriter(Writer):
     def __init__(self, prompt: Any, returns_ids: bool, omitted_tools: tuple[str, ...]) -> None:
         super().__init__(returns_ids)
         self.ready: Final[list[bytes]] = []
-        self.prompt_tokens: Final = prompt_length(prompt)
+        self.prompt_tokens = prompt_length(prompt)
         # Fields that the protocol lacks, for the whole reply and the last frame. The ids have vLLM's names.
         self.extras: Final[dict[str, Any]] = {}
         if returns_ids:
@@ -35,6 +35,9 @@ class PartWriter(Writer):
         self._kind: i64 = NO_PART
         self._pieces: Final[list[str]] = []
         self._sent: i64 = 0
+
+    def count_prompt(self, tokens: int) -> None:
+        self.prompt_tokens = tokens
 
     def open(self, kind: i64, id: str, name: str) -> None:
         """A part begins. A call has an `id` and a `name`."""

@@ -9,8 +9,11 @@ Each field of an entry is the JSON of `{"version": N, "value": ...}`.
     output      the response's items                            (no such field)
     response    the response, with no items                     the response
 
-So a text is in one entry only, and deleting that removes it. What stays is an entry with no items, a null `output` and
-no `response`, which links the responses after it to those before.
+Version 3 is an `input` that also has `images`: the references in its items, each of which is the name of a field with
+that image's bare base64. An entry with no images is written in version 2.
+
+So a text or an image is in one entry only, and deleting that removes it. What stays is an entry with no items, a null
+`output` and no `response`, which links the responses after it to those before.
 """
 
 import asyncio
@@ -20,14 +23,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from unspool.chat.image_files import Base64
 from unspool.errors import BackendError
 from unspool.protocols.responses.items import input_list, is_reference
 from unspool.protocols.sse import compact
+from unspool.server.attachments import Attachments, image_places
 from unspool.server.errors import HttpError
 from unspool.server.limits import Limits
 from unspool.server.store import Store
 
-VERSION = 2
+VERSION = 3
+_WITHOUT_IMAGES = 2
 
 Item = dict[str, Any]
 
@@ -48,6 +54,7 @@ class Draft:
     input: bytes
     chain: list[str]
     needs: list[str]
+    images: dict[str, Base64]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +84,10 @@ class Archive:
         self._store = store
         self._limits = limits
 
-    async def resolve(self, request: Mapping[str, Any], size: int) -> Resolved:
-        """Look up all that a request of `size` bytes refers to, and renew it."""
-        lookup = _Lookup(self._store, self._limits, size)
+    async def resolve(self, request: Mapping[str, Any], size: int, attachments: Attachments) -> Resolved:
+        """Look up all that a request of `size` bytes refers to, and renew it. Images join its `attachments`."""
+        images = attachments.base64.copy()
+        lookup = _Lookup(self._store, self._limits, size - attachments.size, attachments)
         given = list(input_list(request))
         own = await lookup.own_items(given)
         previous = request.get(_PREVIOUS)
@@ -90,8 +98,13 @@ class Archive:
             await self._store.renew(needs)
         draft = None
         if request.get("store") is not False:
-            draft = Draft(_encoded({"earlier": lookup.chain[:_BATCH], "items": given}), lookup.chain, needs)
-        return Resolved(earlier=earlier, own=own, has_stored_items=bool(needs), size=lookup.size, draft=draft)
+            input = {"earlier": lookup.chain[:_BATCH], "items": given}
+            encoded = _encoded({**input, "images": list(images)}, VERSION) if images else _encoded(input)
+            draft = Draft(encoded, lookup.chain, needs, images)
+        if any(image_places(earlier)):
+            attachments.has_images = True
+        size = lookup.size + attachments.size
+        return Resolved(earlier=earlier, own=own, has_stored_items=bool(needs), size=size, draft=draft)
 
     async def keep(self, draft: Draft, response: Mapping[str, Any]) -> None:
         entry = {
@@ -99,6 +112,9 @@ class Archive:
             "output": _encoded(response["output"]),
             "response": _encoded({**response, "output": []}),
         }
+        for reference, base64 in draft.images.items():
+            await asyncio.sleep(0)  # the streams have a turn between two copies
+            entry[reference] = bytes(base64)
         first = draft.chain[-1] if draft.chain else response["id"]
         await self._store.put(response["id"], entry, first, draft.needs)
 
@@ -129,7 +145,8 @@ class Archive:
 class _Lookup:
     """The reading for one request. `outputs` has each response's that was read, or None if it has been deleted."""
 
-    def __init__(self, store: Store, limits: Limits, size: int) -> None:
+    def __init__(self, store: Store, limits: Limits, size: int, attachments: Attachments) -> None:
+        self._attachments = attachments
         self._store = store
         self._limits = limits
         self.size = size
@@ -179,12 +196,23 @@ class _Lookup:
                     items, earlier = input.value, []
                 else:
                     items, earlier = input.value["items"], input.value["earlier"]
+                if input.version == VERSION:
+                    await self._read_images(id, input.value["images"], previous)
                 inputs.append(items)
                 self._count(input.size - len(compact(earlier)) + len(compact(self.outputs[id])))
                 if not earlier:
                     break
             batch = earlier
         return inputs
+
+    async def _read_images(self, id: str, references: list[str], previous: str) -> None:
+        for reference in references:
+            if reference not in self._attachments.base64:
+                await asyncio.sleep(0)
+                [base64] = await self._store.get([id], reference)
+                if base64 is None:
+                    raise self._broken_chain(previous)
+                self._attachments.restore(reference, base64)
 
     async def _read_outputs(self, ids: Iterable[str | None]) -> None:
         unread = [id for id in dict.fromkeys(ids) if id and id not in self.outputs]
@@ -231,8 +259,8 @@ def _owner(item: Any) -> str | None:
     return f"resp_{found[1]}" if found else None
 
 
-def _encoded(value: object) -> bytes:
-    return compact({"version": VERSION, "value": value})
+def _encoded(value: object, version: int = _WITHOUT_IMAGES) -> bytes:
+    return compact({"version": version, "value": value})
 
 
 async def _read(store: Store, ids: Sequence[str], name: str) -> list[_Field | None]:
@@ -255,6 +283,8 @@ def _decoded(id: str, name: str, data: bytes) -> _Field:
         case (1, "input", [*_]) | (1 | 2, "response", {"output": [*_]}):
             pass
         case (2, "input", {"earlier": [*_], "items": [*_]}) | (2, "output", [*_] | None):
+            pass
+        case (3, "input", {"earlier": [*_], "items": [*_], "images": [*_]}):
             pass
         case _:
             raise BackendError(f"The stored entry for {id} is damaged. Send the whole conversation.")

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
+from io import BytesIO
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
@@ -26,6 +27,7 @@ _EVENT_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _PIECE_BYTES = 2**20
+_ROUTES_WITH_IMAGES = ("/chat/completions", "/responses", "/messages", "/count_tokens", "/tokenize")
 
 
 class Exchange:
@@ -125,23 +127,23 @@ class Exchange:
     async def _read(self) -> bytes | None:
         """The body, or None if the client left."""
         limit = self._limits.body_bytes
+        if self._path.endswith(_ROUTES_WITH_IMAGES):
+            limit += self._limits.images_bytes
         headers = dict(self.headers)
         _refuse_compression(headers)
         declared = headers.get(b"content-length", b"")
         if declared.isdigit() and int(declared) > limit:
             raise _too_large(limit)
-        parts: list[bytes] = []
-        size = 0
+        body = BytesIO()  # it grows in place, where to join the parts at the end would hold up the streams
         while True:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 return None
-            parts.append(message.get("body", b""))
-            size += len(parts[-1])
-            if size > limit:
+            body.write(message.get("body", b""))
+            if body.tell() > limit:
                 raise _too_large(limit)
             if not message.get("more_body"):
-                return b"".join(parts)
+                return body.getvalue()
 
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         if not self._started:

@@ -9,7 +9,13 @@ from unspool.errors import InputError
 class Limits:
     """The sizes, counts and times that a request may take. One that is past a limit never reaches the engine."""
 
+    # A body apart from its images, and their base64 in all.
     body_bytes: int = 8 * 2**20
+    images_bytes: int = 256 * 2**20
+    images: int = 500
+    # Each image's file, and what it unpacks to.
+    image_bytes: int = 20 * 2**20
+    image_pixels: int = 64_000_000
     body_seconds: float = 60.0
     # How long a stream waits for a client that has stopped reading.
     send_seconds: float = 120.0

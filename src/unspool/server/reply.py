@@ -223,6 +223,8 @@ class Reply:
     def _close(self) -> None:
         """Cancel whatever is still under way."""
         self._on(Event.ERROR)
+        if self._choices.expanded_tokens > self._prompt_tokens:
+            self._observation.count_prompt(self._choices.expanded_tokens - self._prompt_tokens)
         if self._timer:
             self._timer.cancel()
         for task in self._tasks:
@@ -375,13 +377,19 @@ class _PromptOnly:
     def __init__(self, receiver: Receiver) -> None:
         self._receiver = receiver
         self._cached_tokens: int | None = None
+        self._prompt_tokens: int | None = None
 
     def receive(self, output: BackendOutput) -> None:
         if output.cached_tokens is not None:
             self._cached_tokens = output.cached_tokens
+        if output.prompt_tokens is not None:
+            self._prompt_tokens = output.prompt_tokens
         if output.finish_reason is not None:
             reason = "length" if output.finish_reason == "stop" else output.finish_reason
-            self._receiver.receive(BackendOutput(output.index, finish_reason=reason, cached_tokens=self._cached_tokens))
+            last = BackendOutput(
+                output.index, finish_reason=reason, cached_tokens=self._cached_tokens, prompt_tokens=self._prompt_tokens
+            )
+            self._receiver.receive(last)
 
     def fail(self, error: Exception) -> None:
         self._receiver.fail(error)

@@ -15,6 +15,7 @@ from unspool.model import Model, renderer_of
 from unspool.parsing.options import Options
 from unspool.plan import Plan, Planner
 from unspool.policy import Policy
+from unspool.prompts.images import ImagePrompt
 from unspool.protocols import embeddings
 from unspool.protocols.chat_completions import reader as chat_completions
 from unspool.protocols.chat_completions.writer import ChatChoices, reasoning_fields
@@ -30,11 +31,13 @@ from unspool.protocols.responses import reader as responses
 from unspool.protocols.responses.writer import ResponseChoices
 from unspool.protocols.sse import compact
 from unspool.server.archive import Archive, Draft, Resolved
+from unspool.server.attachments import Attachments
 from unspool.server.body import SMALL_BYTES, BodyReader
 from unspool.server.episodes.capture import Capture
 from unspool.server.episodes.planner import EpisodePlanner
 from unspool.server.episodes.service import Episodes, episode_named_by
 from unspool.server.exchange import Exchange, Responder
+from unspool.server.images import BLIND, Images, Sight, prompt_length
 from unspool.server.limits import Limits
 from unspool.server.names import Names
 from unspool.server.observation import Observation
@@ -101,19 +104,23 @@ class Service:
         self._fingerprint = fingerprint_of(model)
         self._plain_model = Model(model.vocabulary, Format(), "default")
         self._bodies = BodyReader(limits)
+        self._images = Images(model, resources.engine, resources.scheduler, limits)
         self._tokenization = Tokenization(model, policy, limits)
         _ = renderer_of(model).encoder  # a model that cannot encode should fail here, and not at the first request
 
     async def chat(self, body: bytes, exchange: Exchange) -> Responder:
-        fields = await self._decode(body, _CHAT)
-        prepare = partial(self._prepare_turn, partial(chat_completions.read_request, fields), self._chat_choices)
-        return await self._reply(exchange, len(body), prepare)
+        fields, attachments = await self._decode_turn(body, _CHAT)
+        sight = await self._sight(fields, attachments, exchange)
+        read = partial(chat_completions.read_request, fields)
+        return await self._reply(exchange, len(body), partial(self._prepare_turn, read, sight, self._chat_choices))
 
     async def responses(self, body: bytes, exchange: Exchange) -> Responder:
-        fields = await self._decode(body, _RESPONSES)
-        resolved = await self._archive.resolve(fields, len(body))
+        fields, attachments = await self._decode_turn(body, _RESPONSES)
+        resolved = await self._archive.resolve(fields, len(body), attachments)
+        sight = await self._sight(fields, attachments, exchange)
         keep = partial(self._keep, resolved.draft, exchange.observation) if resolved.draft else None
-        return await self._reply(exchange, resolved.size, partial(self._prepare_response, fields, resolved), keep)
+        prepare = partial(self._prepare_response, fields, resolved, sight)
+        return await self._reply(exchange, resolved.size, prepare, keep)
 
     async def stored_response(self, body: bytes, exchange: Exchange) -> Responder:
         # An SDK would read the JSON as a stream with no events.
@@ -125,18 +132,23 @@ class Service:
         return exchange.json(await self._archive.delete(exchange.path_params["id"]))
 
     async def messages(self, body: bytes, exchange: Exchange) -> Responder:
-        fields = await self._decode(body, _MESSAGES)
-        prepare = partial(self._prepare_turn, partial(messages.read_request, fields), MessageChoices)
+        fields, attachments = await self._decode_turn(body, _MESSAGES)
+        sight = await self._sight(fields, attachments, exchange)
+        prepare = partial(self._prepare_turn, partial(messages.read_request, fields), sight, MessageChoices)
         return await self._reply(exchange, len(body), prepare)
 
     async def count_tokens(self, body: bytes, exchange: Exchange) -> Responder:
-        fields = await self._decode(body, _MESSAGES)
-        count = partial(self._count_tokens, fields, await self._engine.info())
-        return exchange.json({"input_tokens": await self._scheduler.run(len(body), count)})
+        fields, attachments = await self._decode_turn(body, _MESSAGES)
+        sight = await self._sight(fields, attachments, exchange)
+        render = partial(self._prompt_to_count, fields, await self._engine.info(), sight)
+        return exchange.json({"input_tokens": await self._length(await self._scheduler.run(len(body), render))})
 
     async def tokenize(self, body: bytes, exchange: Exchange) -> Responder:
-        tokenize = partial(self._tokenization.tokenize, await self._decode(body, _TOKENIZE), await self._engine.info())
-        return exchange.json(await self._scheduler.run(len(body), tokenize))
+        fields, attachments = await self._decode_turn(body, _TOKENIZE)
+        sight = await self._sight(fields, attachments, exchange)
+        tokenize = partial(self._tokenization.tokenize, fields, await self._engine.info(), sight)
+        prompt, answer = await self._scheduler.run(len(body), tokenize)
+        return exchange.json({"count": await self._length(prompt), **answer})
 
     async def detokenize(self, body: bytes, exchange: Exchange) -> Responder:
         detokenize = partial(self._tokenization.detokenize, await self._decode(body, _DETOKENIZE))
@@ -163,9 +175,30 @@ class Service:
                 items.append(compact(answer.item(EmbeddingOutput(index, vector))))
         return partial(exchange.send_json, pieces(answer.around([GAP]), zip(items)))
 
-    async def _decode(self, body: bytes, schema: _Schema) -> dict[str, Any]:
+    async def _decode_turn(self, body: bytes, schema: _Schema) -> tuple[dict[str, Any], Attachments]:
+        """The fields of a body that may have images, and those."""
+        attachments = Attachments(self._limits)
+        return await self._decode(body, schema, attachments), attachments
+
+    async def _sight(self, fields: dict[str, Any], attachments: Attachments, exchange: Exchange) -> Sight:
+        """How the request's images are to be taken."""
+        if not attachments.has_images:
+            return BLIND
+        if episode_named_by(exchange) is not None:
+            return Sight(remedy="An episode keeps no images")
+        return await self._images.sight(attachments, has_tools=bool(fields.get("tools")))
+
+    async def _length(self, prompt: ImagePrompt) -> int:
+        """Only the engine knows how many tokens an image takes."""
+        if prompt.images:
+            return await prompt_length(self._engine, prompt.ids, prompt.images)
+        return len(prompt.ids)
+
+    async def _decode(self, body: bytes, schema: _Schema, attachments: Attachments | None = None) -> dict[str, Any]:
         """A body's fields, with `model` set to the name that the reply is to have."""
         decode = partial(self._bodies.decode, body, takes_ids=schema.takes_ids)
+        if attachments:
+            decode = partial(attachments.decode, body, self._bodies.decode)
         if len(body) <= SMALL_BYTES:
             fields = decode()
         else:
@@ -211,19 +244,25 @@ class Service:
     # The scheduler calls what follows, on the event loop or on a thread.
 
     def _prepare_turn(
-        self, read: Callable[[], R], open_choices: Callable[[Model, R, Options], Choices], planner: Planner
+        self,
+        read: Callable[[], R],
+        sight: Sight,
+        open_choices: Callable[[Model, R, Options], Choices],
+        planner: Planner,
     ) -> _Prepared:
         """An assistant's turn. A protocol is how its request is `read`, and how its choices are written."""
-        request = read()
+        request = sight.read(read())
         self._check_limits(request, prompts=1)
         plan = planner.turn(request)
         return _Prepared([plan], open_choices(self._model, request, plan.options), request.stream)
 
-    def _prepare_response(self, fields: dict[str, Any], resolved: Resolved, planner: Planner) -> _Prepared:
+    def _prepare_response(
+        self, fields: dict[str, Any], resolved: Resolved, sight: Sight, planner: Planner
+    ) -> _Prepared:
         if resolved.has_stored_items:  # the limits on a body hold for them too
             self._bodies.check_size(compact([*resolved.earlier, *resolved.own]))
         read = partial(responses.read_request, fields | {"input": resolved.own}, resolved.earlier)
-        prepared = self._prepare_turn(read, ResponseChoices, planner)
+        prepared = self._prepare_turn(read, sight, ResponseChoices, planner)
         assert isinstance(prepared.choices, ResponseChoices)
         prepared.choices.report_sampling(prepared.plans[0].sampling)
         return prepared
@@ -245,8 +284,8 @@ class Service:
         choices = CompletionChoices(self._plain_model, request, [plan.options for plan in plans], self._fingerprint)
         return _Prepared(plans, choices, request.stream)
 
-    def _count_tokens(self, fields: dict[str, Any], engine: EngineInfo) -> int:
-        return len(self._tokenization.prompt(messages.read_request(fields), engine))
+    def _prompt_to_count(self, fields: dict[str, Any], engine: EngineInfo, sight: Sight) -> ImagePrompt:
+        return self._tokenization.prompt(sight.read(messages.read_request(fields)), engine)
 
     def _encode_inputs(self, request: EmbeddingRequest, engine: EngineInfo) -> list[list[int]]:
         renderer, inputs = renderer_of(self._model), as_batch(request.input, "input")

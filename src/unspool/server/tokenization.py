@@ -10,9 +10,11 @@ from unspool.errors import RequestError
 from unspool.model import Model, renderer_of
 from unspool.plan import choose_steering, render_prompt
 from unspool.policy import Policy
+from unspool.prompts.images import ImagePrompt
 from unspool.prompts.renderer import PromptTooLong
 from unspool.protocols.chat_completions import reader as chat_completions
 from unspool.protocols.fields import read_fields
+from unspool.server.images import Sight
 from unspool.server.limits import Limits
 from unspool.signatures import Json
 
@@ -45,18 +47,20 @@ class Tokenization:
         self._policy = policy
         self._most_tokens = max(limits.body_bytes // 4, _MOST_COUNTED)
 
-    def tokenize(self, body: Json, engine: EngineInfo) -> dict[str, Any]:
+    def tokenize(self, body: Json, engine: EngineInfo, sight: Sight) -> tuple[ImagePrompt, dict[str, Any]]:
+        """The prompt, and the answer but for its count."""
         fields = read_fields(body, _TokenizeFields)
         if (fields.prompt is None) == (body.get("messages") is None):
             raise RequestError("Give either a text in prompt, or a chat in messages.", "prompt")
         if fields.prompt is None:
             if body.get("add_special_tokens"):
                 raise RequestError("A chat's special tokens are the template's. Leave this out.", "add_special_tokens")
-            ids = self.prompt(chat_completions.read_request(body), engine)
+            prompt = self.prompt(sight.read(chat_completions.read_request(body)), engine)
         else:
-            ids = self._text(fields.prompt, fields.add_special_tokens)
+            prompt = ImagePrompt(self._text(fields.prompt, fields.add_special_tokens), ())
+        ids = prompt.ids
         spellings = renderer_of(self._model).encoder.token_strings(ids) if fields.return_token_strs else None
-        return {"count": len(ids), "max_model_len": engine.context_length, "tokens": ids, "token_strs": spellings}
+        return prompt, {"max_model_len": engine.context_length, "tokens": ids, "token_strs": spellings}
 
     def detokenize(self, body: Json) -> dict[str, Any]:
         ids, vocabulary = read_fields(body, _DetokenizeFields).tokens, self._model.vocabulary
@@ -64,10 +68,10 @@ class Tokenization:
             raise RequestError(f"tokens must be from 0 to {len(vocabulary) - 1}.", "tokens")
         return {"prompt": vocabulary.decode(ids, skip_special_tokens=False)}
 
-    def prompt(self, request: ChatRequest, engine: EngineInfo) -> list[int]:
+    def prompt(self, request: ChatRequest, engine: EngineInfo) -> ImagePrompt:
         steering = choose_steering(self._model, request, engine, self._policy)
         try:
-            return render_prompt(self._model, request, steering, self._policy, self._most_tokens)
+            return render_prompt(self._model, request, steering, engine, self._policy, self._most_tokens)
         except PromptTooLong:
             raise self._too_long("messages") from None
 

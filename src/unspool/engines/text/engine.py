@@ -70,7 +70,13 @@ class TextEngine(RemoteEngine[TextTarget]):
     async def info(self) -> EngineInfo:
         target = await self._target()
         lacks = target.findings.lacks
-        return EngineInfo(context_length=target.context_length, drops_ids=True, takes_text=True, lacks=lacks)
+        return EngineInfo(
+            context_length=target.context_length,
+            drops_ids=True,
+            takes_text=True,
+            lacks=lacks,
+            image_remedy="This --engine is sent only text",
+        )
 
     async def check_health(self) -> None:
         """Ask only for its models, once it has been examined. A lookup would keep an idle model in its memory."""

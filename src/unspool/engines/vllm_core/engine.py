@@ -77,7 +77,8 @@ class VllmCoreEngine(EngineClient):
 
     async def info(self) -> EngineInfo:
         context_length = min(core.context_length for core in await self._ready())
-        return EngineInfo(context_length=context_length, dialect=self.dialect)
+        remedy = "vLLM's core takes only images that its frontend has processed: use --engine vllm"
+        return EngineInfo(context_length=context_length, dialect=self.dialect, image_remedy=remedy)
 
     async def check_health(self) -> None:
         await self._ready()

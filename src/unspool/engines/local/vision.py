@@ -1,0 +1,67 @@
+"""Images for the embedded engine, through the model's own processor."""
+
+from collections.abc import Sequence
+from io import BytesIO
+from itertools import groupby
+from typing import Any
+
+import PIL.Image
+import PIL.ImageOps
+import torch
+from transformers import AutoProcessor
+
+from unspool.chat.fields import refuse
+from unspool.chat.image_files import Image
+from unspool.errors import RequestError
+
+# What a processor says of each token. We give it only the placeholders, so these are not the prompt's.
+_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+
+
+class ImageProcessor:
+    """Raises `ImportError` if the model's processor needs a package that is missing."""
+
+    def __init__(self, source: str, revision: str | None) -> None:
+        self._processor: Any = AutoProcessor.from_pretrained(source, revision=revision)  # type: ignore[no-untyped-call]
+        if not hasattr(self._processor, "image_processor"):
+            raise ValueError("it has no processor for images")
+
+    def expand(self, prompt: list[int], images: Sequence[Image]) -> tuple[list[int], dict[str, Any]]:
+        """The prompt with each placeholder expanded, and the model's other inputs.
+
+        The processor never gets the prompt's text, which it would encode again. It gets the placeholders alone, with
+        an end token between them, and each one's ids are then spliced into ours.
+        """
+        tokenizer = self._processor.tokenizer
+        text = tokenizer.eos_token.join([tokenizer.decode(list(image.placeholder)) for image in images])
+        try:
+            inputs = self._processor(
+                text=[text], images=[list(map(_opened, images))], add_special_tokens=False, return_tensors="pt"
+            )
+        except ValueError as error:
+            raise RequestError(f"The model's processor refuses the images: {error}", "messages") from error
+        own_ids = inputs["input_ids"][0].tolist()
+        groups = groupby(range(len(own_ids)), lambda place: own_ids[place] == tokenizer.eos_token_id)
+        runs = [list(places) for is_end, places in groups if not is_end]
+
+        def spliced(ours: list[int], theirs: list[int]) -> list[int]:
+            values, end = [], 0
+            for image, run in zip(images, runs, strict=True):
+                values += ours[end : image.offset] + [theirs[place] for place in run]
+                end = image.offset + len(image.placeholder)
+            return values + ours[end:]
+
+        others = {name: value for name, value in inputs.items() if name not in _PER_TOKEN}
+        for name in ("token_type_ids", "mm_token_type_ids"):
+            if name in inputs:
+                others[name] = torch.tensor([spliced([0] * len(prompt), inputs[name][0].tolist())])
+        return spliced(prompt, own_ids), others
+
+
+def _opened(image: Image) -> PIL.Image.Image:
+    """The image the right way up, on white where it is transparent."""
+    try:
+        layer = PIL.ImageOps.exif_transpose(PIL.Image.open(BytesIO(image.data))).convert("RGBA")
+    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError):
+        refuse(image.param, "this image cannot be used, since it is damaged")
+    return PIL.Image.alpha_composite(PIL.Image.new("RGBA", layer.size, "white"), layer).convert("RGB")

@@ -1,0 +1,277 @@
+"""Images from a client to an engine that only notes them, and says that each takes a hundred tokens."""
+
+import base64
+import io
+import json
+import tracemalloc
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.images import (
+    BLUE,
+    PLACEHOLDER,
+    RED,
+    TEMPLATE,
+    asking,
+    chat_image,
+    data_url,
+    messages_image,
+    png,
+    responses_image,
+    seeing_model,
+    text,
+)
+from tests.support.needs import need
+from tests.support.serving import fetch, metric, serving
+from unspool.openai import BackendOutput
+
+servers = need("unspool.server")
+
+NOISE = png(1)  # long enough to be kept out of the JSON
+CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look", "arguments": "{}"}}]}
+
+
+class Engine:
+    sees_images = True
+    dialect = "gbnf"
+
+    def __init__(self, model):
+        self.vocabulary = model.vocabulary
+        self.requests = []
+        self.replies = []
+
+    async def generate(self, prompt, sampling, index):
+        self.requests.append((prompt, sampling))
+        length = len(prompt) + 100 * len(sampling.images) if sampling.images else None
+        ids = self.replies.pop(0) if self.replies else []
+        yield BackendOutput(index, ids, finish_reason="stop", prompt_tokens=length)
+
+    async def context_length(self):
+        return 2**16
+
+    async def check_health(self):
+        pass
+
+    async def aclose(self):
+        pass
+
+    @property
+    def prompt(self):
+        return self.vocabulary.decode(self.requests[-1][0], False)
+
+    @property
+    def images(self):
+        return [image.data for image in self.requests[-1][1].images]
+
+    @property
+    def length(self):
+        return len(self.requests[-1][0]) + 100 * len(self.images)
+
+    def post(self, route, body):
+        status, answer = fetch(f"{self.url}/v1/{route}", body)
+        return status, json.loads(answer) if answer.startswith("{") else answer
+
+    def chat(self, messages, **fields):
+        return self.post("chat/completions", {"messages": messages, **fields})
+
+
+@contextmanager
+def start(template=TEMPLATE, sees=True, **limits):
+    model = seeing_model(template)
+    engine = Engine(model)
+    engine.sees_images = sees
+    with serving(servers.create_app(model, engine, name="m", limits=servers.Limits(**limits))) as engine.url:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with start(body_bytes=50_000, images=60, image_bytes=2**20, images_bytes=2**25) as engine:
+        yield engine
+
+
+def with_result(*parts):
+    return [*asking("Look."), CALL, {"role": "tool", "tool_call_id": "a", "content": list(parts)}]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("route", "field", "image", "count"),
+    [
+        ("chat/completions", "messages", chat_image, "prompt_tokens"),
+        ("responses", "input", responses_image, "input_tokens"),
+        ("messages", "messages", messages_image, "input_tokens"),
+    ],
+)
+def test_each_protocol(engine, route, field, image, count, stream):
+    body = {field: asking("One ", image(png(RED)), " two", image(NOISE)), "stream": stream}
+    body |= {"messages": {"max_tokens": 9}, "chat/completions": {"stream_options": {"include_usage": True}}}.get(
+        route, {}
+    )
+    before = metric(engine.url, "prompt_tokens_total")
+    status, answer = fetch(f"{engine.url}/v1/{route}", body)
+    assert status == 200
+    assert f"user\nOne{PLACEHOLDER}two{PLACEHOLDER}<|im_end|>" in engine.prompt
+    assert engine.images == [png(RED), NOISE]
+    prompt, sampling = engine.requests[-1]
+    for each in sampling.images:
+        assert engine.vocabulary.decode(prompt[each.offset :][: len(each.placeholder)], False) == PLACEHOLDER
+    assert f'"{count}":{engine.length},' in answer
+    assert metric(engine.url, "prompt_tokens_total") == before + engine.length
+
+
+def test_counting_asks_the_engine(engine):
+    _, answer = engine.post("messages/count_tokens", {"messages": asking(messages_image(NOISE))})
+    assert answer == {"input_tokens": engine.length}
+    answer = json.loads(fetch(f"{engine.url}/tokenize", {"messages": asking(chat_image(NOISE))})[1])
+    assert (answer["count"], answer["tokens"]) == (engine.length, engine.requests[-1][0])
+
+
+def test_an_image_that_the_template_would_drop_moves_to_a_users_message(engine):
+    system = {"role": "system", "content": [text("The logo:"), chat_image(png(BLUE))]}
+    assert engine.chat([system, *with_result(text("Done."), chat_image(NOISE))])[0] == 200
+    moved = f"\n[The image is in the next message.]<|im_end|>\n<|im_start|>user\n{PLACEHOLDER}<|im_end|>"
+    assert f"The logo:{moved}" in engine.prompt
+    assert f"Done.{moved}" in engine.prompt
+    assert engine.images == [png(BLUE), NOISE]
+
+
+def test_an_image_stays_in_a_result_that_shows_it():
+    with start(TEMPLATE.replace("message.role == 'user'", "true")) as engine:
+        output = {"type": "function_call_output", "call_id": "a", "output": [responses_image(NOISE)]}
+        call = {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"}
+        assert engine.post("responses", {"input": [*asking("Look."), call, output]})[0] == 200
+        assert f"tool\n{PLACEHOLDER}<|im_end|>" in engine.prompt
+        assert engine.images == [NOISE]
+
+
+def test_a_template_that_drops_an_image_is_an_error():
+    with start(TEMPLATE.replace("message.role == 'user'", "message is sameas messages[-1]")) as engine:
+        status, answer = engine.chat([*asking(chat_image(NOISE)), {"role": "assistant", "content": "A"}, *asking("B")])
+        assert (status, engine.requests) == (400, [])
+        assert "0 placeholders for 1 images" in answer["error"]["message"]
+
+
+def test_no_text_becomes_a_placeholder(engine):
+    messages = [{"role": role, "content": PLACEHOLDER} for role in ("system", "user", "assistant")]
+    assert engine.chat([*messages, *asking(PLACEHOLDER, chat_image(NOISE))])[0] == 200
+    assert engine.prompt.count(PLACEHOLDER) == 5
+    assert engine.requests[-1][0].count(engine.vocabulary.added_tokens["<|image_pad|>"]) == 1
+
+
+def test_what_only_looks_like_an_image_is_text(engine):
+    lookalike = {"url": data_url(NOISE), "data": "A" * 2000}
+    call = {"type": "tool_use", "id": "a", "name": "look", "input": lookalike}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [messages_image(NOISE)]}
+    messages = [*asking(json.dumps(lookalike)), {"role": "assistant", "content": [call]}, *asking(result)]
+    assert engine.post("messages", {"messages": messages, "max_tokens": 1})[0] == 200
+    assert (engine.prompt.count(lookalike["url"]), engine.prompt.count(lookalike["data"])) == (2, 2)
+    assert engine.images == [NOISE]
+    lookalike["data"] *= 30
+    assert engine.post("messages", {"messages": messages, "max_tokens": 1})[0] == 413
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [base64.encodebytes, base64.urlsafe_b64encode, lambda data: base64.b64encode(data).rstrip(b"=")],
+    ids=["lines", "url-safe", "unpadded"],
+)
+def test_base64_as_tools_write_it(engine, spell):
+    for data in (NOISE + b"\0", png(RED)):
+        body = json.dumps({"messages": asking(chat_image(f"data:image/jpg;base64,{spell(data).decode()}"))})
+        assert engine.post("chat/completions", body.replace("/", "\\/").encode())[0] == 200
+        assert engine.requests[-1][1].images[0].url == data_url(data)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("png", {}), ("jpeg", {}), ("jpeg", {"progressive": True}), ("gif", {})]
+    + [("webp", options) for options in ({}, {"lossless": True}, {"exif": b"Exif\0\0II*\0"})],
+)
+def test_sizes_as_pillow_writes_them(kind, options):
+    def file(width, height):
+        need("PIL.Image").new("RGB", (width, height), "red").save(saved := io.BytesIO(), kind, **options)
+        return saved.getvalue()
+
+    with start(image_pixels=300 * 20) as engine:
+        assert engine.chat(asking(chat_image(file(300, 20))))[0] == 200
+        assert engine.requests[-1][1].images[0].media_type == f"image/{kind}"
+        assert "300 by 21 pixels" in engine.chat(asking(chat_image(file(300, 21))))[1]["error"]["message"]
+        assert "cut short" in engine.chat(asking(chat_image(file(300, 20)[:-9])))[1]["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("image", "reason"),
+    [
+        ("http://example.invalid/a.png", "nothing is ever fetched"),
+        ("file:///pictures/a.png", "nothing is ever fetched"),
+        ("data:image/png;base64,/pictures/a.png", "base64 is not valid"),
+        (data_url(NOISE) + '","', "base64 is not valid"),
+        (b"<svg/>", "not a PNG, JPEG, GIF or WebP"),
+        (b"", "not a PNG, JPEG, GIF or WebP"),
+        (NOISE[:999] + b"?" + NOISE[1000:], "damaged"),
+        (png(RED, claims=60_000), "60000 by 60000 pixels"),
+        (NOISE + bytes(2**20), "over the limit of 1048576 bytes"),
+    ],
+    ids=range(9),
+)
+def test_an_unusable_image_is_refused_if_new_and_else_a_line_of_text(engine, image, reason):
+    status, answer = engine.chat(asking("Hi", chat_image(image)))
+    assert (status, answer["error"]["param"]) == (400, "messages[0].content[1]")
+    assert reason in answer["error"]["message"]
+    assert engine.chat(with_result(chat_image(image), chat_image(png(BLUE))))[0] == 200
+    assert reason in engine.prompt
+    assert engine.images == [png(BLUE)]
+
+
+def test_too_many_images(engine):
+    status, answer = engine.chat(asking(*[chat_image(png(RED))] * 61))
+    assert (status, answer["error"]["param"]) == (400, "messages[0].content[60]")
+
+
+@pytest.mark.parametrize("options", [{"sees": False}, {"template": TEMPLATE.replace(PLACEHOLDER, "")}])
+def test_a_model_that_cannot_see(options):
+    with start(body_bytes=5000, **options) as engine:
+        status, answer = engine.chat(asking(chat_image(NOISE)))
+        assert (status, answer["error"]["param"]) == (400, "messages[0].content[0]")
+        assert engine.chat(with_result(chat_image(NOISE)))[0] == 200
+        assert "image is left out" in engine.prompt
+        assert engine.images == []
+
+
+def test_a_grammar_and_a_budget_beside_an_image(engine):
+    tokens = engine.vocabulary.added_tokens
+    engine.replies = [[tokens["<think>"], *[70] * 9]]
+    tool = {"type": "function", "function": {"name": "look", "strict": True, "parameters": {"type": "object"}}}
+    _, answer = engine.chat(asking(chat_image(NOISE)), tools=[tool], thinking_token_budget=3)
+    (first, _), (second, sampling) = engine.requests[-2:]
+    assert tokens["</think>"] in second[len(first) :]
+    assert sampling.constraint
+    assert engine.images == [NOISE]
+    assert answer["usage"]["prompt_tokens"] == len(first) + 100
+
+
+def test_a_stored_chain_keeps_each_image_once():
+    """The images are over the limit on a body, and the store has room for one copy of each."""
+    images, previous = [png(seed, 128) for seed in range(4)], None
+    with start(body_bytes=20_000, store_bytes=5 * len(data_url(images[0]))) as engine:
+        for count, image in enumerate(images, 1):
+            body = {"input": asking(responses_image(image), responses_image(image)), "previous_response_id": previous}
+            previous = engine.post("responses", body)[1]["id"]
+            assert engine.images[::2] == engine.images[1::2] == images[:count]
+        assert engine.post("responses", {"input": "And?", "previous_response_id": previous})[0] == 200
+        assert engine.images[::2] == images
+
+
+def test_fifty_screenshots_are_not_copied(engine):
+    messages = asking(*[messages_image(png(seed, 200)) for seed in range(50)])
+    body = json.dumps({"messages": messages, "max_tokens": 1}).encode()
+    tracemalloc.start()
+    try:
+        assert engine.post("messages", body)[0] == 200
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(engine.images) == 50
+    assert peak < 2 * len(body)
