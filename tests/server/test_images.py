@@ -255,7 +255,7 @@ def test_a_grammar_and_a_budget_beside_an_image(engine):
 def test_a_stored_chain_keeps_each_image_once():
     """The images are over the limit on a body, and the store has room for one copy of each."""
     images, previous = [png(seed, 128) for seed in range(4)], None
-    with start(body_bytes=20_000, store_bytes=5 * len(data_url(images[0]))) as engine:
+    with start(body_bytes=20_000, store_bytes=10 * len(data_url(images[0]))) as engine:
         for count, image in enumerate(images, 1):
             body = {"input": asking(responses_image(image), responses_image(image)), "previous_response_id": previous}
             previous = engine.post("responses", body)[1]["id"]

@@ -28,8 +28,8 @@ def minilm_gguf() -> Path:
     return _converted(MINILM, "bert", _write_bert, "float32")
 
 
-def _converted(name, architecture, write, dtype):
-    path = CACHE / f"{name.split('/')[1]}-{dtype}.gguf"
+def _converted(name, architecture, write, dtype, part=""):
+    path = CACHE / f"{name.split('/')[1]}{part}-{dtype}.gguf"
     if not path.exists():
         gguf = need("gguf")
         CACHE.mkdir(parents=True, exist_ok=True)

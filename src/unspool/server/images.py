@@ -111,7 +111,7 @@ class Images:
 
 
 async def prompt_length(engine: EngineClient, prompt: list[int], images: tuple[Image, ...]) -> int:
-    """How many tokens the engine makes of a prompt with images. It tells that only as it generates, so it writes one."""
+    """How many tokens the engine makes of a prompt with images. It tells only as it generates, so it writes one."""
     receiver = _LengthReceiver()
     flow = await engine.start(prompt, Sampling(max_tokens=1, images=images), 0, receiver)
     try:
