@@ -45,7 +45,9 @@ def by_transformers(folder, *parts):
     """The ids that transformers makes of a user's message."""
     processor = need("transformers").AutoProcessor.from_pretrained(folder)
     opened = need("PIL.Image").open
-    content = [part if isinstance(part, str) else {"type": "image", "image": opened(io.BytesIO(part))} for part in parts]
+    content = [
+        part if isinstance(part, str) else {"type": "image", "image": opened(io.BytesIO(part))} for part in parts
+    ]
     return processor.apply_chat_template(asking(*content), add_generation_prompt=True, tokenize=True)[0]
 
 

@@ -8,7 +8,7 @@ import binascii
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, TypeVar
 
 from msgspec.structs import replace
 
@@ -16,6 +16,8 @@ from unspool.chat.fields import refuse
 from unspool.chat.image_files import MEDIA_TYPES, Base64, Image, UnusableImage, read_header
 from unspool.chat.request import ChatMessage, Media, Part, Text
 from unspool.interrupts import pause
+
+T = TypeVar("T")
 
 _DATA_URL: Final = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _LONGEST_REFERENCE: Final = 128
@@ -105,6 +107,16 @@ def new_media(messages: Sequence[ChatMessage]) -> list[Media]:
     if before == "tool":
         return []
     return [part for part in messages[-1].content if isinstance(part, Media)]
+
+
+def spliced(values: list[T], images: Sequence[Image], runs: Sequence[list[T]]) -> list[T]:
+    """The values that go with a prompt's ids, with a run in place of each image's placeholder."""
+    result: list[T] = []
+    end = 0
+    for image, run in zip(images, runs, strict=True):
+        result += values[end : image.offset] + run
+        end = image.offset + len(image.placeholder)
+    return result + values[end:]
 
 
 def _decoded(base64: Base64) -> bytes:

@@ -9,9 +9,12 @@ from msgspec.structs import replace
 
 from unspool.chat.fields import refuse
 from unspool.chat.history import read_messages
+from unspool.chat.image_files import Image
+from unspool.chat.images import spliced
 from unspool.chat.request import PREFILL_FLAGS, Call, ChatMessage, ChatRequest, Text, Thinking, Tool, call_ids
 from unspool.chat.tools import read_tools
 from unspool.conversation.bridge import Bridge
+from unspool.conversation.images import Expanded, as_text, read_images, to_dict
 from unspool.conversation.output import Output, OutputReader, ParseSettings, TurnStart, packed
 from unspool.conversation.parts import ModelParts
 from unspool.conversation.tool_changes import seam_with_new_tools
@@ -45,6 +48,7 @@ class _Step(NamedTuple):
     prefill: ChatMessage | None = None
     output: Output | None = None
     given: ChatMessage | None = None
+    images: tuple[Image, ...] = ()  # their offsets count from the step's first id
 
     def turn(self) -> list[ChatMessage]:
         """The assistant's message so far, if there is one."""
@@ -67,7 +71,9 @@ class Conversation:
     """Get one from `Model.conversation`. A call that raises leaves it as it was, and a copy goes its own way."""
 
     def __init__(self, parts: ModelParts, request: ChatRequest, knows_tools: bool) -> None:
-        prompt = packed(parts.renderer().prompt(request))
+        messages, seeing = read_images(parts.renderer(), request.messages, bool(request.tools))
+        request = replace(request, messages=messages)
+        ids, images = seeing.image_prompt(request) if seeing else (parts.renderer().prompt(request), ())
         request = deepcopy(request)
         messages = request.messages.copy()
         prefill = messages.pop() if request.continues_message else None
@@ -75,7 +81,9 @@ class Conversation:
 
         self._parts = parts
         self._request = replace(request, continue_final_message=False)  # for its tools and variables
-        self._last = _Step(None, messages, TurnStart(prompt, tools, self._call_index(messages)), prefill)
+        self._last = _Step(
+            None, messages, TurnStart(packed(ids), tools, self._call_index(messages)), prefill, images=images
+        )
         self._reader: OutputReader | None = None
 
     @property
@@ -87,6 +95,16 @@ class Conversation:
             if step.output:
                 ids += step.output.ids
         return ids
+
+    @property
+    def images(self) -> list[Image]:
+        """Each image's bytes as `data`, and the `offset` in `ids` of its `placeholder`, which the engine expands."""
+        images: list[Image] = []
+        start = 0
+        for step in self._steps():
+            images += [replace(image, offset=start + image.offset) for image in step.images]
+            start += len(step.start.prompt) + (step.output.size if step.output else 0)
+        return images
 
     @property
     def logprobs(self) -> list[float]:
@@ -113,7 +131,7 @@ class Conversation:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """The same conversation as OpenAI messages."""
-        messages = deepcopy([message.to_dict() for message in self._history()])
+        messages = deepcopy([to_dict(message) for message in self._history()])
         for message in messages:
             if "tool_calls" in message and not message["content"]:
                 message["content"] = None
@@ -176,6 +194,20 @@ class Conversation:
             mask += ["problem" in wanted] * (end - len(mask))  # what follows the end of a turn is in no span
         return mask
 
+    def expanded(self, runs: Sequence[Ids], fields: SpanField | Collection[SpanField] | None = None) -> Expanded:
+        """The ids, mask and logprobs, with one of the `runs` in place of each image's placeholder.
+
+        A run is the ids that the model's processor makes of that placeholder. The mask is false there.
+        """
+        images, ids = self.images, [as_ids(run) for run in runs]
+        if len(ids) != len(images):
+            raise InputError(f"Give a run of ids for each of the {len(images)} images, and not {len(ids)}.")
+        return Expanded(
+            spliced(self.ids, images, ids),
+            spliced(self.mask(fields), images, [[False] * len(run) for run in ids]),
+            spliced(self.logprobs, images, [[0.0] * len(run) for run in ids]),
+        )
+
     def __copy__(self) -> "Conversation":
         other = object.__new__(type(self))
         other.__dict__.update(self.__dict__, _reader=None)
@@ -207,7 +239,7 @@ class Conversation:
                 break
             history += [*leading, turn]
             following = steps[index + 1][0] if index + 1 < len(steps) else []
-            ids = TurnWriter(parts, replace(request, messages=history), talk._last.start).ids(following)
+            ids = TurnWriter(parts, replace(request, messages=history), talk._last.start).ids(as_text(following))
             output = OutputReader(parts, talk._last.start).add(ids, "stop", None, ParseSettings())
             talk._last = talk._last._replace(output=_with_call_ids(output, turn), given=deepcopy(turn))
             if following:
@@ -218,20 +250,30 @@ class Conversation:
         self, history: list[ChatMessage], output: Output, added: list[ChatMessage], tools: list[Tool] | None
     ) -> None:
         """Add messages that have been checked, after the last output. With None, the tools stay as they are."""
-        bridge = Bridge(self._parts, history, self._last.start, packed(output.ids))
-        request = replace(self._request, messages=added)
+        has_tools = bool(self._request.tools if tools is None else tools)
+        added, seeing = read_images(self._parts.renderer(), added, has_tools)
+        parts, request = self._parts, replace(self._request, messages=added)
+        unplaced: list[Image] = []
+        if seeing:
+            marked, unplaced = seeing.marked(added)
+            parts, request = parts._replace(renderer=lambda: seeing), replace(request, messages=marked)
+        bridge = Bridge(parts, history, self._last.start, packed(output.ids))
         if tools is None or tools == request.tools:
             seam = bridge.seam(request)
         else:
             seam = seam_with_new_tools(bridge, self._parts.renderer(), replace(request, tools=tools), request.tools)
-        prompt = packed(bridge.ids(seam))
+        if seeing:
+            rest, unplaced = seeing.unmarked(seam.rest, unplaced)
+            seam = seam._replace(rest=rest)
+        ids = bridge.ids(seam)
+        images = seeing.placed(ids, unplaced) if seeing else ()
 
         added, definitions = deepcopy(added), self._last.start.tools
         if tools is not None:
             self._request = replace(self._request, tools=deepcopy(tools))
             definitions = [tool.definition for tool in self._request.tools]
-        start = TurnStart(prompt, definitions, self._call_index([*history, *added]))
-        self._last, self._reader = _Step(self._last, added, start), None
+        start = TurnStart(packed(ids), definitions, self._call_index([*history, *added]))
+        self._last, self._reader = _Step(self._last, added, start, images=images), None
 
     def _steps(self) -> list[_Step]:
         steps = [self._last]

@@ -223,20 +223,20 @@ def _fits_token_route(sampling: Sampling) -> bool:
     return not sampling.logit_bias and sampling.native.keys() <= {"regex"}
 
 
-def _max_tokens(target: _Target, prompt: list[int], sampling: Sampling) -> int:
-    """The limit as a number. vLLM has no way to say that there is none: null means 16."""
-    if sampling.max_tokens is not None:
+def _max_tokens(target: _Target, prompt: list[int], sampling: Sampling) -> int | None:
+    """The limit. At `/v1/completions` null means 16, so it is None only beside images, whose length we do not know."""
+    if sampling.max_tokens is not None or sampling.images:
         return sampling.max_tokens
     if target.context_length is None:
         raise RequestError("Give max_tokens: the engine does not tell its context length.", "max_tokens")
     return target.context_length - len(prompt)
 
 
-def _parameters(sampling: Sampling, max_tokens: int) -> dict[str, Any]:
+def _parameters(sampling: Sampling, max_tokens: int | None) -> dict[str, Any]:
     """The sampling, under the names that both routes have for it."""
     return {
-        "max_tokens": max_tokens,
-        "min_tokens": min(sampling.min_tokens, max_tokens),
+        **({} if max_tokens is None else {"max_tokens": max_tokens}),
+        "min_tokens": min(sampling.min_tokens, max_tokens or sampling.min_tokens),
         "stop_token_ids": sampling.stop_token_ids,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,

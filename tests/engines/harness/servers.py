@@ -28,7 +28,7 @@ CHAT_MODEL, EMBEDDING_MODEL = GRANITE, MINILM
 
 def model_folder(name=CHAT_MODEL):
     """A model's files without its weights."""
-    return hub_folder(name, "*.json", "*.jinja")
+    return name if isinstance(name, Path) else hub_folder(name, "*.json", "*.jinja")
 
 
 @dataclass

@@ -12,6 +12,7 @@ from transformers import AutoProcessor
 
 from unspool.chat.fields import refuse
 from unspool.chat.image_files import Image
+from unspool.chat.images import spliced
 from unspool.errors import RequestError
 
 # What a processor says of each token. We give it only the placeholders, so these are not the prompt's.
@@ -44,18 +45,14 @@ class ImageProcessor:
         groups = groupby(range(len(own_ids)), lambda place: own_ids[place] == tokenizer.eos_token_id)
         runs = [list(places) for is_end, places in groups if not is_end]
 
-        def spliced(ours: list[int], theirs: list[int]) -> list[int]:
-            values, end = [], 0
-            for image, run in zip(images, runs, strict=True):
-                values += ours[end : image.offset] + [theirs[place] for place in run]
-                end = image.offset + len(image.placeholder)
-            return values + ours[end:]
+        def runs_of(name: str) -> list[list[int]]:
+            return [inputs[name][0, places].tolist() for places in runs]
 
         others = {name: value for name, value in inputs.items() if name not in _PER_TOKEN}
         for name in ("token_type_ids", "mm_token_type_ids"):
             if name in inputs:
-                others[name] = torch.tensor([spliced([0] * len(prompt), inputs[name][0].tolist())])
-        return spliced(prompt, own_ids), others
+                others[name] = torch.tensor([spliced([0] * len(prompt), images, runs_of(name))])
+        return spliced(prompt, images, runs_of("input_ids")), others
 
 
 def _opened(image: Image) -> PIL.Image.Image:
