@@ -1,6 +1,7 @@
 """Requests that keep within the default limits, and are as much work as those allow."""
 
 import random
+from base64 import b64encode
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -96,6 +97,9 @@ def requests(workloads: Workloads) -> Iterator[Heavy]:
         inputs = [prose(dice, 200) for _ in range(2048)]
         yield _ask(f"2,048 embeddings of 1,024 numbers, as {encoding}", EMBEDDINGS, inputs, encoding_format=encoding)
 
+    for route in _WITH_MESSAGES:
+        yield _ask("Fifty screenshots of 1 MB, for a model that cannot see", route, _screenshots(dice, route))
+
     # Only long tokens let so much text fit the context.
     text = "".join(dice.choice("abc") + " " * 129 for _ in range(54_000))
     yield replace(
@@ -115,6 +119,22 @@ def _ask(name: str, route: str, prompt: Any = "Hello.", /, **fields: Any) -> Hea
 def _turns(dice: random.Random, count: int) -> list[dict[str, str]]:
     roles = ("user", "assistant")
     return [{"role": roles[number % 2], "content": str(dice.randrange(10**6))} for number in range(count)]
+
+
+def _screenshots(dice: random.Random, route: str) -> list[dict[str, Any]]:
+    """Each is in a turn of its own, and the last question has none."""
+    messages = []
+    for _ in range(50):
+        data = b64encode(dice.randbytes(10**6)).decode()
+        url = f"data:image/png;base64,{data}"
+        if route == CHAT:
+            part = {"type": "image_url", "image_url": {"url": url}}
+        elif route == RESPONSES:
+            part = {"type": "input_image", "image_url": url}
+        else:
+            part = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+        messages += [{"role": "user", "content": [part]}, {"role": "assistant", "content": "I see."}]
+    return [*messages, *_turns(dice, 1)]
 
 
 def _schema(dice: random.Random, fields: int) -> dict[str, Any]:

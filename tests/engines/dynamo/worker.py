@@ -54,7 +54,8 @@ async def generate(request, context):
             ]
             frame |= {"log_probs": [-2.0], "top_logprobs": [top[: alternatives + 1]]}
         if position in (start, end - 1):
-            counts = {"prompt_tokens": len(prompt), "completion_tokens": 1, "total_tokens": len(prompt) + 1}
+            length = len(prompt) + 100 * len((request.get("multi_modal_data") or {}).get("image_url", ()))
+            counts = {"prompt_tokens": length, "completion_tokens": 1, "total_tokens": length + 1}
             frame["completion_usage"] = {**counts, "prompt_tokens_details": {"cached_tokens": 4 + start}}
         if position == end - 1:
             frame["finish_reason"] = "stop" if end == len(ids) else "length"
