@@ -224,12 +224,13 @@ def test_too_many_requests_are_refused_until_there_is_room(start):
 @pytest.mark.parametrize(
     ("head", "status"),
     [
-        ("Content-Length: 1001\r\n\r\n", b"413"),
+        ("Content-Length: 2001\r\n\r\n", b"413"),
         (f"Transfer-Encoding: chunked\r\n\r\n3e9\r\n{' ' * 1001}\r\n", b"413"),
         ("Content-Length: 10\r\n\r\n{", b"408"),
     ],
     ids=["declared", "chunked", "slow"],
 )
 def test_a_body_is_refused_without_waiting_for_its_end(start, head, status):
-    with start(limits=Limits(body_bytes=1000, body_seconds=0.2)) as server, send_raw(server, head) as connection:
+    limits = Limits(body_bytes=1000, images_bytes=1000, body_seconds=0.2)
+    with start(limits=limits) as server, send_raw(server, head) as connection:
         assert connection.recv(100).split()[1] == status

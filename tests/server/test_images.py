@@ -243,7 +243,7 @@ def test_a_model_that_cannot_see(options):
 def test_a_grammar_and_a_budget_beside_an_image(engine):
     tokens = engine.vocabulary.added_tokens
     engine.requests.clear()
-    engine.replies = [[tokens["<think>"], *[70] * 9]]
+    engine.replies = [[tokens["<think>"], *[70] * 9], [71]]
     tool = {"type": "function", "function": {"name": "look", "strict": True, "parameters": {"type": "object"}}}
     status, answer = engine.chat(asking(chat_image(NOISE)), tools=[tool], thinking_token_budget=3)
     assert status == 200, answer

@@ -113,6 +113,11 @@ class Attachments:
             raise HttpError(f"Apart from its images, the body is over {limit}.", status=413)
 
 
+def may_have_images(start: bytes) -> bool:
+    """Whether an image may have begun in this much of a body. Its base64 can come before its type."""
+    return b'"image' in start or b'"data"' in start
+
+
 def image_places(items: object) -> Iterator[tuple[Fields, str]]:
     """For each image in any protocol's messages, the object that has its URL or base64, and the key of that string."""
     if not isinstance(items, list):

@@ -9,6 +9,7 @@ from typing import Any
 from starlette.types import Receive, Scope, Send
 
 from unspool.protocols.sse import compact
+from unspool.server.attachments import may_have_images
 from unspool.server.connection import TRANSPORT
 from unspool.server.errors import HttpError, for_route
 from unspool.server.limits import Limits
@@ -126,20 +127,22 @@ class Exchange:
 
     async def _read(self) -> bytes | None:
         """The body, or None if the client left."""
-        limit = self._limits.body_bytes
+        limit = most = self._limits.body_bytes
         if self._path.endswith(_ROUTES_WITH_IMAGES):
-            limit += self._limits.images_bytes
+            most += self._limits.images_bytes
         headers = dict(self.headers)
         _refuse_compression(headers)
         declared = headers.get(b"content-length", b"")
-        if declared.isdigit() and int(declared) > limit:
-            raise _too_large(limit)
+        if declared.isdigit() and int(declared) > most:
+            raise _too_large(most)
         body = BytesIO()  # it grows in place, where to join the parts at the end would hold up the streams
         while True:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 return None
             body.write(message.get("body", b""))
+            if limit < most and body.tell() > limit and may_have_images(body.getvalue()):
+                limit = most
             if body.tell() > limit:
                 raise _too_large(limit)
             if not message.get("more_body"):
