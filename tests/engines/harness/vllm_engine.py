@@ -11,6 +11,7 @@ frontend is the Rust one. `Stage(FOLDER).set` must have given a script before th
 import os
 import sys
 from concurrent.futures import Future
+from unittest.mock import MagicMock
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD="fork")
 
@@ -42,6 +43,9 @@ from tests.engines.harness.script import ALTERNATIVES, LOGPROB, VECTOR, Stage, t
 
 # A new interpreter would import everything again, and without our platform.
 vllm.model_executor.models.registry._run_in_subprocess = lambda work: work()
+
+# LLaVA's module imports this, which needs torchvision, and calls it only for another kind of model.
+sys.modules["transformers.models.pixtral.image_processing_pixtral"] = MagicMock()
 
 # What the scheduler is told of a request, and keeps from its workers.
 SCHEDULING = ["cache_salt", "priority", "session_id"]
