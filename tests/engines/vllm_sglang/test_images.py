@@ -54,7 +54,8 @@ def write_model(folder, family):
         }
         images = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 56, "width": 56}}
         processor = {"processor_class": "Gemma3Processor", "image_seq_length": IMAGE_TOKENS}
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end, "extra_special_tokens": tokens}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end, "pad_token": end}
+    settings["extra_special_tokens"] = tokens
     files = {
         "config.json": {**config, "model_type": family, "eos_token_id": id_of(end), "dtype": "float32"},
         "preprocessor_config.json": PIXELS | images,
