@@ -288,7 +288,7 @@ def test_entries_of_version_1_keep_opening(start, shared_url, redis):
 
 @pytest.mark.parametrize(
     ("field", "cause"),
-    [('{"version": 3, "value": {}}', "Upgrade"), ('{"version": 2, "value": 7}', "damaged"), ('{"vers', "damaged")],
+    [('{"version": 4, "value": {}}', "Upgrade"), ('{"version": 2, "value": 7}', "damaged"), ('{"vers', "damaged")],
 )
 def test_an_entry_that_cannot_be_read_names_the_cause(start, shared_url, redis, field, cause):
     redis.hset(f"unspool:resp_{'0' * 32}", mapping={"input": field, "response": field})
