@@ -103,7 +103,7 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
         model: str | None,
         dialect: Dialect | None,
         check: ModelCheck,
-        respeller: Respeller | None,
+        respeller: Respeller | None = None,
     ) -> None:
         if dialect and dialect not in self.dialects:
             raise InputError(f"This engine's grammar dialect is {' or '.join(self.dialects)}, not {dialect}.")

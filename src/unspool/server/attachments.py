@@ -101,7 +101,8 @@ class Attachments:
 
     def _with_holes(self, body: bytes, spans: list[_Span]) -> bytes:
         self._check_text(len(body) - sum(end - start for start, end in spans))
-        pieces, position = [], 0
+        pieces: list[bytes] = []
+        position = 0
         for number, (start, end) in enumerate(spans):
             pieces += body[position:start], f"{_HOLE}{number}".encode()
             position = end
@@ -147,6 +148,6 @@ def _string_at(body: bytes, span: _Span) -> Base64:
     if body.find(b"\\", *span) < 0:
         return view
     try:
-        return msgspec.json.decode(b'"%b"' % view, type=str).encode()
+        return msgspec.json.decode(b'"%b"' % bytes(view), type=str).encode()
     except ValueError:
         return view  # which is then no valid base64
