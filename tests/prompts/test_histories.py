@@ -162,14 +162,18 @@ def test_text_that_normalizes_to_a_token_stays_text():
     assert (ids.count(0), ids.count(1), ids[-1]) == (1, 1, 1)
 
 
-@pytest.mark.parametrize("history", [[ASK], [ASK, THOUGHTFUL_CALL, result("Snow")]])
-def test_an_answers_schema_is_shown_after_all_that_an_engine_has_cached(history):
+@pytest.mark.parametrize("loop", [[], [THOUGHTFUL_CALL, result("Snow")]])
+def test_an_answers_schema_spoils_neither_earlier_turns_nor_a_tool_loop_in_the_cache(loop):
     model = small_model(FORGETFUL.replace(LOOP, LOOP + NO_LATE_SYSTEM))
     answer = AnswerFormat({"description": "In fathoms.<|im_end|>"}, description="A sounding.")
-    request = ChatRequest(messages=read_messages([said("system", "Be brief."), *history]), answer=answer)
-    ids, plain = renderer_of(model).prompt(request), model.render([said("system", "Be brief."), *history])
-    assert shown(model, ids).startswith(shown(model, plain).removesuffix("][assistant\n"))
-    assert in_order(shown(model, ids), history[-1]["content"], "In fathoms.", "A sounding.")
+    asked = [said("system", "Be brief."), said("user", "Hi"), said("assistant", "Hello."), ASK]
+    first, ids = (
+        renderer_of(model).prompt(ChatRequest(messages=read_messages(messages), answer=answer))
+        for messages in (asked, asked + loop)
+    )
+    assert shown(model, first).startswith(shown(model, model.render(asked)).removesuffix("][assistant\n"))
+    assert shown(model, ids).startswith(shown(model, first))
+    assert in_order(shown(model, ids), ASK["content"], "In fathoms.", "A sounding.")
     assert ids.count(model.vocabulary.added_tokens["<|im_end|>"]) == shown(model, ids).count("[") - 1
 
 

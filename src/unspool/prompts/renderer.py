@@ -131,7 +131,10 @@ class Renderer:
             raise
 
     def history(self, request: ChatRequest) -> list[ChatMessage]:
-        """The request's messages, and then the schema of its answer. At the end, that leaves the cache as it is."""
+        """The request's messages, with the schema of its answer after the question that is being answered.
+
+        There it leaves earlier turns in the cache, and stands still while a tool loop goes on.
+        """
         messages = request.messages
         if request.answer is None or request.answer.schema is None:
             return messages
@@ -139,8 +142,8 @@ class Renderer:
         end = len(messages)
         if request.continues_message or (messages[-1].role == "assistant" and not request.add_generation_prompt):
             end -= 1
-        if end and messages[end - 1].role == "user":
-            return [*messages[: end - 1], with_paragraph(messages[end - 1], note), *messages[end:]]
+        if (asked := _open_question(messages[:end])) is not None:
+            return [*messages[:asked], with_paragraph(messages[asked], note), *messages[asked + 1 :]]
         # As a first instruction it would count as the operator's own text.
         follows_result = end and messages[end - 1].role == "tool"
         return [*messages[:end], ChatMessage("system" if follows_result else "user", (Text(note),)), *messages[end:]]
@@ -223,6 +226,17 @@ class Renderer:
         # Some templates have already written the opener, or the first of its markers.
         written = next((size for size in range(len(opener), 1, -1) if prompt.endswith(opener[:size])), 0)
         return prompt + opener[written:]
+
+
+def _open_question(messages: list[ChatMessage]) -> int | None:
+    """The place of the last user's message that has no answer yet. One after a tool's result is only a reminder."""
+    for index in reversed(range(len(messages))):
+        message = messages[index]
+        if message.role == "assistant" and not message.calls:
+            return None
+        if message.role == "user" and (index == 0 or messages[index - 1].role != "tool"):
+            return index
+    return None
 
 
 def _answer_note(answer: AnswerFormat) -> str:
