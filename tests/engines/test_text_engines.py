@@ -21,8 +21,8 @@ from unspool.model import renderer_of
 
 servers = need("unspool.server")
 
+from unspool.engines.spelling import Speller  # noqa: E402
 from unspool.engines.text.ollama_models import default_url, find_model  # noqa: E402
-from unspool.engines.text.spelling import Speller  # noqa: E402
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 HI = [{"role": "user", "content": "Hi"}]

@@ -8,7 +8,7 @@ from typing import Final
 import msgspec
 
 from unspool.chat.image_files import Base64, Image
-from unspool.engines.text.spelling import ZERO_WIDTH_SPACE, Speller
+from unspool.engines.spelling import ZERO_WIDTH_SPACE, Speller
 from unspool.model import Model, renderer_of
 
 # These stand in a request's body for each image in turn, as bare base64 or as a data URL. No other JSON holds the byte.

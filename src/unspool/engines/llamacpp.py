@@ -17,7 +17,7 @@ from unspool.engines.errors import cannot_honour, engine_error
 from unspool.engines.gbnf import check_gbnf
 from unspool.engines.images import BASE64
 from unspool.engines.remote import CONSTRAINT, Card, Natural, RemoteEngine, Request, Target
-from unspool.engines.text.spelling import ZERO_WIDTH_SPACE
+from unspool.engines.spelling import ZERO_WIDTH_SPACE
 from unspool.errors import RequestError
 from unspool.logprobs import TokenLogprobs
 

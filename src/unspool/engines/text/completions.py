@@ -11,9 +11,9 @@ from msgspec import Struct, json
 from unspool.backend import BackendOutput
 from unspool.chat.sampling import Sampling
 from unspool.engines.remote import Card, Natural, Request
+from unspool.engines.spelling import ZERO_WIDTH_SPACE
 from unspool.engines.text.engine import LACKS, TextEngine, TextOutputs, TextTarget
 from unspool.engines.text.probes import Answer, Probe, marker_tokens
-from unspool.engines.text.spelling import ZERO_WIDTH_SPACE
 from unspool.errors import BackendError, RequestError
 
 _COMPLETIONS = "/v1/completions"

@@ -12,8 +12,8 @@ from unspool.chat.engine_info import EngineInfo
 from unspool.engines.errors import logger
 from unspool.engines.identity import ModelCheck
 from unspool.engines.remote import Card, NoRoute, RemoteEngine, Target
+from unspool.engines.spelling import Speller
 from unspool.engines.text.probes import Answer, Probe, examine
-from unspool.engines.text.spelling import Speller
 from unspool.errors import BackendError, RequestError, UnspoolError
 from unspool.logprobs import TokenLogprobs
 from unspool.model import Model

@@ -9,9 +9,9 @@ from unspool.backend import BackendOutput
 from unspool.chat.sampling import Sampling
 from unspool.engines.errors import logger
 from unspool.engines.remote import CONSTRAINT, Card, Natural, Request
+from unspool.engines.spelling import ZERO_WIDTH_SPACE, Speller
 from unspool.engines.text.engine import LACKS, Findings, TextEngine, TextOutputs, TextTarget
 from unspool.engines.text.probes import Answer, Probe
-from unspool.engines.text.spelling import ZERO_WIDTH_SPACE, Speller
 from unspool.errors import BackendError, RequestError, UnspoolError
 from unspool.logprobs import TokenLogprobs
 
