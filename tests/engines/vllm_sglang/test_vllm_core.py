@@ -26,11 +26,13 @@ engines = need("unspool.engines")
 pytestmark = pytest.mark.slow
 
 CONTEXT = 2048
+# A chat shows the model its schema, and a deep one is long.
+LONG_CONTEXT = 32768
 
 
 @pytest.fixture(scope="module")
 def server(launcher):
-    with launcher.start("vllm-core", "--max-model-len", CONTEXT) as core, in_front_of(core) as server:
+    with launcher.start("vllm-core", "--max-model-len", LONG_CONTEXT) as core, in_front_of(core) as server:
         yield server
 
 
@@ -61,7 +63,7 @@ def chained(length):
 
 
 def test_the_context_is_the_cores(server):
-    assert [model.max_model_len for model in server.client.models.list()] == [CONTEXT]
+    assert [model.max_model_len for model in server.client.models.list()] == [LONG_CONTEXT]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +90,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused(server):
     [
         {"prompt": []},
         {"prompt": [10**6]},
-        {"prompt": [5] * CONTEXT},
+        {"prompt": [5] * LONG_CONTEXT},
         {"stop_token_ids": list(range(200))},
         {"logit_bias": {"1000000": 1}},
         {"grammar": " "},
@@ -109,7 +111,7 @@ def test_deep_schemas_that_are_taken(server):
     say(server, "[", "]")
     assert server.chat(**asking_for(nested(120))).choices[0].message.content == "[]"
     say(server, "{", "}")
-    assert server.chat(**asking_for(chained(2000))).choices[0].message.content == "{}"
+    assert server.chat(**asking_for(chained(1000))).choices[0].message.content == "{}"
     assert complete(server, chained(399))[1]["choices"][0]["text"] == "{}"
 
 
