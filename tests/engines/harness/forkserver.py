@@ -3,6 +3,7 @@
 A line is the JSON of `[arguments, environment, log]`, and its answer is the id of the new process group.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -15,7 +16,11 @@ def main(module):
     # The engines print as they load.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    # Otherwise each collection, here and in every fork, would walk all that the engine has imported.
+    gc.disable()
     engine = importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     groups = []
     for line in sys.stdin:
