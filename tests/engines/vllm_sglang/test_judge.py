@@ -15,7 +15,7 @@ from tests.support.serving import fetch
 pytestmark = pytest.mark.slow
 
 CHECKPOINT = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "min_p": 0.05, "repetition_penalty": 1.25}
-# SGLang's frontend does not read these from a checkpoint.
+# SGLang does not read these from a checkpoint. vLLM does, but not from one marked `_from_model_config`, as this is.
 PENALTIES = {"presence_penalty": 0.25, "frequency_penalty": 0.125}
 HI = [{"role": "user", "content": "Hi"}]
 # For each route, the frontends' type for its requests, and a plain one.
@@ -121,8 +121,7 @@ def changes(before, after):
 def test_a_plain_request_gets_the_checkpoints_sampling(server, route):
     ours, theirs = (at_the_worker(server, side, route) for side in ("ours", "theirs"))
     assert ours.items() >= (CHECKPOINT | PENALTIES).items()
-    if server.engine.name == "sglang":
-        theirs |= PENALTIES
+    theirs |= PENALTIES
     if (server.engine.name, route) == ("sglang", "completions"):  # this route of SGLang's alone leaves them out
         theirs |= CHECKPOINT
     assert changes(theirs, ours) == {}
