@@ -3,6 +3,9 @@
 import time
 from contextvars import ContextVar
 
+# A time slice starts to count after this long, by when most work is over.
+_UNCOUNTED_SECONDS = 0.001
+
 
 class Abandoned(BaseException):
     """The work was stopped. Like a task's cancellation, it passes through every handler of errors."""
@@ -26,15 +29,22 @@ class TimeSlice(Interrupt):
 
     def __init__(self, seconds: float) -> None:
         super().__init__()
-        self._cpu_end = time.thread_time() + seconds
-        self._next_check = time.monotonic() + seconds
+        self._seconds = seconds
+        self._cpu_start: float | None = None
+        self._next_check = time.monotonic() + _UNCOUNTED_SECONDS
+
+    def extend(self, seconds: float) -> None:
+        self._seconds += seconds
 
     def is_due(self) -> bool:
         # The CPU's clock takes a system call, so it is read only when the wall clock says that it may have run out.
         now = time.monotonic()
         if now < self._next_check:
             return False
-        left = self._cpu_end - time.thread_time()
+        cpu = time.thread_time()
+        if self._cpu_start is None:
+            self._cpu_start = cpu
+        left = self._cpu_start + self._seconds - cpu
         self._next_check = now + left
         return left <= 0
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from unspool.chat.fields import Count
 from unspool.chat.image_files import Image
@@ -142,7 +142,7 @@ def resolve_sampling(
     """
     given: dict[str, Any] = {}
     for source in (defaults, asked):
-        given |= {name: value for name in source.__struct_fields__ if (value := getattr(source, name)) is not None}
+        given |= {name: value for name, value in structs.asdict(source).items() if value is not None}
     given.pop("own_constraint", None)
 
     biases: dict[str, float] = given.pop("logit_bias", {})

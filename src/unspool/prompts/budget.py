@@ -2,12 +2,11 @@
 
 import re
 import sys
-import time
 from collections.abc import Mapping, Sized
 from typing import Any
 
 from unspool.errors import TemplateError
-from unspool.interrupts import Abandoned, current_interrupt
+from unspool.interrupts import Abandoned, TimeSlice, current_interrupt
 from unspool.prompts.values import measure
 
 BASE_STEPS = 100_000
@@ -38,9 +37,7 @@ class Budget:
         self._unmeasured: Mapping[str, Any] | None = variables
         # Templates look ahead or back from each message, which takes quadratic time.
         self._steps = BASE_STEPS + 8 * len(variables["messages"]) ** 2
-        seconds = BASE_SECONDS + self._steps / STEPS_A_SECOND
-        self._deadline = time.thread_time() + seconds
-        self._earliest = time.monotonic() + seconds  # this clock is cheap enough to read at every step
+        self._time = TimeSlice(BASE_SECONDS + self._steps / STEPS_A_SECOND)
         self._size = BASE_SIZE
         self._stored = 0
         self._interrupt = current_interrupt.get()
@@ -48,7 +45,7 @@ class Budget:
     def step(self, count: int = 1) -> None:
         """Charge for some steps, and stop the rendering if it is over a limit or nobody waits for it."""
         self._steps -= count
-        while self._steps < 0 or (time.monotonic() > self._earliest and time.thread_time() > self._deadline):
+        while self._steps < 0 or self._time.is_due():
             if not self._grow():
                 reason = "it runs too long; look for a runaway loop in it"
                 raise TemplateError(f"the chat template was stopped because {reason}")
@@ -157,8 +154,7 @@ class Budget:
         given = measure(variables, sys.maxsize, sys.maxsize)[0]
         self._steps += 8 * given
         self._size += 16 * given
-        self._deadline += 8 * given / STEPS_A_SECOND
-        self._earliest += 8 * given / STEPS_A_SECOND
+        self._time.extend(8 * given / STEPS_A_SECOND)
         return True
 
 
