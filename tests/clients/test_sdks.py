@@ -184,12 +184,13 @@ def test_a_tool_loop_on_a_scripted_engine(scripted, finish, client, streams, is_
 @pytest.mark.parametrize(
     "client", ["openai-agents", "pydantic-ai-responses", "pydantic-ai-chat", "pydantic-ai-messages"]
 )
-def test_an_agent_goes_on_after_a_call_that_broke_off_and_does_not_run_it(scripted, finish, client):
+def test_an_agent_goes_on_after_a_call_that_broke_off_and_does_not_run_it(granite, finish, client):
     broken = Turn(calls=[("weather", {"city": "Bergen or " * 100})], breaks_off="stop")
     turns = iter([broken, Turn(calls=[("weather", {"city": "Oslo"})]), Turn("It snows.")])
-    url, engine = scripted
-    engine.play(lambda prompt: next(turns))
-    assert finish(url, CLIENTS[client][0], True) == "It snows."
+    # These clients make their tools strict, and by default such a call is then an error.
+    with scripted_server(granite, constrain="none") as (url, engine):
+        engine.play(lambda prompt: next(turns))
+        assert finish(url, CLIENTS[client][0], True) == "It snows."
 
 
 @pytest.fixture(scope="module")

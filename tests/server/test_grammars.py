@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 import unspool
+from tests.engines import receiving
 from tests.grammars.cases import AS_JSON, TEXT, allowed, named
 from tests.support.chat_model import END_ID, encode, write_chat_model
 from tests.support.gguf_models import SMOLLM, checkpoint_folder
@@ -118,8 +119,8 @@ def test_the_embedded_engine_follows_a_grammar_stop_ids_and_min_tokens(model):
 
     def generate(**fields):
         async def ids():
-            outputs = engine.generate(encode("Hi"), Sampling(temperature=0, max_tokens=48, **fields), 0)
-            return [token async for output in outputs for token in output.token_ids]
+            outputs = await receiving.generate(engine, encode("Hi"), Sampling(temperature=0, max_tokens=48, **fields))
+            return [token for output in outputs for token in output.token_ids]
 
         return asyncio.run(ids())
 
