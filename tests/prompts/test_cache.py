@@ -6,10 +6,11 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 import unspool
+from tests.support.texts import awkward
 from tests.support.vocabularies import GRANITE, SMOLLM, hub_tokenizer
 from unspool.model import renderer_of
 
-MARKERS = ["<a>", "<a>b", "x<", "<l>", "<r>", "<w>", "<n>", "\n<s>", "<plain>"]
+MARKERS = ["<a>", "<a>b", "x[", "[b]", "<l>", "<r>", "<w>", "<n>", "\n<s>", "<plain>"]
 FLAGS = {"<l>": "lstrip", "<r>": "rstrip", "<w>": "single_word", "<n>": "normalized"}
 
 
@@ -25,15 +26,27 @@ def test_pieces_add_up_to_the_whole_whatever_the_tokens_do_to_their_neighbours(s
     model = unspool.load(
         tokenizer, unspool.Format(), chat_template=f"{{# {' '.join(MARKERS)} #}}{{{{ messages[0].content }}}}"
     )
-    chance = random.Random(5)
+    encoder, chance = renderer_of(model).encoder, random.Random(5)
+    encoder._shortest_piece = 1  # so that every place is cut that may be
     for _ in range(400):
         text = "a" + "".join(chance.choices([*MARKERS, " ", "  ", "\n", "b", "x", "word"], k=9))
         whole = renderer_of(model).ids(text)
         assert model.render([{"role": "system", "content": text}]) == whole, text
+    assert sum(piece.startswith("<") for piece in encoder._pieces) > 200
+
+
+def test_a_growing_conversation_has_the_ids_of_tokenizers():
+    model, tokenizer = unspool.load(GRANITE), hub_tokenizer(GRANITE)
+    encoder, text = renderer_of(model).encoder, ""
+    # One turn is left to `tokenizers`, and the last has more ids than are handled at once.
+    for said in [*(awkward(size) for size in (3, 900, 20, 2000, 1)), "𐐀 " * 900, " a" * 2**15]:
+        text += f"<|start_of_role|>user<|end_of_role|>{said}<|end_of_text|>"
+        expected = tokenizer.encode(text, add_special_tokens=False).ids
+        assert encoder.encode_prompt(text) == encoder.encode_prompt(text) == expected
 
 
 def test_a_prompt_is_the_callers_own_list():
-    model, messages = unspool.load(GRANITE), [{"role": "user", "content": "Hi"}]
+    model, messages = unspool.load(GRANITE), [{"role": "user", "content": "Hi " * 1000}]
     first = model.render(messages)
     expected = first.copy()
     first.clear()

@@ -18,7 +18,7 @@ from unspool.decoding.loaders.detect import file_kind
 from unspool.decoding.loaders.reading import Unreadable, as_json, as_text, reading
 from unspool.decoding.vocabulary import Vocabulary, live_tokenizer_json
 from unspool.errors import LoadError
-from unspool.interrupts import before_long_call, pause
+from unspool.interrupts import pause
 from unspool.prompts.encoders.fragments import FragmentEncoder
 from unspool.prompts.encoders.spellings import any_of, search
 
@@ -29,8 +29,9 @@ _CACHE_BYTES = 64 * 2**20
 _ENTRY_BYTES = 320
 # In characters.
 _SAMPLE = 2**15
-_LONG_TEXT = 2**14
-_SHORTEST_PIECE = 256  # to look up less costs more than it saves
+# To remember less costs more than it saves.
+_SHORTEST_PIECE = 256
+_SHORTEST_QUICK_PIECE = 2048
 _REMEDY = "Load the model from a hub id or a folder that has its tokenizer.json: the weights need not be there."
 
 
@@ -51,6 +52,7 @@ class Encoder:
         cuts = [each for each in markers if self._encoder.stands_alone(each) and _is_whole(each, vocabulary)]
         self._cuts = re.compile(any_of(cuts) if cuts else "(?!)")
         self._longest_cut = max(map(len, cuts), default=0)
+        self._shortest_piece = _SHORTEST_QUICK_PIECE if self._encoder.is_quick else _SHORTEST_PIECE
         # Tuples, which the collector soon stops looking into.
         self._pieces: LRUCache[str, tuple[tuple[int, ...], int]] = LRUCache(_CACHE_BYTES, getsizeof=itemgetter(1))
         self._lock = threading.Lock()
@@ -60,9 +62,7 @@ class Encoder:
     def encode(self, text: str, *, framed: bool) -> list[int]:
         """With `framed`, the tokenizer adds what it puts around any text, such as a start token."""
         pause()
-        if len(text) > _LONG_TEXT:
-            before_long_call()
-        return self._encoder.encode(_whole_characters(text), framed)
+        return self._encoder.encode(text if text.isascii() else _whole_characters(text), framed)
 
     def token_strings(self, ids: list[int]) -> list[str]:
         """Each token as tokenizer.json spells it, such as "Ġthe". For other files, its own text."""
@@ -76,13 +76,15 @@ class Encoder:
         """The same ids, unframed. It may give None in their place if there are more than `limit`."""
         ids: list[int] = []
         end = 0
-        while end < len(text):
-            start, end = end, search(self._cuts, text, end + _SHORTEST_PIECE, self._longest_cut)
+        while len(text) - end > self._shortest_piece:
+            start, end = end, search(self._cuts, text, end + self._shortest_piece, self._longest_cut)
             with self._lock:
                 known = self._pieces.get(piece := text[start:end])
             if limit and (len(ids) > limit or (known is None and self.exceeds(piece, limit - len(ids)))):
                 return None
             ids += self._remember(piece) if known is None else known[0]
+        if end < len(text):
+            ids += self.encode(text[end:], framed=False)
         return ids
 
     def exceeds(self, text: str, limit: int) -> bool:
@@ -105,8 +107,9 @@ class Encoder:
     def _remember(self, piece: str) -> tuple[int, ...]:
         """Encode a piece of a prompt, and keep its ids."""
         found = self.encode(piece, framed=False)
-        for start in range(0, len(found), _SAMPLE):  # in parts, between which other threads can run
-            found[start : start + _SAMPLE] = map(self._numbers.__getitem__, found[start : start + _SAMPLE])
+        # In parts, between which other threads can run. For a part of one id, `itemgetter` would give no tuple.
+        for start in range(0, len(found) - 1, _SAMPLE):
+            found[start : start + _SAMPLE] = itemgetter(*found[start : start + _SAMPLE])(self._numbers)
         ids = tuple(found)
         if (size := getsizeof(piece) + getsizeof(ids) + _ENTRY_BYTES) < _CACHE_BYTES:
             with self._lock:

@@ -5,7 +5,8 @@ import string
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 
-from unspool.prompts.encoders.spellings import GUARD, any_of
+from unspool.interrupts import before_long_call
+from unspool.prompts.encoders.spellings import GUARD, LONG_TEXT, any_of
 
 # Encodes text that has no added tokens.
 Plain = Callable[[str], list[int]]
@@ -16,6 +17,8 @@ class FragmentEncoder:
 
     `start` and `end` frame a text. The added tokens in `stripping` swallow the whitespace after them.
     """
+
+    is_quick = False
 
     def __init__(
         self,
@@ -39,6 +42,8 @@ class FragmentEncoder:
         return spelling in self._added
 
     def encode(self, text: str, framed: bool) -> list[int]:
+        if len(text) > LONG_TEXT:
+            before_long_call()
         parts: list[str | int] = [text]
         for pattern in self._patterns:
             if pattern.search(text):

@@ -2,14 +2,12 @@
 
 import os
 import random
-import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import groupby
 from typing import TYPE_CHECKING
 
-from unspool.prompts.encoders.spellings import search
+from unspool.interrupts import before_long_call, pause
+from unspool.prompts.encoders.spellings import WINDOW
 
 if TYPE_CHECKING:
     from splintr import AnyTokenizer
@@ -17,8 +15,13 @@ if TYPE_CHECKING:
 # A forked process inherits splintr's pool without its threads, and would wait on it for ever.
 _PROCESS = os.getpid()
 _SHORT = 2**13  # characters that are quick enough to encode with the GIL held
+_LONG = 2**16  # and on the event loop
 _FORGET_AFTER = 2**23  # characters; splintr bounds how many words it remembers, and not how long they are
-_EMOJI = "\U0001f300-\U0001f64f\U0001f680-\U0001f6c5\U0001f90c-\U0001f9ff"
+_ASCII = bytes(range(128))
+_EMOJI = (
+    *((0x23E9, 0x23FA), (0x2600, 0x2767), (0x2795, 0x27BF), (0x2B00, 0x2B55), (0x1F1E6, 0x1F1FF)),
+    *((0x1F300, 0x1F64F), (0x1F680, 0x1F6C5), (0x1F7E0, 0x1F7EB), (0x1F90C, 0x1F9FF)),
+)
 _WORDS = (
     *("a", " the", "The", "HTTP", "camelCase", "snake_case", "'s", "'LL", "’", "1", "23", "4567890", "½", "٣"),
     *(
@@ -48,12 +51,12 @@ class Shortcut:
 
     def __init__(self, tokenizer: "AnyTokenizer") -> None:
         self._tokenizer = tokenizer
-        self._unsettled = _unsettled()
+        self._settled: set[str] = set()  # the characters beyond ASCII that were found to be so
         self._seen = 0
 
     def encode(self, text: str) -> list[int] | None:
         """The ids, unframed; None for a text that must be left to `tokenizers`, such as one with a guard."""
-        if os.getpid() != _PROCESS or not (text.isascii() or search(self._unsettled, text, 0, 1) == len(text)):
+        if os.getpid() != _PROCESS or not (text.isascii() or self._is_settled(text)):
             return None
         self._seen += len(text)
         if self._seen > _FORGET_AFTER:
@@ -61,21 +64,34 @@ class Shortcut:
             self._tokenizer.clear_cache()
         if len(text) <= _SHORT:
             return self._tokenizer.encode_raw(text)
+        if len(text) > _LONG:
+            before_long_call()
         # Only the batch methods let other threads run.
         flat, ids = memoryview(self._tokenizer.encode_batch_flat([text])[0]).cast("I"), []
         for start in range(0, len(flat), _SHORT):
             ids += flat[start : start + _SHORT].tolist()
         return ids
 
+    def _is_settled(self, text: str) -> bool:
+        for start in range(0, len(text), WINDOW):
+            pause()
+            rare = text[start : start + WINDOW].encode().translate(None, _ASCII).decode()
+            if not self._settled.issuperset(rare):
+                new = set(rare) - self._settled
+                if not all(map(_is_settled, new)):
+                    return False
+                self._settled |= new
+        return True
+
 
 def shortcut_for(
-    document: Callable[[], str], added: Sequence[str], exact: Callable[[str], list[int]]
+    document: Callable[[], bytes], added: Sequence[str], exact: Callable[[str], list[int]]
 ) -> Shortcut | None:
     """`document` gives a tokenizer.json that frames nothing, and `exact` its ids."""
     try:
         import splintr
 
-        shortcut = Shortcut(splintr.from_json_bytes(document().encode()))
+        shortcut = Shortcut(splintr.from_json_bytes(document()))
     except (ImportError, OSError, ValueError):
         return None
     chance = random.Random(0)
@@ -86,12 +102,9 @@ def shortcut_for(
     return shortcut if all(shortcut.encode(text) in (None, exact(text)) for text in texts) else None
 
 
-@cache
-def _unsettled() -> re.Pattern[str]:
-    """Finds a character about which the two libraries, with their different versions of Unicode, could disagree."""
-
-    def is_settled(code: int) -> bool:
-        return unicodedata.ucd_3_2_0.category(chr(code)) == unicodedata.category(chr(code)) not in ("Cn", "Cs")
-
-    runs = [list(codes) for settled, codes in groupby(range(0x10000), is_settled) if settled]
-    return re.compile("[^" + "".join(f"\\u{run[0]:04x}-\\u{run[-1]:04x}" for run in runs) + _EMOJI + "]")
+def _is_settled(character: str) -> bool:
+    """Whether the two libraries, with their different versions of Unicode, are sure to agree about it."""
+    code, category = ord(character), unicodedata.category(character)
+    if code < 0x10000 and category == unicodedata.ucd_3_2_0.category(character) != "Cn":
+        return True
+    return any(first <= code <= last for first, last in _EMOJI)

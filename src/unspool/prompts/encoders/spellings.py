@@ -9,6 +9,8 @@ from unspool.interrupts import pause
 GUARD = "\ufdd0\ufdef"
 # A search holds the GIL, so it is given no more than this many characters at once.
 WINDOW = 2**15
+# More characters than this take too long to encode on the event loop.
+LONG_TEXT = 2**14
 
 
 def starts(spellings: Iterable[str]) -> dict[str, str]:

@@ -6,12 +6,16 @@ first step of normalizing takes the guard out again.
 
 from collections.abc import Collection
 
+import msgspec
 from tokenizers import AddedToken, Encoding, Tokenizer, models, normalizers
 
 from unspool.decoding.loaders.reading import Unreadable
 from unspool.decoding.vocabulary import Vocabulary
+from unspool.interrupts import before_long_call
 from unspool.prompts.encoders.shortcut import Shortcut, shortcut_for
-from unspool.prompts.encoders.spellings import GUARD
+from unspool.prompts.encoders.spellings import GUARD, LONG_TEXT
+
+_FRAMING = ("post_processor", "padding", "truncation")
 
 
 class JsonEncoder:
@@ -33,7 +37,8 @@ class JsonEncoder:
                 flags = {flag: getattr(token, flag, False) for flag in ("single_word", "lstrip", "rstrip", "special")}
                 tokenizer.add_tokens([AddedToken(spelling, normalized=False, **flags)])
         self._frames = tokenizer.num_special_tokens_to_add(False) > 0
-        self._shortcut = _shortcut(tokenizer)
+        self._shortcut = _shortcut(tokenizer, document)
+        self.is_quick = self._shortcut is not None
         unguard = normalizers.Replace(GUARD, "")
         tokenizer.normalizer = normalizers.Sequence([unguard, *filter(None, [tokenizer.normalizer])])
         self._guarded = {vocabulary.added_tokens[spelling]: spelling for spelling in guarded}
@@ -51,6 +56,8 @@ class JsonEncoder:
     def encode(self, text: str, framed: bool) -> list[int]:
         if self._shortcut and not (framed and self._frames) and (quick := self._shortcut.encode(text)) is not None:
             return quick
+        if len(text) > LONG_TEXT:
+            before_long_call()
         # Unlike `encode`, the batch methods let other threads run.
         if self._is_unigram or GUARD in text:
             return self._spelled_out(self._tokenizer.encode_batch([text], add_special_tokens=framed)[0], text)
@@ -78,24 +85,24 @@ class JsonEncoder:
         return spelling not in source and spelling in self._tokenizer.normalizer.normalize_str(source)
 
 
-def _shortcut(tokenizer: Tokenizer) -> Shortcut | None:
+def _shortcut(tokenizer: Tokenizer, document: str) -> Shortcut | None:
     """Only for the kinds of tokenizer on which the tests compare the two libraries."""
-    normalizer, added = tokenizer.normalizer, list(tokenizer.get_added_tokens_decoder().values())
+    normalizer, added = tokenizer.normalizer, tokenizer.get_added_tokens_decoder()
     is_byte_level = isinstance(tokenizer.model, models.BPE) and "ByteLevel(" in repr(tokenizer.pre_tokenizer)
     is_normalized = normalizer is not None and repr(normalizer) != "Sequence(normalizers=[])"
     if (
         not is_byte_level
         or tokenizer.model.dropout
         or (is_normalized and not isinstance(normalizer, normalizers.NFC))
-        or any(token.lstrip or token.rstrip or token.single_word for token in added)
+        or any(token.lstrip or token.rstrip or token.single_word for token in added.values())
     ):
         return None
 
-    def unframed() -> str:
-        processor, tokenizer.post_processor = tokenizer.post_processor, None
-        document: str = tokenizer.to_str()
-        tokenizer.post_processor = processor
-        return document
+    def unframed() -> bytes:
+        """The document with the tokens that were added since. To save the tokenizer takes five times as long."""
+        parts = msgspec.json.decode(document, type=dict[str, msgspec.Raw])
+        tokens = [{"id": id, **token.__getstate__()} for id, token in sorted(added.items())]
+        return msgspec.json.encode(parts | dict.fromkeys(_FRAMING) | {"added_tokens": tokens})
 
-    spellings = [token.content for token in added]
+    spellings = [token.content for token in added.values()]
     return shortcut_for(unframed, spellings, lambda text: tokenizer.encode(text, add_special_tokens=False).ids)
