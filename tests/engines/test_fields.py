@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.chat_model import END_ID
+from tests.support.chat_model import END_ID, encode
 
 HI = [{"role": "user", "content": "Hi"}]
 ROUTES = {
@@ -54,6 +54,12 @@ def test_llama_servers_own_samplers_run_only_if_they_are_set(shared):
     assert server.engine.bodies[0]["samplers"] == ["penalties", "dry", "temperature", "min_p", "top_k", "top_p"]
 
 
+@pytest.mark.parametrize("version", [-1, 3])
+def test_a_mirostat_that_would_abort_llama_server_is_refused(shared, version):
+    status, reply = shared("LlamaCpp").post(mirostat=version)
+    assert (status, reply["error"]["param"]) == (400, "mirostat")
+
+
 def test_zero_tunes_a_sampler_that_is_on(shared):
     server = shared("LlamaCpp")
     fields = {"dry_multiplier": 0.8, "dry_penalty_last_n": 0, "xtc_probability": 0.5, "xtc_threshold": 0}
@@ -73,6 +79,20 @@ def test_ignore_eos_on_llamacpp_bans_our_end_tokens_too(shared):
     server = shared("LlamaCpp")
     server.post(ignore_eos=True, max_tokens=5)
     assert server.engine.bodies[0]["ignore_eos"] and [END_ID, False] in server.engine.bodies[0]["logit_bias"]
+
+
+def test_ignore_eos_leaves_the_clients_stop_ids_to_end_the_output(server):
+    server.say("One. Two")
+    _, reply = server.post(ignore_eos=True, stop_token_ids=encode("."))
+    assert reply["choices"][0]["message"]["content"] == "One"
+    assert server.engine.bodies[0]["stop_token_ids"] == [END_ID]  # those that it bans
+
+
+@pytest.mark.parametrize("limit", [None, 5, 10**6])
+@pytest.mark.parametrize("constraint", [{"regex": "a"}, {"json_schema": SCHEMA}])
+def test_sglang_is_not_left_without_a_token_to_draw(shared, limit, constraint):
+    status, reply = shared("Sglang").post(ignore_eos=True, max_tokens=limit, **constraint)
+    assert (status, reply["error"]["param"]) == (400, "ignore_eos")
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -115,6 +135,7 @@ def test_each_way_to_constrain(server, fields, expected):
         ({"structured_outputs": "a"}, "structured_outputs"),
         ({"structured_outputs": {"json": SCHEMA, "whitespace_pattern": " "}}, "structured_outputs.whitespace_pattern"),
         ({"bad_words": "a"}, "bad_words"),
+        ({"nvext": {"cache_salt": "mine"}}, "nvext"),
         ({"cache_salt": ""}, "cache_salt"),
         ({"prompt_logprobs": 0}, "prompt_logprobs"),
     ],

@@ -10,7 +10,7 @@ import pytest
 from tests.support.chat_model import encode
 from tests.support.needs import lacking, need
 from tests.support.serving import serving
-from unspool import InputError, RequestError, UnspoolError
+from unspool import InputError, UnspoolError
 from unspool.openai import BackendError
 
 engines = need("tests.support.scripted_engines")
@@ -105,6 +105,7 @@ def test_a_proxys_page_goes_to_the_log_only(status, caplog):
         (500, "10.0.0.7 gpu-7"),
         (500, "fd00::7 gpu-7"),
         (500, "[::1]:8000 gpu-7"),
+        (503, "lookup gpu-7.prod.svc.cluster.local: no such host"),
     ],
 )
 def test_a_routers_error_does_not_name_its_workers(status, message, caplog):
@@ -117,9 +118,14 @@ def test_a_routers_error_does_not_name_its_workers(status, message, caplog):
 @pytest.mark.parametrize("worker", ["http://gpu-7/generate", "gpu-7.internal:8000", "10.0.0.7:8000"])
 def test_a_refusal_keeps_its_cause_and_loses_the_workers_address(status, worker, caplog):
     body = b'{"error": "At %b the maximum context length is 9, at 1:25"}' % worker.encode()
-    with pytest.raises(RequestError, match=r"At \[address\] the maximum context length is 9, at 1:25$"):
+    with pytest.raises(BackendError, match=r"At \[address\] the maximum context length is 9, at 1:25$"):
         against(reply_with(status, body), context_length)
     assert worker in caplog.text
+
+
+def test_a_refusal_of_our_own_question_is_not_the_clients_fault():
+    with pytest.raises(BackendError, match="--engine-url"):
+        against(reply_with(400, b"Client sent an HTTP request to an HTTPS server."), context_length)
 
 
 def reply_with(status, body):

@@ -227,6 +227,11 @@ def test_ignore_eos_runs_to_the_limit(client):
     assert counts == [1, 6]
 
 
+def test_ignore_eos_ends_where_a_grammar_does(client):
+    reply = chat(client, False, max_tokens=6, extra_body={"ignore_eos": True, "grammar": 'root ::= "yes"'})
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("yes", "stop")
+
+
 def test_leaving_cancels_the_generation(client):
     before = metric(client.server_url, "completion_tokens_total")
     endless = {"max_tokens": 1500, "logit_bias": {str(encode(" la")[0]): 100}}

@@ -258,10 +258,21 @@ def test_vllm_without_a_context_length_needs_max_tokens(start):
         assert server.engine.headers["authorization"] == "Bearer upstream-key"
 
 
-@pytest.mark.parametrize(("status", "ours"), [(400, 502), (404, 502), (501, 502), (429, 503), (413, None)])
-def test_a_proxys_page_blames_the_request_only_for_its_size(status, ours):
+@pytest.mark.parametrize(
+    ("status", "page", "ours"),
+    [
+        (400, "<html>gpu-7</html>", 502),
+        (404, "404 page not found", 502),
+        (404, '{"message": "no Route matched gpu-7"}', 502),
+        (501, "\ufeff<html>gpu-7</html>", 502),
+        (503, "no healthy upstream", 503),
+        (429, "<html>gpu-7</html>", 503),
+        (413, "Payload Too Large", None),
+    ],
+)
+def test_a_proxys_page_blames_the_request_only_for_its_size(status, page, ours):
     async def proxy(scope, receive, send):
-        response = responses.HTMLResponse("<html>gpu-7</html>", status)
+        response = responses.Response(page, status)
         if scope["path"] == "/v1/models":
             response = responses.JSONResponse({"data": [{"id": "m", "max_model_len": 10}]})
         await response(scope, receive, send)

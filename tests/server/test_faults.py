@@ -67,7 +67,7 @@ def test_an_engine_may_take_all_its_timeout_to_accept_a_connection(start):
 def test_an_engines_status(server, theirs, ours):
     server.engine.status = theirs
     status, body = server.post(stream=True)
-    assert status == ours and "scripted refusal" in body["error"]["message"]
+    assert status == ours and ("--engine-api-key" if theirs == 401 else "scripted refusal") in body["error"]["message"]
     assert fetch(f"{server.url}/health")[0] == 503
 
 

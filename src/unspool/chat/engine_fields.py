@@ -1,4 +1,4 @@
-"""The request fields that vLLM, SGLang and llama-server add to the protocols. Each is honoured or refused (rule 24).
+"""The request fields that the engines' frontends add to the protocols. Each is honoured or refused (rule 24).
 
 A field is in one of these places:
 
@@ -13,10 +13,10 @@ Those that bear on the prompt or the reply, such as `chat_template_kwargs` and t
 """
 
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import Annotated, Any, Final
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from unspool.chat.fields import as_object, read, refuse
 from unspool.chat.request import AnswerFormat
@@ -52,9 +52,10 @@ _NATIVE: Final[dict[str, Any]] = {
     "custom_params": _Object,
     # llama.cpp
     "cache_prompt": bool,
+    "mirostat": Annotated[int, Meta(ge=0, le=2)],  # any other version aborts the server
     "samplers": list[str] | str,
     "dry_sequence_breakers": list[str],
-    **dict.fromkeys(("repeat_last_n", "dry_allowed_length", "dry_penalty_last_n", "mirostat", "min_keep"), int),
+    **dict.fromkeys(("repeat_last_n", "dry_allowed_length", "dry_penalty_last_n", "min_keep"), int),
     **dict.fromkeys(("n_indent", "t_max_predict_ms", "n_keep", "n_discard", "n_cache_reuse", "id_slot"), int),
     **dict.fromkeys(("typical_p", "top_n_sigma", "xtc_probability", "xtc_threshold", "dry_multiplier"), float),
     **dict.fromkeys(("dry_base", "dynatemp_range", "dynatemp_exponent", "mirostat_tau", "mirostat_eta"), float),
@@ -82,6 +83,7 @@ _HARMLESS: Final = frozenset(
 
 _REFUSED_BY_REMEDY: Final = {
     "Use response_format, tools or grammar.": "structural_tag grammar_lazy grammar_triggers preserved_tokens",
+    "Give what it holds as fields of the request, such as cache_salt or thinking_token_budget.": "nvext",
     "Use max_tokens.": "n_predict",
     "Use n.": "n_cmpl use_beam_search",
     "Use stop.": "stop_regex no_stop_trim include_stop_str_in_output",
@@ -112,6 +114,7 @@ _REFUSED_BY_REMEDY: Final = {
         enable_response_messages return_meta_info return_hidden_states return_routed_experts return_weight_versions
         return_sampling_mask return_flat_raw_sampling_mask return_mm_kwargs media_io_kwargs mm_processor_kwargs
         images_config video_config max_dynamic_patch min_dynamic_patch use_audio_in_video doc_split_options
+        guided_whitespace_pattern guided_decoding_backend
     """,
 }
 _REFUSED: Final = {name: remedy for remedy, names in _REFUSED_BY_REMEDY.items() for name in names.split()}

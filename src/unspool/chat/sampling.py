@@ -72,7 +72,7 @@ class Sampling:
     - `json_schema`, `grammar` (a client's GBNF) or `constraint` constrains the whole output. The last is a `Grammar`
       of ours in the engine's `dialect`, and is sent only to an engine that has one.
     - `stop_token_ids` end the output, besides the engine's own end tokens. The server ends it there in any case.
-    - `min_tokens` are generated before any such token can be.
+    - `min_tokens` are generated before any such token can be, unless a constraint admits nothing else.
     - `cache_salt`: the prompt shares a prefix cache only with those that have the same salt.
     - `priority` and `session_id` are the client's, in the engine's own sense.
     - `routing_key` is the same for the requests that a router should keep on one worker.
@@ -160,6 +160,7 @@ def resolve_sampling(
 
     if given.pop("ignore_eos", False):
         given["min_tokens"] = _MOST_TOKENS if max_tokens is None else max_tokens
+        more_stop_ids = []  # the engine would ban them too. They are still to end the output, which the server sees to.
     if given.get("top_p") == 0:  # it keeps only the likeliest token, and not every engine takes it
         given |= {"temperature": 0.0, "top_p": 1.0}
     if given.get("top_k") == -1:

@@ -26,7 +26,7 @@ from unspool.backend import BackendOutput
 from unspool.chat.engine_info import Dialect, EngineInfo, Vision
 from unspool.chat.sampling import Sampling
 from unspool.engines.adapter import GeneratorClient, Outputs
-from unspool.engines.errors import cannot_honour, check_native, ended_early, logger
+from unspool.engines.errors import cannot_honour, check_may_end, check_native, ended_early, logger
 from unspool.engines.images import Respeller
 from unspool.engines.vllm import best_first
 from unspool.errors import BackendError, InputError, RequestError, UnspoolError
@@ -230,6 +230,8 @@ def _request(route: _Route, prompt: list[int], sampling: Sampling, dialect: Dial
     check_native("Dynamo", sampling, ["regex"])
     if sampling.logit_bias:
         raise cannot_honour("Dynamo", "logit_bias", "its router would drop it")
+    if route.encodes_again:  # its workers are SGLang's
+        check_may_end("SGLang", sampling, route.context_length and route.context_length - len(prompt))
     max_tokens = sampling.max_tokens
     if max_tokens is None and route.context_length and not sampling.images:
         max_tokens = route.context_length - len(prompt)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from codecs import BOM_UTF8
 from collections.abc import Collection
 
 import msgspec
@@ -27,11 +28,22 @@ _ADDRESS = re.compile(
     | \b[\da-f]{4}(:[\da-f]{1,4}){0,6}::[\da-f:]+       # IPv6, in its short form
     | \[[\da-f:]{2,39}\]:\d+                            # IPv6 with a port
     | \b[a-z][\w.-]{0,252}:\d{2,5}\b                    # a host with a port
+    | \b[a-z][\w.-]{0,252}\.(local|internal|svc|lan|corp|com|net|org)\b(?![.\w]\w)   # a host in a common domain
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+_PROXY_STATUSES = (403, 404, 408, 413, 429, 502, 503, 504)
 _SEE_THE_LOG = "The server's log has its answer."
 _MOST_LOGGED = 500
+# A `min_tokens` of so many is meant never to be reached.
+_NO_LIMIT = 2**30
+
+
+class KeyRefused(BackendError):
+    """The engine takes no request without another key. Its answer may quote ours, so that is not even logged."""
+
+    def __init__(self) -> None:
+        super().__init__("The engine refuses this server's key, with status 401. Is --engine-api-key right?")
 
 
 def engine_error(status: object, message: str) -> UnspoolError:
@@ -52,7 +64,7 @@ def engine_error(status: object, message: str) -> UnspoolError:
 
 
 def proxy_error(status: int, page: bytes) -> UnspoolError:
-    """Our error for a page of HTML, which no engine sends. Only its size can be the request's fault."""
+    """Our error for a page that no engine sends. Only its size can be the request's fault."""
     see_the_log = _logged(page[:_MOST_LOGGED].decode(errors="replace"))
     if status == 413:
         return RequestError(f"The request is too large for a proxy in front of the engine. {see_the_log}")
@@ -60,8 +72,26 @@ def proxy_error(status: int, page: bytes) -> UnspoolError:
     return BackendError(message, 503 if status in (429, 503) else 502)
 
 
+def is_proxys_page(status: int, body: bytes) -> bool:
+    """Whether a response is HTML, or has a proxy's status and no engine's error, as with Envoy, Traefik or Kong."""
+    if body.removeprefix(BOM_UTF8).lstrip().startswith(b"<"):
+        return True
+    if not body or body.startswith(b'{"detail":'):  # the engines' web frameworks answer so
+        return False
+    return status in _PROXY_STATUSES and _parse_error(body) is None
+
+
 def error_in(body: bytes) -> tuple[object, str]:
     """The status and the message of an error's body or frame. Anything else, such as a proxy's page, is only logged."""
+    if error := _parse_error(body):
+        return error
+    if not body:  # as from the engines' health checks
+        return None, "It gives no reason."
+    text = body[:_MOST_LOGGED].decode(errors="replace")
+    return None, f"Its answer is not an engine's. Are --engine and --engine-url right? {_logged(text)}"
+
+
+def _parse_error(body: bytes) -> tuple[object, str] | None:
     try:
         answer = msgspec.json.decode(body)
         error = answer if answer.get("object") == "error" else answer["error"]  # the first is SGLang's
@@ -69,8 +99,7 @@ def error_in(body: bytes) -> tuple[object, str]:
             return error.get("code"), str(error["message"])
         return None, str(error)
     except UNREADABLE:
-        text = body[:_MOST_LOGGED].decode(errors="replace")
-        return None, f"Its answer is not an engine's. Are --engine and --engine-url right? {_logged(text)}"
+        return None
 
 
 def as_ours(error: Exception) -> UnspoolError:
@@ -97,6 +126,17 @@ def check_native(engine: str, sampling: Sampling, native_fields: Collection[str]
             raise cannot_honour(engine, name)
     if "regex" in sampling.native and sampling.is_constrained:
         raise RequestError("regex cannot go with response_format, a strict tool or a forced call.", "regex")
+
+
+def check_may_end(engine: str, sampling: Sampling, room: int | None) -> None:
+    """Refuse a constraint on an output that may never end, in a context with so much `room`.
+
+    Once the constraint is complete, SGLang's sampler would have no token left to draw.
+    """
+    limit = sampling.max_tokens or room or _NO_LIMIT
+    if sampling.min_tokens >= limit and (sampling.is_constrained or "regex" in sampling.native):
+        problem = "ignore_eos, or a min_tokens of the whole limit, beside a grammar, a schema or a forced call"
+        raise RequestError(f"{engine} cannot honour {problem}. Leave it out.", "ignore_eos")
 
 
 def ended_early() -> BackendError:

@@ -15,6 +15,7 @@ Detokenize = Callable[[list[int]], Awaitable[str | None]]
 
 _SAMPLES = 16
 _FIRST = 2
+_MOST_ENDS = 4
 # How far past each place in the vocabulary to look for a plain word.
 _REACH = 256
 _WORD = re.compile(rb" ?[A-Za-z]{2,}")
@@ -52,8 +53,9 @@ class ModelCheck:
             return False
         _compare(text, vocabulary, words)
         # A fine-tuned model may differ from its base in these alone. Some engines spell them as nothing.
-        if ends and (text := await detokenize(ends[:1])):
-            _compare(text, vocabulary, ends[:1])
+        for end in ends[:_MOST_ENDS]:
+            if text := await detokenize([end]):
+                _compare(text, vocabulary, [end])
         return True
 
 

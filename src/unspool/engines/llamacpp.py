@@ -26,6 +26,8 @@ _NAME = "llama.cpp"
 _LEAST_TEMPERATURE = 1e-6
 # The room that an output is taken to have where the context length is not told.
 _LONG_OUTPUT = 2**17
+# The bias of a token that is to be drawn only if no other can be.
+_LAST_RESORT = -1e4
 # Its samplers in our order, each of its own with the field that turns it on. Its own order has the temperature last.
 _SAMPLERS = {
     "penalties": None,
@@ -321,8 +323,11 @@ def _parameters(target: _Target, prompt: list[int], sampling: Sampling) -> dict[
         # It can ban the end for a whole output, but not for a part of one.
         if sampling.min_tokens < _longest_output(target, prompt, sampling):
             raise cannot_honour(_NAME, "min_tokens")
-        parameters["ignore_eos"] = True
-        bias |= dict.fromkeys(sampling.stop_token_ids, False)  # false bans a token
+        if sampling.is_constrained:  # with every end banned, a grammar that is complete would abort the server
+            bias |= dict.fromkeys(sampling.stop_token_ids, _LAST_RESORT)
+        else:
+            parameters["ignore_eos"] = True
+            bias |= dict.fromkeys(sampling.stop_token_ids, False)  # false bans a token
     return {**parameters, "logit_bias": list(bias.items()), **native}
 
 

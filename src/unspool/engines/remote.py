@@ -15,13 +15,23 @@ import msgspec
 
 from unspool.chat.engine_info import Dialect, EngineInfo, Vision
 from unspool.chat.sampling import Sampling
-from unspool.engines.errors import UNREADABLE, as_ours, check_native, engine_error, error_in, logger, proxy_error
+from unspool.engines.errors import (
+    UNREADABLE,
+    KeyRefused,
+    as_ours,
+    check_native,
+    engine_error,
+    error_in,
+    is_proxys_page,
+    logger,
+    proxy_error,
+)
 from unspool.engines.events import EventStream, FrameReader
 from unspool.engines.http import Client, Part, Unreachable
 from unspool.engines.identity import ModelCheck
 from unspool.engines.images import Respeller, with_images
 from unspool.engines.interface import EngineClient, Flow, Receiver
-from unspool.errors import BackendError, InputError, UnspoolError
+from unspool.errors import BackendError, InputError, RequestError, UnspoolError
 
 T = TypeVar("T")
 
@@ -231,7 +241,8 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
         raise BackendError(problem, 503)
 
     async def _try_to_detokenize(self, card: Card, ids: list[int]) -> str | None:
-        with self._optional():
+        """llama.cpp asks for no key at `/health` or `/v1/models`, so this is where a wrong one first shows."""
+        with self._optional(unless=KeyRefused):
             return await self._detokenize(card, ids)
         return None
 
@@ -256,14 +267,19 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
         """Our error for a response that is not a 200. `target` is given if the request was a task for the model."""
         if 300 <= status < 400:
             return BackendError("The engine's URL redirects. Give --engine-url the address that it leads to.")
+        if status == 401:
+            return KeyRefused()
         lacks_route = status in (404, 405, 501)
         # A proxy may keep to itself the routes that we only ask questions of.
-        if answer.lstrip().startswith(b"<") and (target or not lacks_route):
+        if is_proxys_page(status, answer) and (target or not lacks_route):
             return proxy_error(status, answer)
         # To a task, a 404 with an error of the engine's own is about the model.
         if lacks_route and not (target and b'"error"' in answer):
             return NoRoute(f"The engine has no route {path}. Are --engine and --engine-url right?")
-        return engine_error(status, error_in(answer)[1])
+        error = engine_error(status, error_in(answer)[1])
+        if target is None and isinstance(error, RequestError):  # the question was ours, so the client is not at fault
+            return BackendError(str(error))
+        return error
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
@@ -277,12 +293,12 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
             raise as_ours(error) from None
 
     @contextmanager
-    def _optional(self) -> Iterator[None]:
+    def _optional(self, unless: type[UnspoolError] | tuple[()] = ()) -> Iterator[None]:
         """Around a question that an engine or its router need not answer. To be down or busy is not to decline."""
         try:
             yield
         except UnspoolError as error:
-            if isinstance(error, BackendError) and error.status in (503, 504):
+            if isinstance(error, unless) or (isinstance(error, BackendError) and error.status in (503, 504)):
                 raise
 
 

@@ -19,7 +19,7 @@ from msgspec import DecodeError, Struct, json
 from unspool.backend import BackendOutput
 from unspool.chat.engine_info import Dialect, Vision
 from unspool.chat.sampling import Sampling
-from unspool.engines.errors import cannot_honour, engine_error, model_cannot
+from unspool.engines.errors import cannot_honour, check_may_end, engine_error, model_cannot
 from unspool.engines.images import data_url, with_images
 from unspool.engines.remote import CONSTRAINT, Card, Natural, RemoteEngine, Request, Target
 from unspool.errors import RequestError
@@ -287,6 +287,7 @@ def _check(target: _Target, prompt: list[int], sampling: Sampling) -> None:
     if limit and len(prompt) > limit:  # --allow-auto-truncate would cut it
         message = f"The prompt has {len(prompt)} tokens, and the engine takes at most {limit}."
         raise RequestError(message, "prompt", code="context_length_exceeded")
+    check_may_end("SGLang", sampling, target.context_length and target.context_length - len(prompt))
     if target.is_router and sampling.logit_bias:
         raise cannot_honour(_ROUTER, "logit_bias", "it would drop it")
     for name in ("watermark", "custom_params"):
