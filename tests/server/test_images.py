@@ -3,8 +3,10 @@
 import base64
 import io
 import json
+import struct
 import tracemalloc
 from contextlib import contextmanager
+from urllib.parse import quote
 
 import pytest
 
@@ -174,14 +176,34 @@ def test_what_only_looks_like_an_image_is_text(engine):
 
 @pytest.mark.parametrize(
     "spell",
-    [base64.encodebytes, base64.urlsafe_b64encode, lambda data: base64.b64encode(data).rstrip(b"=")],
-    ids=["lines", "url-safe", "unpadded"],
+    [
+        base64.encodebytes,
+        base64.urlsafe_b64encode,
+        lambda data: base64.b64encode(data).rstrip(b"="),
+        lambda data: base64.b64encode(data) + b"====",
+        lambda data: quote(base64.encodebytes(data), safe="").encode(),
+    ],
+    ids=["lines", "url-safe", "unpadded", "overpadded", "percent"],
 )
 def test_base64_as_tools_write_it(engine, spell):
-    for data in (NOISE + b"\0", png(RED)):
+    for data in (NOISE, NOISE + b"\0", NOISE + b"\0\0", png(RED)):
         body = json.dumps({"messages": asking(chat_image(f"data:image/jpg;base64,{spell(data).decode()}"))})
         assert engine.post("chat/completions", body.replace("/", "\\/").encode())[0] == 200
         assert engine.requests[-1][1].images[0].url == data_url(data)
+
+
+@pytest.mark.parametrize("start", ["DATA:image/PNG;BASE64,", "data:;base64,", "data:image/png; name=a.png; base64, "])
+def test_data_urls_as_browsers_take_them(engine, start):
+    large = png(2, 128)  # over the limit on text
+    assert engine.chat(asking(chat_image(start + base64.b64encode(large).decode())))[0] == 200
+    assert engine.images == [large]
+
+
+@pytest.mark.parametrize("part", [{"url": data_url(NOISE)}, {"source": {"type": "file", "file_id": "a"}}])
+def test_an_image_in_a_form_that_is_not_taken_is_not_blamed_on_the_model(engine, part):
+    status, answer = engine.post("messages", {"messages": asking({"type": "image", **part}), "max_tokens": 1})
+    assert status == 400
+    assert "no data URL or source of base64" in answer["error"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -266,14 +288,21 @@ def test_a_stored_chain_keeps_each_image_once():
         assert engine.images[::2] == images
 
 
-def test_fifty_screenshots_are_not_copied(engine):
-    messages = asking(*[messages_image(png(seed, 200)) for seed in range(50)])
-    body = json.dumps({"messages": messages, "max_tokens": 1}).encode()
+@pytest.mark.parametrize(("spell", "copies"), [(base64.b64encode, 1), (base64.encodebytes, 2)])
+def test_fifty_screenshots_are_copied_only_to_mend_their_base64(engine, spell, copies):
+    urls = [f"data:image/png;base64,{spell(png(seed, 200)).decode()}" for seed in range(50)]
+    body = json.dumps({"messages": asking(*map(chat_image, urls))}).encode()
     tracemalloc.start()
     try:
-        assert engine.post("messages", body)[0] == 200
+        assert engine.post("chat/completions", body)[0] == 200
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert len(engine.images) == 50
-    assert peak < 2 * len(body)
+    assert peak < (copies + 0.8) * len(body)
+
+
+def test_a_gifs_frame_counts_where_it_is_larger_than_its_header_says(engine):
+    frame = b"," + struct.pack("<4HB", 0, 0, 60_000, 60_000, 0) + b"\2\2\x44\1\0"
+    gif = b"GIF89a" + struct.pack("<HH3B", 1, 1, 0, 0, 0) + frame + b";"
+    assert "60000 by 60000 pixels" in engine.chat(asking(chat_image(gif)))[1]["error"]["message"]

@@ -1,6 +1,7 @@
 """An image file, whose type and size are read without unpacking it: a small file can unpack to gigabytes."""
 
 import binascii
+import re
 import struct
 import zlib
 from typing import Final, NamedTuple
@@ -16,6 +17,12 @@ MEDIA_TYPES: Final = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 # JPEG's markers that start a frame, and so hold its size.
 _FRAME_STARTS: Final = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_SCAN_START: Final = 0xDA
+_IMAGE_END: Final = 0xD9
+_SEGMENT_STARTS: Final = frozenset(range(0xC0, 0xFF)) - {0xD8}
+# Any other byte after 0xFF is a scan's data, a restart in it, or padding.
+_JPEG_MARKER: Final = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_WINDOW: Final = 2**18  # bytes that are searched between two pauses
 
 
 class Image(Struct, frozen=True):
@@ -67,7 +74,7 @@ def read_header(data: bytes) -> ImageHeader:
             header = ImageHeader("image/webp", *_webp_size(data))
         else:
             raise UnusableImage("it is not a PNG, JPEG, GIF or WebP file")
-    except struct.error:
+    except (struct.error, IndexError):
         raise _damaged() from None
     if not header.width or not header.height:
         raise _damaged()
@@ -91,26 +98,66 @@ def _png_size(data: bytes) -> tuple[int, int]:
 
 
 def _jpeg_size(data: bytes) -> tuple[int, int]:
-    start = 2
-    while True:
-        pause()
-        sign, marker, length = struct.unpack_from(">BBH", data, start)
-        if sign != 0xFF:
+    """Go from marker to marker, since a thumbnail has an end of its own. Cameras put more data after the last."""
+    width = height = 0
+    has_scan = False
+    start = _next_marker(data, 2)
+    while (marker := data[start + 1]) != _IMAGE_END:
+        if marker not in _SEGMENT_STARTS:
             raise _damaged()
-        if marker in _FRAME_STARTS:
-            break
-        start += 1 if marker == 0xFF else 2 + length  # 0xFF pads
-    if data.rfind(b"\xff\xd9", start) < 0:  # the end marker, after which cameras put data of their own
+        if marker in _FRAME_STARTS and not has_scan:
+            height, width = struct.unpack_from(">HH", data, start + 5)
+        has_scan = has_scan or marker == _SCAN_START
+        [length] = struct.unpack_from(">H", data, start + 2)
+        start = _next_marker(data, start + 2 + length)
+    if not has_scan:
         raise _damaged()
-    height, width = struct.unpack_from(">HH", data, start + 5)
     return width, height
+
+
+def _next_marker(data: bytes, start: int) -> int:
+    for position in range(start, len(data), _WINDOW):
+        pause()
+        if found := _JPEG_MARKER.search(data, position, position + _WINDOW + 1):
+            return found.start()
+    raise _damaged()
 
 
 def _gif_size(data: bytes) -> tuple[int, int]:
-    if data.rfind(b"\0;", 13) < 0:  # the last block's end, and the trailer
+    """Go from block to block. A frame may reach past the size in the header, and some programs write no trailer."""
+    width, height, flags = struct.unpack_from("<HHB", data, 6)
+    start = 13 + _palette_bytes(flags)
+    has_frame = False
+    while (kind := data[start : start + 1]) not in (b";", b""):
+        if kind == b",":
+            left, top, frame_width, frame_height, flags = struct.unpack_from("<4HB", data, start + 1)
+            width, height = max(width, left + frame_width), max(height, top + frame_height)
+            start = _after_sub_blocks(data, start + 11 + _palette_bytes(flags))
+            has_frame = True
+        elif kind == b"!":
+            start = _after_sub_blocks(data, start + 2)
+        elif kind == b"\0":  # padding
+            pause()
+            start += 1
+        else:
+            raise _damaged()
+    if not has_frame:
         raise _damaged()
-    width, height = struct.unpack_from("<HH", data, 6)
     return width, height
+
+
+def _palette_bytes(flags: int) -> int:
+    return 3 * 2 ** ((flags & 7) + 1) if flags & 0x80 else 0
+
+
+def _after_sub_blocks(data: bytes, start: int) -> int:
+    """Each starts with its length, and the last is empty."""
+    while True:
+        pause()
+        length = data[start]
+        start += 1 + length
+        if not length:
+            return start
 
 
 def _webp_size(data: bytes) -> tuple[int, int]:

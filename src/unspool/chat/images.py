@@ -5,6 +5,7 @@ have read off the file, so no string of the client's reaches it as a URL or a pa
 """
 
 import binascii
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,10 +20,13 @@ from unspool.interrupts import pause
 
 T = TypeVar("T")
 
-_DATA_URL: Final = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_DATA_URL: Final = re.compile(r"\s{0,8}data:[^,]{0,200}; ?base64,", re.IGNORECASE)
 _LONGEST_REFERENCE: Final = 128
 _PIECE: Final = 2**18  # characters that are decoded between two pauses
 _FROM_URL_SAFE: Final = bytes.maketrans(b"-_", b"+/")
+_PERCENT_ESCAPES: Final = {
+    (form % byte).encode(): bytes([byte]) for byte in b"+/=\r\n " for form in ("%%%02X", "%%%02x")
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,7 +64,7 @@ class ImageReader:
     def _image(self, url: str, param: str) -> Image:
         start = _DATA_URL.match(url)
         if start is None:
-            raise UnusableImage("it is not given as base64 or a data URL, and nothing is ever fetched")
+            raise UnusableImage("it has no data URL or source of base64, and nothing is ever fetched")
         text = url[start.end() :]
         base64 = self.attached.get(text[:_LONGEST_REFERENCE]) or text.encode(errors="replace")
         # This leaves room for line breaks.
@@ -68,7 +72,7 @@ class ImageReader:
         try:
             data = _decoded(base64)
         except binascii.Error:
-            base64 = _tidied(base64)
+            base64 = tidied(base64)
             try:
                 data = _decoded(base64)
             except binascii.Error:
@@ -119,17 +123,30 @@ def spliced(values: list[T], images: Sequence[Image], runs: Sequence[list[T]]) -
     return result + values[end:]
 
 
+def digest(base64: Base64) -> bytes:
+    return hashlib.sha256(base64).digest()
+
+
+def tidied(base64: Base64) -> bytes:
+    """Standard base64, of the kinds that tools write: in lines, without padding, or spelled or escaped for URLs."""
+    text = bytes(base64)
+    if b"%" in text:
+        for escape, character in _PERCENT_ESCAPES.items():
+            pause()
+            text = text.replace(escape, character)
+    text = text.translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    return text + b"=" * (-len(text) % 4)
+
+
 def _decoded(base64: Base64) -> bytes:
+    """Only standard base64 passes, since some engines take no other."""
     pieces: list[bytes] = []
     for start in range(0, len(base64), _PIECE):
         pause()
         if pieces and len(pieces[-1]) < _PIECE // 4 * 3:
             raise binascii.Error("padding before the end")
         pieces.append(binascii.a2b_base64(base64[start : start + _PIECE], strict_mode=True))
-    return b"".join(pieces)
-
-
-def _tidied(base64: Base64) -> bytes:
-    """Standard base64, of the kinds that tools write: in lines, without padding, or in the alphabet for URLs."""
-    text = bytes(base64).translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    return text + b"=" * (-len(text) % 4)
+    data = b"".join(pieces)
+    if len(base64) != (len(data) + 2) // 3 * 4:
+        raise binascii.Error("too much padding")
+    return data

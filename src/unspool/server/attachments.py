@@ -5,7 +5,6 @@ later step would copy them. So an image's base64 stays where it is in the body, 
 The limits on a body then hold for what is left.
 """
 
-import hashlib
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, Final, NamedTuple
@@ -14,6 +13,7 @@ import msgspec
 import regex
 
 from unspool.chat.image_files import Base64
+from unspool.chat.images import digest, tidied
 from unspool.interrupts import pause
 from unspool.server.errors import HttpError
 from unspool.server.limits import Limits
@@ -23,8 +23,9 @@ Fields = dict[str, Any]
 REFERENCE: Final = "sha256:"
 # Where an image's base64 may start. Inside a string a quotation mark has a backslash before it, so this is no text.
 _START: Final = regex.compile(
-    rb'"(?:(?:image_)?url"\s{0,8}:\s{0,8}"data:[^",]{0,200};base64,|data"\s{0,8}:\s{0,8}")(?=[^"]{1024})'
+    rb'"(?:(?:image_)?url"\s{0,8}:\s{0,8}"(?i:data:[^",]{0,200}; ?base64),|data"\s{0,8}:\s{0,8}")(?=[^"]{1024})'
 )
+_IMAGE_TYPES: Final = ("image", "image_url", "input_image")
 _LONGEST_START: Final = 2048
 _WINDOW: Final = 2**20
 # Stands for a string while the JSON is decoded. No client can guess it.
@@ -39,7 +40,7 @@ class _Span(NamedTuple):
 class Attachments:
     """One request's images. `base64` has each by its reference, and `size` is theirs in all.
 
-    A small one stays in the JSON, as does a URL. `has_images` counts those too.
+    A small one stays in the JSON, as does one in any other form. `has_images` counts those too.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -56,7 +57,7 @@ class Attachments:
         while True:
             fields = decode(self._with_holes(body, spans))
             places = [*image_places(fields.get("messages")), *image_places(fields.get("input"))]
-            holes = [(part, key) for part, key in places if _HOLE in part[key]]
+            holes = [(part, key) for part, key in places if isinstance(part.get(key), str) and _HOLE in part[key]]
             if len(holes) == len(spans):
                 break
             # The others only looked like images, and are text.
@@ -70,7 +71,7 @@ class Attachments:
     def add(self, base64: Base64) -> str:
         """Keep an image, and give its reference."""
         pause()
-        reference = REFERENCE + hashlib.sha256(base64).hexdigest()
+        reference = REFERENCE + digest(base64).hex()
         self.restore(reference, base64)
         return reference
 
@@ -120,7 +121,7 @@ def may_have_images(start: bytes) -> bool:
 
 
 def image_places(items: object) -> Iterator[tuple[Fields, str]]:
-    """For each image in any protocol's messages, the object that has its URL or base64, and the key of that string."""
+    """For each image in any protocol's messages, the object and the key at which its URL or base64 should be."""
     if not isinstance(items, list):
         return
     for item in items:
@@ -128,26 +129,23 @@ def image_places(items: object) -> Iterator[tuple[Fields, str]]:
             continue
         pause()
         kind = item.get("type")
-        if kind == "image" and isinstance(source := item.get("source"), dict):
-            part, key = source, "data" if source.get("type") == "base64" else "url"
-        elif kind not in ("image_url", "input_image") or "role" in item:
+        if kind not in _IMAGE_TYPES or "role" in item:
             yield from image_places(item.get("content"))
             yield from image_places(item.get("output"))
-            continue
+        elif kind == "image" and isinstance(source := item.get("source"), dict):
+            yield source, "data" if source.get("type") == "base64" else "url"
         elif isinstance(item.get("image_url"), dict):
-            part, key = item["image_url"], "url"
+            yield item["image_url"], "url"
         else:
-            part, key = item, "image_url"
-        if isinstance(part.get(key), str):
-            yield part, key
+            yield item, "image_url"
 
 
 def _string_at(body: bytes, span: _Span) -> Base64:
-    """The string's bytes. Some JSON encoders escape each slash, and base64 may be in lines."""
+    """The string's bytes. Some JSON encoders escape each slash, and base64 may be in lines: one copy mends both."""
     view = memoryview(body)[span.start : span.end]
     if body.find(b"\\", *span) < 0:
         return view
     try:
-        return msgspec.json.decode(b'"%b"' % bytes(view), type=str).encode()
+        return tidied(msgspec.json.decode(b'"%b"' % bytes(view), type=str).encode())
     except ValueError:
         return view  # which is then no valid base64
