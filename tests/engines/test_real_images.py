@@ -101,3 +101,21 @@ def test_a_conversations_expanded_ids_are_the_processors(folder):
 
     expanded = talk.expanded([run(image) for image in talk.images])
     assert expanded.ids == by_transformers(folder, png(RED), "And", png(BLUE), QUESTION)
+
+
+def test_the_embedded_engine_gives_its_model_the_pixels_that_a_viewer_shows(folder):
+    Picture, processor = need("PIL.Image"), need("unspool.engines.local.vision").ImageProcessor(str(folder), None)
+    model = unspool.load(folder)
+
+    def pixels(picture, **options):
+        picture.save(file := io.BytesIO(), "png", **options)
+        talk = model.conversation(asking(chat_image(file.getvalue())))
+        return processor.expand(talk.ids, talk.images)[1]["pixel_values"]
+
+    wide, turn = Picture.linear_gradient("L").resize((16, 8)), Picture.Transpose.ROTATE_270
+    assert pixels(Picture.new("I;16", (8, 8), 100 * 257)).equal(pixels(Picture.new("L", (8, 8), 100)))
+    assert pixels(Picture.new("LA", (8, 8))).equal(pixels(Picture.new("L", (8, 8), "white")))
+    assert pixels(wide, exif=b"Exif\0\0II*\0").equal(pixels(wide))
+    # It is to be turned, and has text where its resolution should be.
+    tags = b"\x01\x12\0\x03\0\0\0\x01\0\x06\0\0" + b"\x01\x1a\0\x02\0\0\0\x02a\0\0\0"
+    assert pixels(wide, exif=b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + tags + bytes(4)).equal(pixels(wide.transpose(turn)))

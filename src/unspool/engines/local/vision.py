@@ -1,6 +1,7 @@
 """Images for the embedded engine, through the model's own processor."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from io import BytesIO
 from itertools import groupby
 from typing import Any
@@ -56,9 +57,15 @@ class ImageProcessor:
 
 
 def _opened(image: Image) -> PIL.Image.Image:
-    """The image the right way up, on white where it is transparent."""
+    """The image the right way up, on white where it is transparent. Of an animation it is the first frame."""
     try:
-        layer = PIL.ImageOps.exif_transpose(PIL.Image.open(BytesIO(image.data))).convert("RGBA")
-    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError):
+        picture: PIL.Image.Image = PIL.Image.open(BytesIO(image.data))
+        picture.load()
+    except Exception:  # Pillow's decoders raise errors of many kinds
         refuse(image.param, "this image cannot be used, since it is damaged")
+    with suppress(Exception):  # as in a viewer, faulty EXIF data does not spoil the pixels
+        PIL.ImageOps.exif_transpose(picture, in_place=True)
+    if picture.mode.startswith("I"):  # grey of 16 bits, which converting would clip to white
+        picture = picture.point(lambda level: level / 257)
+    layer = picture.convert("RGBA")
     return PIL.Image.alpha_composite(PIL.Image.new("RGBA", layer.size, "white"), layer).convert("RGB")
