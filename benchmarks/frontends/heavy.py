@@ -1,6 +1,8 @@
 """Requests that keep within the default limits, and are as much work as those allow."""
 
 import random
+import struct
+import zlib
 from base64 import b64encode
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -26,6 +28,15 @@ _RARE = [*map(chr, range(0x13000, 0x13400))]
 _QUADRATIC = (
     "{% for a in messages %}{% for b in messages %}{% if a.role == b.role %}{% endif %}{% endfor %}{% endfor %}"
 )
+# Before a template that takes only text, this makes one that writes an image as a token.
+_WRITES_IMAGES = (
+    "{% set all = namespace(messages=[]) %}{% for message in messages %}{% set text %}"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content or [] %}"
+    "{{ part.text if part.type == 'text' else '<|unused_1|>' }}{% endfor %}{% endif %}{% endset %}"
+    "{% set all.messages = all.messages + [dict(message, content=text)] %}{% endfor %}{% set messages = all.messages %}"
+)
+# Noise of this many pixels a side is a PNG of 1 MB.
+_SCREENSHOT_SIDE = 577
 
 
 @dataclass(frozen=True)
@@ -106,6 +117,10 @@ def requests(workloads: Workloads) -> Iterator[Heavy]:
         _ask("A stored response to 7 MB, and its continuation", RESPONSES, text), then=_ask("", RESPONSES).body
     )
 
+    for route in _WITH_MESSAGES:
+        seen = _ask("Fifty screenshots of 1 MB, for a model that can see", route, _screenshots(dice, route))
+        yield replace(seen, template=_WRITES_IMAGES + workloads.template)
+
     name = "A quadratic template; four clients send 8,001 messages and leave"
     yield Heavy(name, CHAT, {"messages": _turns(dice, 8001)}, leavers=4, template=_QUADRATIC + workloads.template)
 
@@ -125,7 +140,7 @@ def _screenshots(dice: random.Random, route: str) -> list[dict[str, Any]]:
     """Each is in a turn of its own, and the last question has none."""
     messages = []
     for _ in range(50):
-        data = b64encode(dice.randbytes(10**6)).decode()
+        data = b64encode(_png(dice)).decode()
         url = f"data:image/png;base64,{data}"
         if route == CHAT:
             part = {"type": "image_url", "image_url": {"url": url}}
@@ -135,6 +150,14 @@ def _screenshots(dice: random.Random, route: str) -> list[dict[str, Any]]:
             part = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
         messages += [{"role": "user", "content": [part]}, {"role": "assistant", "content": "I see."}]
     return [*messages, *_turns(dice, 1)]
+
+
+def _png(dice: random.Random) -> bytes:
+    side = _SCREENSHOT_SIDE
+    rows = b"".join([b"\0" + dice.randbytes(3 * side) for _ in range(side)])
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows, 0), b"IEND"]
+    framed = [struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
 def _schema(dice: random.Random, fields: int) -> dict[str, Any]:

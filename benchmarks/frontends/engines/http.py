@@ -5,12 +5,13 @@ import random
 from functools import cache
 
 import httptools
-from msgspec import Raw, Struct, json
+from msgspec import Raw, Struct, json, structs
 
 from frontends.engines.batch import CONTEXT, NAME, Batch, Output, alternatives
 
 _HEAD = {"id": "cmpl-" + "0" * 16, "object": "text_completion", "created": 1_700_000_000, "model": NAME}
 _VECTOR = Raw(json.encode([random.Random(index).gauss(0, 1 / 32) for index in range(1024)]))
+_IMAGE_TOKENS = 256
 
 
 class _Request(Struct):
@@ -19,6 +20,10 @@ class _Request(Struct):
     seed: int | None = None
     max_tokens: int | None = None
     logprobs: int | None = None
+    # A prompt with images has these in place of the others.
+    token_ids: Raw = Raw()
+    content_parts: list[Raw] = []
+    sampling_params: "_Request | None" = None
 
 
 class _Connection(asyncio.Protocol):
@@ -43,8 +48,11 @@ class _Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         request, self._body = json.decode(b"".join(self._body) or b"{}", type=_Request), []
+        if images := len(request.content_parts):
+            request = structs.replace(request.sampling_params, prompt=request.token_ids)
         if request.prompt:
-            self._prompt_tokens, self._logprobs = bytes(request.prompt).count(b",") + 1, request.logprobs
+            self._prompt_tokens = bytes(request.prompt).count(b",") + 1 + images * _IMAGE_TOKENS
+            self._logprobs = request.logprobs
             self._write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
             self._batch.add(self, request.seed, request.max_tokens)
             return
