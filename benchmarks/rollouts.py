@@ -20,11 +20,13 @@ UNSPOOL = [sys.executable, "-m", "unspool"]
 BASELINE = (
     "import json, sys\nfor line in open(sys.argv[1], 'rb'): sys.stdout.write(json.dumps(json.loads(line)) + '\\n')"
 )
+# With these, `json` would write each line by itself, and unspool's source would be compiled at each start.
+ENVIRONMENT = os.environ | {"PYTHONUNBUFFERED": "", "PYTHONDONTWRITEBYTECODE": ""}
 
 
 def cost(*command: str | Path) -> tuple[float, float]:
     """CPU seconds and peak MB of the whole process."""
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{command} failed")
@@ -44,7 +46,7 @@ def main() -> None:
     parser.add_argument("--records", type=int, default=100_000)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    subprocess.run([*UNSPOOL, "--version"], check=True)
+    subprocess.run([*UNSPOOL, "--version"], env=ENVIRONMENT, check=True)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rollouts.jsonl")
         if options.memory:

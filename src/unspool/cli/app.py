@@ -1,8 +1,10 @@
 """The list of commands."""
 
+import gc
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -49,11 +51,22 @@ def _unspool(
     """Token ids in; text, reasoning, tool calls and OpenAI responses out."""
 
 
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """By default every 700 new objects start a collection, which finds next to nothing in what a command makes."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and raise SystemExit with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale, as JSON must be
-    with clean_failures():
+    with clean_failures(), _rare_collections():
         if failure := _build_failure():
             tell(f"warning: {failure}")
         app(arguments, prog_name="unspool")

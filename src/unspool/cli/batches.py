@@ -1,6 +1,7 @@
 """Turning a batch of records into the lines that `unspool parse` writes. Workers run this."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from unspool.chat.request import ChatMessage
 from unspool.cli import exact_json
 from unspool.cli.records import Fields, Record
 from unspool.cli.rollouts import Rollout, RolloutReader
-from unspool.cli.summary import Summary
+from unspool.cli.summary import Counts, facts_of
 from unspool.errors import InputError
 from unspool.message import Message, Problem, ToolCall
 from unspool.model import Model, open_generation
@@ -54,7 +55,7 @@ class _Job:
     fields: Fields
     rollouts: list[Rollout]
     messages: list[Message]
-    lines: list[str]
+    lines: list[bytes]
 
     def __init__(self, number: int, record: Record) -> None:
         self.number = number
@@ -70,8 +71,8 @@ class BatchParser:
     validate: bool
     spans: bool
 
-    def __call__(self, batch: Batch) -> tuple[str, int, Summary]:
-        """The lines for a batch, how many records it had, and their summary."""
+    def __call__(self, batch: Batch) -> tuple[bytes, int, Counts]:
+        """The lines for a batch, how many records it had, and the counts for the summary."""
         jobs = [_Job(number, record) for number, record in batch]
         # Taking all the records through one step at a time keeps its code in the processor's cache: a quarter faster.
         for step in (self._read, self._find, self._parse, self._write):
@@ -83,11 +84,10 @@ class BatchParser:
                 except (InputError, RecursionError) as error:
                     job.failed = True
                     job.messages = []
-                    job.lines = [_error_line(job.record, error)]
-        summary = Summary()
-        for job in jobs:
-            summary.add_record(job.messages)
-        return "".join([line + "\n" for job in jobs for line in job.lines]), len(jobs), summary
+                    job.lines = [_error_line(job.record, error).encode()]
+        counts = Counter([path for job in jobs for path in facts_of(job.messages)])
+        lines = [line for job in jobs for line in job.lines]
+        return b"\n".join([*lines, b""]), len(jobs), counts
 
     def _read(self, job: _Job) -> None:
         """Decode only the values that have a role."""
@@ -141,7 +141,7 @@ class BatchParser:
             job.lines = [exact_json.spliced(job.raw, results[0])]
         else:
             exact = job.record.read(exact_json.loads)
-            job.lines = [exact_json.dumps(exact | result) for result in results]
+            job.lines = [exact_json.dumps(exact | result).encode() for result in results]
 
     def _message(self, job: _Job, rollout: Rollout, index: int) -> Message:
         output, prompt = rollout.output, rollout.prompt

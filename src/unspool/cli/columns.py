@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
+
+from msgspec import Struct
 
 from unspool.cli.records import Fields, NotARecord
 from unspool.errors import InputError
@@ -35,7 +37,7 @@ _PARTNER_KEYS: Final = {
 }
 
 
-class Cell(NamedTuple):
+class Cell(Struct, frozen=True):
     """A value, and the key under which it was found."""
 
     key: str
@@ -66,9 +68,9 @@ class Columns:
     def cells(self, fields: Fields) -> Cells:
         """For each role, the best key that has a value. An empty list will do if nothing else does."""
         cells: Cells = {}
-        for role, key, path in _places(self._chosen, tuple(fields)):
-            value: Any = fields
-            for step in path:
+        for role, key, first, rest in _places(self._chosen, tuple(fields)):
+            value = fields[first]
+            for step in rest:
                 value = value.get(step) if isinstance(value, dict) else None
             is_missing = value is None or (type(value) is float and math.isnan(value))  # pandas has NaN for it
             if not is_missing and (role not in cells or cells[role].value == []):
@@ -89,8 +91,8 @@ class Columns:
 
 
 @lru_cache(maxsize=64)
-def _places(chosen: tuple[tuple[str, str], ...], keys: tuple[str, ...]) -> list[tuple[str, str, list[str]]]:
-    """Each role, key and path at which a record with these keys may have a value."""
+def _places(chosen: tuple[tuple[str, str], ...], keys: tuple[str, ...]) -> list[tuple[str, str, str, list[str]]]:
+    """Each role and key at which a record with these keys may have a value, and the first and further steps to it."""
     # The two plainest names for an output leave no doubt, so nothing else in such a record is a writer's own name.
     partners = set() if "text" in keys or "token_ids" in keys else set(keys)
     names_by_role = {
@@ -101,15 +103,15 @@ def _places(chosen: tuple[tuple[str, str], ...], keys: tuple[str, ...]) -> list[
     places = []
     for role, names in names_by_role.items():
         for name in names:
-            path = [name] if name in keys else name.split(".")
-            if path[0] in keys:
-                places.append((role, name, path))
+            first, *rest = [name] if name in keys else name.split(".")
+            if first in keys:
+                places.append((role, name, first, rest))
     return places
 
 
 @lru_cache(maxsize=64)
 def _keys_to_decode(chosen: tuple[tuple[str, str], ...], keys: tuple[str, ...]) -> tuple[str, ...]:
     places = _places(chosen, keys)
-    if any(role == "outputs" for role, _, _ in places):
+    if any(role == "outputs" for role, *_ in places):
         return keys  # beside those of an output, any of them may have a role
-    return tuple({path[0] for role, _, path in places if role != "tools" or len(path) > 1})
+    return tuple({first for role, _, first, rest in places if role != "tools" or rest})

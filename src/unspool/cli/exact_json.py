@@ -40,17 +40,17 @@ def dumps(value: Any) -> str:
     return printable(_dumps(value))
 
 
-def spliced(raw: dict[str, msgspec.Raw], added: dict[str, Any]) -> str:
+def spliced(raw: dict[str, msgspec.Raw], added: dict[str, Any]) -> bytes:
     """An object with the `raw` members as they are, and the `added` ones, which hold no float, in place of any such."""
     for key in added:
         raw.pop(key, None)
     line = _layout(tuple(raw)) % (*raw.values(), msgspec.json.format(msgspec.json.encode(added), indent=0)[1:])
-    if b"\n" in line:
+    if 0x0A in line:  # a line break; a number is quicker to look for than `bytes`
         line = msgspec.json.format(line, indent=0)
     # In UTF-8, each unsafe character starts with one of these.
-    if b"\x7f" in line or b"\xc2" in line or b"\xe2" in line:
-        return printable(line.decode())
-    return line.decode()
+    if 0x7F in line or 0xC2 in line or 0xE2 in line:
+        return printable(line.decode()).encode()
+    return line
 
 
 @lru_cache(maxsize=64)

@@ -1,6 +1,5 @@
 """`unspool parse`: rollouts in, messages out, one JSON line each."""
 
-import gc
 import json
 import sys
 from contextlib import ExitStack, closing
@@ -50,8 +49,6 @@ def parse(
         loaded.stream(reader.tools.definitions, validate=validate)  # a fault in --tools is not each record's
         if summary_json:
             summary_json.touch()  # to fail now, and not after the last record
-        gc.freeze()  # or the collector would go through the vocabulary again and again
-        stack.callback(gc.unfreeze)
         write = stack.enter_context(line_writer(source))
         batches = in_batches(source.records(reader.check), singly=source.live and workers == 1)
         results = in_order(BatchParser(loaded, reader, validate, spans), batches, workers)

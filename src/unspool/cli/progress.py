@@ -8,7 +8,7 @@ from unspool.cli.records import RecordFiles
 
 
 @contextmanager
-def line_writer(source: RecordFiles) -> Iterator[Callable[[str, int], None]]:
+def line_writer(source: RecordFiles) -> Iterator[Callable[[bytes, int], None]]:
     """A function that takes the lines for a number of records."""
     if source.is_terminal or not sys.stderr.isatty():
         yield _write
@@ -23,20 +23,20 @@ def line_writer(source: RecordFiles) -> Iterator[Callable[[str, int], None]]:
         shares_screen = sys.stdout.isatty()
         records = 0
 
-        def write(lines: str, count: int) -> None:
+        def write(lines: bytes, count: int) -> None:
             nonlocal records
             records += count
             done, total = source.progress()
             progress.update(task, completed=done, total=total, records=records)
             if shares_screen:
-                progress.console.out(lines, end="", highlight=False)
+                progress.console.out(lines.decode(), end="", highlight=False)
             else:
                 _write(lines, count)
 
         yield write
 
 
-def _write(lines: str, count: int) -> None:
+def _write(lines: bytes, count: int) -> None:
     """Write and flush, so that a program behind two pipes gets each answer before it sends more."""
-    sys.stdout.write(lines)
+    sys.stdout.buffer.write(lines)
     sys.stdout.flush()

@@ -5,7 +5,10 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, groupby
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import TYPE_CHECKING, Any, Final
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from unspool.chat.history import read_messages
 from unspool.chat.request import ChatMessage
@@ -29,7 +32,7 @@ _ENGINE_KEYS: Final = ("token_ids", "output_ids", "text", "content")
 _PLAIN_PROMPT: Final = "."
 
 
-class Rollout(NamedTuple):
+class Rollout(Struct, frozen=True):
     """One output. It and its `prompt` are each ids or text, and its ids begin at `start` of the record's.
 
     Where a record has several outputs, `own` has the keys that tell this one from the others. Where it has a message
@@ -62,9 +65,9 @@ class RolloutReader:
 
     def rollouts(self, fields: Fields) -> list[Rollout]:
         cells = self.columns.cells(fields)
-        key, outputs = cells.get("outputs", ABSENT)
-        if _is_objects(outputs) and (key in self.columns.required or "output" not in cells):
-            rollouts = self._in_outputs(fields, key, outputs)
+        outputs = cells.get("outputs")
+        if outputs and _is_objects(outputs.value) and (outputs.key in self.columns.required or "output" not in cells):
+            rollouts = self._in_outputs(fields, outputs.key, outputs.value)
         else:
             rollouts = self._in_object(fields, cells)
         if rollouts[0].own is None:
@@ -80,7 +83,7 @@ class RolloutReader:
         for output in outputs:
             merged = shared | _choice(output)
             found = self._in_object(merged, self.columns.cells(merged))
-            rollouts += [each._replace(own={key: [output], **emptied, **(each.own or {})}) for each in found]
+            rollouts += [replace(each, own={key: [output], **emptied, **(each.own or {})}) for each in found]
         return rollouts
 
     def _in_object(self, fields: Fields, cells: Cells) -> list[Rollout]:
@@ -101,7 +104,7 @@ class RolloutReader:
 
     def _in_sample(self, cells: Cells, tools: OfferedTools) -> list[Rollout]:
         """A rollout for each turn of one sample."""
-        key, value = cells["output"]
+        key, value = cells["output"].key, cells["output"].value
         reason = cells.get("finish_reason", ABSENT)
         if type(value) is list and (messages := _as_messages(value)):
             prompt = self._prompt(cells.get("prompt", ABSENT), tools)
@@ -117,7 +120,7 @@ class RolloutReader:
                 mask = None if isinstance(output, str) else _mask_for(cells, prompt, start, len(output))
             whole = Rollout(output, prompt, tools, self._ending(key, output, reason), start)
             if whole.finish_reason == "length" and isinstance(output, list) and not mask:
-                whole = whole._replace(output=output[: size_of_cut_row(output, self._pad_id)])
+                whole = replace(whole, output=output[: size_of_cut_row(output, self._pad_id)])
             turns = _by_mask(whole, mask) if mask else self._by_template(key, whole)
         return turns if len(turns) == 1 else [_with_own(each, {}) for each in turns]
 
@@ -134,11 +137,11 @@ class RolloutReader:
         turns = []
         is_parsed = any(message.calls or message.reasoning for message in said)
         for message in said:
-            turn = whole._replace(output=message.text, prompt=_PLAIN_PROMPT if is_parsed else whole.prompt)
+            turn = replace(whole, output=message.text, prompt=_PLAIN_PROMPT if is_parsed else whole.prompt)
             if message is not said[-1]:
-                turn = turn._replace(finish_reason="stop")
+                turn = replace(turn, finish_reason="stop")
             if message.calls or message.reasoning:
-                turns.append(turn._replace(output=self._as_written(key, message), parsed=message))
+                turns.append(replace(turn, output=self._as_written(key, message), parsed=message))
             else:
                 turns += self._by_template(key, turn)
         return turns
@@ -170,7 +173,7 @@ class RolloutReader:
             reason = whole.finish_reason if end == len(text) else "stop"
             if offsets is None:
                 written = text[start:end] if end == len(text) else text[start:end].rstrip()
-                turns.append(whole._replace(output=written, prompt=prompt or whole.prompt, finish_reason=reason))
+                turns.append(replace(whole, output=written, prompt=prompt or whole.prompt, finish_reason=reason))
             else:
                 last = len(output) if end == len(text) else bisect_left(offsets, end)
                 turns.append(_part_of(whole, bisect_left(offsets, start), last, reason))
@@ -194,7 +197,7 @@ class RolloutReader:
         return "stop" if key == "token_ids" or isinstance(output, str) else None
 
     def _prompt(self, cell: Cell, tools: OfferedTools) -> list[int] | str:
-        key, value = cell
+        key, value = cell.key, cell.value
         if value is None:
             return []
         messages = _as_messages(value) if type(value) is list else None
@@ -209,7 +212,7 @@ class RolloutReader:
 
 
 def _with_own(rollout: Rollout, keys: Fields) -> Rollout:
-    return rollout._replace(own={**(rollout.own or {}), **keys})
+    return replace(rollout, own={**(rollout.own or {}), **keys})
 
 
 def _choice(fields: Fields) -> Fields:
@@ -238,7 +241,7 @@ def _as_messages(values: list[Any]) -> list[Fields] | None:
 
 def _is_batch(cell: Cell) -> bool:
     """Whether a value is a list of outputs or of prompts, and not one."""
-    key, value = cell
+    key, value = cell.key, cell.value
     if type(value) is not list or not value:
         return False
     if isinstance(value[0], str):
@@ -248,7 +251,7 @@ def _is_batch(cell: Cell) -> bool:
 
 def _sample_of(cells: Cells, index: int) -> Cells:
     """Of the cells that have a value for each output of a batch, those of one."""
-    key, outputs = cells["output"]
+    key, outputs = cells["output"].key, cells["output"].value
     sample = {"output": Cell(key, outputs[index])}
     for role in ("prompt", "mask", "finish_reason", "output_length"):
         cell = cells.get(role, ABSENT)

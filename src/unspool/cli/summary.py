@@ -13,28 +13,37 @@ _ROWS_SHOWN = 10
 _OTHERS = "(others)"
 
 
+# How often each thing was seen, by a path such as ("problems", kind, cause).
+Counts = Counter[tuple[str, ...]]
+
+
+def facts_of(messages: list[Message]) -> Iterator[tuple[str, ...]]:
+    """The paths to count for a record's messages. One that could not be read has no messages."""
+    yield ("records",) if messages else ("unreadable",)
+    for message in messages:
+        yield "finish_reasons", str(message.finish_reason)
+        for call in message.tool_calls:
+            yield "calls", call.name
+        for problem in message.problems:
+            yield "problems", problem.kind, problem.detail.partition(": ")[0]
+        if not message.problems:
+            yield ("clean",)
+
+
 class Summary:
-    """Counts of what was seen, by a path such as ("problems", kind, cause). A worker sends back its own."""
+    """The counts of all batches."""
 
     def __init__(self) -> None:
-        self.counts: Counter[tuple[str, ...]] = Counter()
+        self.counts: Counts = Counter()
         self._names: Counter[str] = Counter()
 
-    def add_record(self, messages: list[Message]) -> None:
-        """Count a record's messages. One that could not be read has none."""
-        self._add(("records",) if messages else ("unreadable",))
-        for message in messages:
-            self._add(("finish_reasons", str(message.finish_reason)))
-            for call in message.tool_calls:
-                self._add(("calls", call.name))
-            for problem in message.problems:
-                self._add(("problems", problem.kind, problem.detail.partition(": ")[0]))
-            if not message.problems:
-                self._add(("clean",))
-
-    def add(self, other: "Summary") -> None:
-        for path, count in other.counts.items():
-            self._add(path, count)
+    def add(self, counts: Counts) -> None:
+        for path, count in counts.items():
+            if path not in self.counts:
+                self._names[path[0]] += 1
+                if self._names[path[0]] > _MOST_NAMES:
+                    path = (*path[:-1], _OTHERS)
+            self.counts[path] += count
 
     def to_dict(self) -> dict[str, Any]:
         outputs, clean = sum(self._under("finish_reasons").values()), self.counts["clean",]
@@ -73,13 +82,6 @@ class Summary:
             if rows:
                 yield title
             yield from (f"{count:>9,}  {visible(name)}" for name, count in rows)
-
-    def _add(self, path: tuple[str, ...], count: int = 1) -> None:
-        if path not in self.counts:
-            self._names[path[0]] += 1
-            if self._names[path[0]] > _MOST_NAMES:
-                path = (*path[:-1], _OTHERS)
-        self.counts[path] += count
 
     def _under(self, *start: str) -> dict[str, int]:
         totals: Counter[str] = Counter()

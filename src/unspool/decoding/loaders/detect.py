@@ -18,7 +18,7 @@ from unspool.decoding.loaders.reading import (
 )
 from unspool.decoding.loaders.sentencepiece import read_sentencepiece
 from unspool.decoding.loaders.settings import TokenizerSettings
-from unspool.decoding.loaders.tokenizer_json import read_tokenizer_json
+from unspool.decoding.loaders.tokenizer_json import read_tokenizer_json, without_merges
 from unspool.decoding.rules import DecodingRules
 from unspool.errors import LoadError
 
@@ -111,7 +111,8 @@ def file_kind(path: Path) -> Literal["gguf", "json", "ranks", "sentencepiece"]:
 
 
 def _read_json(path: Path, settings: TokenizerSettings) -> DecodingRules:
-    document = as_json(as_text(path.read_bytes()))
+    text = as_text(path.read_bytes())
+    document = without_merges(text) or as_json(text)
     if isinstance(document.get("model"), dict):
         return read_tokenizer_json(document, settings)
     if isinstance(document.get("config"), dict) and "vocab" in document:

@@ -2,13 +2,36 @@
 
 import unicodedata
 from dataclasses import replace
-from typing import Any
+from typing import Any, Required, TypedDict
+
+import msgspec
 
 from unspool.decoding.loaders.configs import added_token
 from unspool.decoding.loaders.decoder_chain import chain_rules
 from unspool.decoding.loaders.reading import Unreadable, by_id, expect, optional, required
 from unspool.decoding.loaders.settings import AddedToken, TokenizerSettings
 from unspool.decoding.rules import TEXT_CLEAN_UP, DecodingRules
+
+
+class _Model(TypedDict, total=False):
+    type: Any
+    vocab: Any
+    merges: msgspec.Raw
+
+
+class _Document(TypedDict, total=False):
+    model: Required[_Model]
+    added_tokens: Any
+    normalizer: Any
+    decoder: Any
+
+
+def without_merges(text: str) -> dict[str, Any] | None:
+    """What decoding needs of a tokenizer.json: the merges, which are most of it, stay text. None for any other file."""
+    try:
+        return dict(msgspec.json.decode(text, type=_Document))
+    except ValueError:
+        return None
 
 
 def read_tokenizer_json(document: dict[str, Any], settings: TokenizerSettings) -> DecodingRules:
