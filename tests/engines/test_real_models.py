@@ -309,11 +309,17 @@ def test_a_llamacpp_that_runs_another_model_is_refused():
     assert status == 503 and "runs another model" in body["error"]["message"]
 
 
-# The first three are GBNF, and admit nothing but "§".
+# The first five are GBNF, and admit nothing but "§".
 GRAMMARS = [
     'root ::= "§"\nunused ::= "(" (unused | root) ")"',
     '# A comment\r\nroot ::= a-1 # another\n\na-1 ::=\n  ("\\u00a7" |\n [\\xa7]\n) ""',
     'root ::= [§]{1} | "§"{1,1} |\n "\\U000000a7" ("")',
+    'root ::= "§"\nunused ::= ("a"*)* <|im_end|> <[5]>',
+    'root ::= "§"\nunused ::= ("a"{0,50}){0,39}',
+    'root ::= "§"\nunused ::= ("a"{0,50}){0,40}',
+    'root ::= "§" "a"{0,2000}',
+    'root ::= "§" space*\nspace ::= | " "',
+    'root ::= "§" <think>?',
     'root ::= "§" ""?',
     'root ::= a "§" | "§"\na ::= ("§" | root)',
     'root ::= "§',
@@ -337,7 +343,7 @@ def test_a_grammar_is_refused_just_if_llamacpp_cannot_follow_it():
         for grammar in GRAMMARS:
             follows = json.loads(fetch(f"{url}/completion", {"grammar": grammar, **fields})[1]).get("content") == "§"
             statuses[grammar] = (post(grammar=grammar, **fields)[0], follows)
-    assert list(statuses.values()) == [(200, True)] * 3 + [(400, False)] * (len(GRAMMARS) - 3)
+    assert list(statuses.values()) == [(200, True)] * 5 + [(400, False)] * (len(GRAMMARS) - 5)
 
 
 def test_a_model_of_llamacpps_router_can_be_chosen(tmp_path):

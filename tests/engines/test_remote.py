@@ -130,6 +130,8 @@ def test_no_default_is_left_to_the_engine(shared, kind, expected):
         ({"presence_penalty": 1}, None, False),
         ({"frequency_penalty": 1, "repeat_penalty": 1.5}, None, False),
         ({"frequency_penalty": 1, "repeat_last_n": 32}, 32, False),
+        ({"repeat_penalty": 1.5, "repeat_last_n": -1}, 8192, False),
+        ({"repeat_penalty": 1.5, "repeat_last_n": 2**31 - 1}, 8192, False),
     ],
 )
 def test_llamacpps_window_for_penalties(shared, fields, window, has_bias):
@@ -180,6 +182,10 @@ def test_a_top_p_of_zero_is_greedy(each_server):
         ("LlamaCpp", {"cache_salt": "mine"}),
         ("LlamaCpp", {"regex": "a+"}),
         ("LlamaCpp", {"grammar": "root ::= ("}),
+        # It would hang or abort on each of these.
+        ("LlamaCpp", {"grammar": 'root ::= sign root "1" | "0"\nsign ::= "-"?'}),
+        ("LlamaCpp", {"grammar": 'root ::= "a"{3,1}'}),
+        ("LlamaCpp", {"grammar": r'root ::= "a\x00"'}),
         ("Sglang", {"bad_words": ["a"]}),
         ("Vllm", {"typical_p": 0.5}),
         ("Vllm", {"regex": "a+", "response_format": {"type": "json_object"}}),

@@ -1,12 +1,15 @@
 """Checks a client's GBNF for llama.cpp, some builds of which ignore a grammar that they cannot parse."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from typing import NoReturn
 
 from unspool.errors import RequestError
+from unspool.grammars.nodes import MAX_REPEAT
 
 _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\[trn\\\"\[\]]"
 _TOKEN = re.compile(
@@ -24,44 +27,158 @@ _TOKEN = re.compile(
 )
 # What can be repeated.
 _ITEMS = ("reference", "terminal", "close", "repeat")
+_OPERATORS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_NUL = re.compile(r"\\[xuU]0+")
+
+
+@dataclass(eq=False, slots=True)
+class _Rule:
+    """A rule, or one that llama.cpp makes of a group or a repeat in the rule `name`. An item of None is a terminal."""
+
+    name: str
+    alternatives: list[list["_Rule | None"]] = field(default_factory=list)
 
 
 @lru_cache(16)
-def check_gbnf(grammar: str) -> None:
-    """Raise a `RequestError` for a fault of syntax, a rule that is not defined, or one that begins with itself."""
-    used = {"root"}
-    beginnings: dict[str, set[str]] = {}  # for each rule, those that its alternatives begin with
-    current: set[str] = set()
-    at_start = True
-    groups_at_start: list[bool] = []
-    for kind, text in _tokens(grammar):
-        if kind == "definition":
-            current = beginnings[text] = set()
-            at_start = True
-        elif kind == "open":
-            groups_at_start.append(at_start)
-        elif kind == "bar":
-            at_start = groups_at_start[-1] if groups_at_start else True
-        else:
-            if kind == "close":
-                groups_at_start.pop()
-            elif kind == "reference":
-                used.add(text)
-                if at_start:
-                    current.add(text)
-            at_start = False
+def check_gbnf(grammar: str) -> frozenset[str]:
+    """Raise a `RequestError` for a grammar that llama.cpp would ignore, hang on or abort on.
 
-    if missing := used - beginnings.keys():
+    Return the tokens that it names, as `<think>` or `<[100]>`, which only the vocabulary can confirm.
+    """
+    reader = _Reader()
+    for kind, text in _tokens(grammar):
+        reader.read(kind, text)
+    if missing := [name for name, rule in reader.named.items() if not rule.alternatives]:
         raise RequestError(f"grammar is not valid GBNF: it has no rule {min(missing):.80}.", "grammar")
+    _check_recursion(reader.rules)
+    return frozenset(reader.model_tokens)
+
+
+class _Reader:
+    """Builds the rules from the grammar's tokens."""
+
+    def __init__(self) -> None:
+        self.rules: list[_Rule] = []
+        self.named: dict[str, _Rule] = {}
+        self.model_tokens: set[str] = set()
+        self._open: list[tuple[_Rule, int]] = []  # the rule and its groups, each with the `_count` at its start
+        self._count = 0  # llama.cpp's count of rules
+        self._last_size = 1  # and of those in the last item
+        self._rule_named("root")
+
+    def read(self, kind: str, text: str) -> None:
+        if kind == "definition":
+            rule = self._rule_named(text)
+            rule.alternatives = [[]]
+            self._open = [(rule, self._count)]
+            return
+        rule, count_at_start = self._open[-1]
+        items = rule.alternatives[-1]
+        match kind:
+            case "bar":
+                rule.alternatives.append([])
+            case "open":
+                self._open.append((_Rule(rule.name, [[]]), self._count))
+                self._count += 1
+            case "close":
+                self._open.pop()
+                self.rules.append(rule)
+                self._open[-1][0].alternatives[-1].append(rule)
+                self._last_size = self._count - count_at_start
+            case "reference":
+                items.append(self._rule_named(text))
+                self._last_size = 1
+            case "terminal":
+                self._check_terminal(text)
+                items.append(None)
+                self._last_size = 1
+            case "repeat":
+                self._repeat(rule.name, items, text)
+
+    def _rule_named(self, name: str) -> _Rule:
+        if name not in self.named:
+            self.named[name] = _Rule(name)
+            self.rules.append(self.named[name])
+            self._count += 1
+        return self.named[name]
+
+    def _check_terminal(self, text: str) -> None:
+        if text.endswith(">"):
+            self.model_tokens.add(text.removeprefix("!"))
+        elif text.startswith('"') and any(_NUL.fullmatch(escape) for escape in re.findall(_CHARACTER, text)):
+            raise RequestError("llama.cpp cannot write the NUL that the grammar asks for.", "grammar")
+
+    def _repeat(self, name: str, items: list[_Rule | None], operator: str) -> None:
+        """Put a rule in the place of the last item. How many copies it has does not bear on recursion."""
+        least, most = _bounds(operator)
+        self._last_size *= most or least or 1
+        if self._last_size > MAX_REPEAT or (most is not None and most < least):
+            problem = f"llama.cpp cannot follow the repeat {operator:.40} in the rule {name:.80}"
+            raise RequestError(
+                f"{problem}. Bounds must rise, and nested ones multiply to {MAX_REPEAT} at most.", "grammar"
+            )
+        self._count += 1 if most is None else most - least
+        item, repeated = items[-1], _Rule(name)
+        if most != 0:
+            repeated.alternatives.append([item, repeated] if most is None else [item])
+        repeated.alternatives.append([item] if least else [])
+        self.rules.append(repeated)
+        items[-1] = repeated
+
+
+def _bounds(operator: str) -> tuple[int, int | None]:
+    """The least and the most times of a repeat."""
+    if operator in _OPERATORS:
+        return _OPERATORS[operator]
+    # Longer numbers are past the limit either way, and Python would refuse the longest.
+    numbers = [int(digits.lstrip("0")[:9] or 0) for digits in re.findall(r"\d+", operator)]
+    return numbers[0], None if "," in operator and len(numbers) == 1 else numbers[-1]
+
+
+def _check_recursion(rules: list[_Rule]) -> None:
+    """Refuse a rule that can begin with itself, also after items that may be empty."""
+    may_be_empty = _that_may_be_empty(rules)
+    plainly_empty = {rule for rule in rules if [] in rule.alternatives}
+    beginnings: dict[_Rule, set[_Rule]] = {rule: set() for rule in rules}
+    for rule in rules:
+        for items in rule.alternatives:
+            is_plain = True
+            for place, item in enumerate(items, 1):
+                if item is None:
+                    break
+                # llama.cpp can follow a mere loop, as in `("a"*)*`, where it does not take it for recursion.
+                if is_plain or item is not rule or place < len(items):
+                    beginnings[rule].add(item)
+                if item not in may_be_empty:
+                    break
+                is_plain = is_plain and item in plainly_empty
     try:
         TopologicalSorter(beginnings).prepare()
     except CycleError as cycle:
-        rule = cycle.args[1][0]
-        raise RequestError(f"llama.cpp cannot follow the left-recursive rule {rule:.80}.", "grammar") from None
+        problem = f"the rule {cycle.args[1][0].name:.80}, which is left-recursive or repeats what may be empty"
+        raise RequestError(f"llama.cpp cannot follow {problem}.", "grammar") from None
+
+
+def _that_may_be_empty(rules: list[_Rule]) -> set[_Rule]:
+    waiting: dict[_Rule | None, list[tuple[_Rule, set[_Rule | None]]]] = defaultdict(list)
+    for rule in rules:
+        for items in rule.alternatives:
+            undecided = set(items)
+            for item in undecided:
+                waiting[item].append((rule, undecided))
+    found = [rule for rule in rules if [] in rule.alternatives]
+    for empty in found:  # which grows
+        for rule, undecided in waiting.pop(empty, ()):
+            undecided.remove(empty)
+            if not undecided:
+                found.append(rule)
+    return set(found)
 
 
 def _tokens(grammar: str) -> Iterator[tuple[str, str]]:
     """Each token's kind and text, as long as they come in an order that the syntax allows."""
+    if "\0" in grammar:  # llama.cpp would read no further
+        _refuse_at(grammar, grammar.index("\0"))
     position = depth = 0
     previous = None  # the last token's kind, or None between two rules
     while position < len(grammar):

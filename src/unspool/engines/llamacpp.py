@@ -1,6 +1,8 @@
 """llama.cpp's `llama-server`, through its own `/completion` and `/embedding`."""
 
 import asyncio
+import math
+import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -26,6 +28,7 @@ _NAME = "llama.cpp"
 _LEAST_TEMPERATURE = 1e-6
 # The room that an output is taken to have where the context length is not told.
 _LONG_OUTPUT = 2**17
+_TOKEN_ID = re.compile(r"<\[([0-9]{1,10})\]>")
 # The bias of a token that is to be drawn only if no other can be.
 _LAST_RESORT = -1e4
 # Its samplers in our order, each of its own with the field that turns it on. Its own order has the temperature last.
@@ -189,9 +192,21 @@ class LlamaCppEngine(RemoteEngine[_Target]):
         elif sampling.json_schema is not None:
             body["json_schema"], constraint = CONSTRAINT, sampling.json_schema
         elif sampling.grammar is not None:
-            await asyncio.to_thread(check_gbnf, sampling.grammar)
+            await self._check_grammar(target, sampling.grammar)
             body["grammar"], constraint = CONSTRAINT, sampling.grammar
         return Request("/completion", body, constraint, _Reader(sampling, index))
+
+    async def _check_grammar(self, target: _Target, grammar: str) -> None:
+        for name in await asyncio.to_thread(check_gbnf, grammar):
+            if number := _TOKEN_ID.fullmatch(name):
+                is_token = int(number[1]) < (target.vocabulary_size or math.inf)
+            else:
+                body = {**target.model_fields, "content": name, "parse_special": True}
+                is_token = len((await self._post("/tokenize", body, _Tokenized)).tokens) == 1
+            if not is_token:
+                raise RequestError(
+                    f"The grammar's {name:.80} is no token of the model's. Put text in quotes.", "grammar"
+                )
 
 
 class _Reader:
@@ -328,7 +343,13 @@ def _parameters(target: _Target, prompt: list[int], sampling: Sampling) -> dict[
         else:
             parameters["ignore_eos"] = True
             bias |= dict.fromkeys(sampling.stop_token_ids, False)  # false bans a token
-    return {**parameters, "logit_bias": list(bias.items()), **native}
+    parameters |= {"logit_bias": list(bias.items()), **native}
+    # It sets aside memory for a whole window, and newer builds refuse -1 for the context.
+    context = target.context_length or len(prompt) + _LONG_OUTPUT
+    for name in ("repeat_last_n", "dry_penalty_last_n"):
+        if name in native and (native[name] == -1 or native[name] > context):
+            parameters[name] = context
+    return parameters
 
 
 def _penalty_window(target: _Target, prompt: list[int], sampling: Sampling) -> tuple[int | None, dict[int, float]]:
@@ -346,7 +367,6 @@ def _penalty_window(target: _Target, prompt: list[int], sampling: Sampling) -> t
     if sampling.frequency_penalty:
         for token, count in Counter(prompt).items():
             bias[token] = bias.get(token, 0) + count * sampling.frequency_penalty
-    # It sets aside memory for the whole window, and newer builds refuse -1 for the context.
     return len(prompt) + _longest_output(target, prompt, sampling), bias
 
 

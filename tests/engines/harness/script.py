@@ -39,8 +39,11 @@ class Stage:
 
     @property
     def requests(self):
-        """Each one's `prompt`, `lora`, salt, priority and sampling parameters, as they reached the model."""
-        return [event for event in self._read() if "prompt" in event]
+        """Each one's `prompt`, `lora`, salt, priority and sampling parameters, as they reached the model.
+
+        SGLang's health check is a generation too, which a router or a look at our `/metrics` sets off at any time.
+        """
+        return [event for event in self._read() if "prompt" in event and not event["id"].startswith("HEALTH_CHECK")]
 
     @property
     def running(self):
