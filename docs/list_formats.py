@@ -15,10 +15,10 @@ In the examples, `\\n` is a line break.
 
 DIFFERENCES = r"""## Where a name differs from vLLM's or SGLang's
 
-Every parser name of vLLM 0.35 and SGLang 1.0.1 is known, and the [behaviour rules](behaviour.md) hold for all of them.
+Every parser name of vLLM 0.35 and SGLang 1.0.1 is known, and the [behaviour rules](behaviour.md) apply to all of them.
 So the prompt, and no request switch, says whether reasoning is open. With no prompt, `deepseek_r1`, `ernie45` and
 `k2_horizon` start in reasoning; `qwen3`, `kimi_k3`, `cohere_command4`, `seed_oss`, `ernie55`, `hy_v4` and `plamo3` do
-so only if a closer follows, and hold the text until that is known. Give the prompt, and nothing is held. These names
+so only if a closer follows, and buffer the text until then. Give the prompt, and nothing is buffered. These names
 differ further:
 
 - `hf` and `response_template` stand for no fixed format. As flags they mean the model's own; `get_format` refuses them.

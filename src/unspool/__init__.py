@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from unspool.parsing.parser import MessageParser, parse
     from unspool.stream.stream import Stream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CallArguments",

@@ -9,6 +9,7 @@ import pytest
 import unspool
 from tests.engines.test_real_models import serve
 from tests.support.images import BLUE, RED, asking, chat_image, messages_image, png
+from tests.support.manual import python_in
 from tests.support.needs import need
 from tests.support.serving import fetch
 from tests.support.smolvlm import smolvlm_folder, smolvlm_gguf, smolvlm_projector
@@ -94,13 +95,9 @@ def test_a_conversations_expanded_ids_are_the_processors(folder):
     processor = need("transformers").AutoProcessor.from_pretrained(folder)
     talk = unspool.load(folder).conversation(asking(chat_image(png(RED)), "And", chat_image(png(BLUE)), QUESTION))
 
-    def run(image):
-        picture = need("PIL.Image").open(io.BytesIO(image.data))
-        text = processor.tokenizer.decode(list(image.placeholder))
-        return processor(text=text, images=[picture], add_special_tokens=False)["input_ids"][0]
-
-    expanded = talk.expanded([run(image) for image in talk.images])
-    assert expanded.ids == by_transformers(folder, png(RED), "And", png(BLUE), QUESTION)
+    names = {"processor": processor, "talk": talk}
+    exec(python_in("docs/images.md"), names)
+    assert names["ids"] == by_transformers(folder, png(RED), "And", png(BLUE), QUESTION)
 
 
 def test_the_embedded_engine_gives_its_model_the_pixels_that_a_viewer_shows(folder):

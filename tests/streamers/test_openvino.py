@@ -1,11 +1,9 @@
 """SmolLM2 really generating under OpenVINO GenAI."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from tests.support.gguf_models import smollm_gguf
+from tests.support.manual import python_in
 from tests.support.vocabularies import openvino_genai
 from unspool.formats import get_format
 from unspool.model import load
@@ -97,8 +95,7 @@ def test_a_refused_batch_reaches_the_consumer(pipeline, model):
 
 
 def test_the_examples_in_the_docs(pipeline, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs/integrations/openvino.md").read_text("utf-8")
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    code = python_in("docs/integrations/openvino.md")
     monkeypatch.setattr(openvino_genai(), "LLMPipeline", lambda path, device: pipeline)  # compiling takes long
     names = {}
     exec(code.replace('"model.gguf"', repr(str(smollm_gguf()))), names)

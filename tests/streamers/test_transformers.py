@@ -1,11 +1,10 @@
 """SmolLM2 really generating under transformers."""
 
 import asyncio
-import re
-from pathlib import Path
 
 import pytest
 
+from tests.support.manual import python_in
 from tests.support.needs import need
 from tests.support.vocabularies import SMOLLM, vocabulary_of
 from unspool.errors import InputError, UnspoolWarning
@@ -137,9 +136,8 @@ def test_mistakes_are_named(engine, model):
 
 
 def test_the_examples_in_the_docs(engine, capsys):
-    page = (Path(__file__).parents[2] / "docs/integrations/transformers.md").read_text("utf-8")
     names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    exec(python_in("docs/integrations/transformers.md"), names)
     answer = names["events"].message.content
     assert "Paris" in answer
     assert capsys.readouterr().out.count(answer) == 2
