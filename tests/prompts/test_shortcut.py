@@ -4,7 +4,7 @@ import multiprocessing
 import sys
 
 import pytest
-from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
 
 import unspool
 from tests.support.needs import need
@@ -71,6 +71,18 @@ def test_other_kinds_of_tokenizer_are_left_alone():
     stripping.add_tokens([AddedToken("<mask>", lstrip=True)])
     assert_same(stripping, quick=False)
     assert_same(hub_tokenizer("google-t5/t5-small"), "google-t5/t5-small", quick=False)
+
+
+def test_a_file_that_frames_pads_and_truncates(tmp_path):
+    tokenizer = copy_of(SMOLLM)
+    tokenizer.add_tokens(["<late>"])
+    tokenizer.post_processor = processors.TemplateProcessing("<|im_start|> $A", special_tokens=[("<|im_start|>", 1)])
+    saved = Tokenizer.from_str(tokenizer.to_str())
+    saved.enable_padding(length=16)
+    saved.enable_truncation(16)
+    saved.save(str(tmp_path / "tokenizer.json"))
+    encoder = assert_same(tokenizer, tmp_path)
+    assert encoder.encode("a <late>", framed=True) == tokenizer.encode("a <late>").ids
 
 
 def test_without_splintr(monkeypatch):

@@ -57,7 +57,7 @@ class Encoder:
         self._pieces: LRUCache[str, tuple[tuple[int, ...], int]] = LRUCache(_CACHE_BYTES, getsizeof=itemgetter(1))
         self._lock = threading.Lock()
         self._vocabulary = vocabulary
-        self._numbers = list(range(len(vocabulary)))  # shared by all pieces, so that an id takes 8 bytes and not 40
+        self._numbers = list(range(len(vocabulary)))
 
     def encode(self, text: str, *, framed: bool) -> list[int]:
         """With `framed`, the tokenizer adds what it puts around any text, such as a start token."""
@@ -106,15 +106,20 @@ class Encoder:
 
     def _remember(self, piece: str) -> tuple[int, ...]:
         """Encode a piece of a prompt, and keep its ids."""
-        found = self.encode(piece, framed=False)
-        # In parts, between which other threads can run. For a part of one id, `itemgetter` would give no tuple.
-        for start in range(0, len(found) - 1, _SAMPLE):
-            found[start : start + _SAMPLE] = itemgetter(*found[start : start + _SAMPLE])(self._numbers)
-        ids = tuple(found)
+        ids = self._shared(self.encode(piece, framed=False))
         if (size := getsizeof(piece) + getsizeof(ids) + _ENTRY_BYTES) < _CACHE_BYTES:
             with self._lock:
                 self._pieces[piece] = ids, size
         return ids
+
+    def _shared(self, ids: list[int]) -> tuple[int, ...]:
+        """The ids as the numbers that all pieces share, so that each takes 8 bytes and not 40."""
+        if 1 < len(ids) <= _SAMPLE:
+            shared: tuple[int, ...] = itemgetter(*ids)(self._numbers)
+            return shared
+        for start in range(0, len(ids), _SAMPLE):  # in parts, between which other threads can run
+            ids[start : start + _SAMPLE] = map(self._numbers.__getitem__, ids[start : start + _SAMPLE])
+        return tuple(ids)
 
 
 def _whole_characters(text: str) -> str:

@@ -91,8 +91,8 @@ def _ready_app(recipe: Recipe) -> Starlette:
     app = recipe.build()
     _warm_up(recipe.model)
     # Otherwise each full collection would go through all that is loaded by now, while every stream waits.
-    gc.collect()
     gc.freeze()
+    _release_free_memory()
     # An agent's request makes thousands of objects that die with it, and by default every 700 start a collection.
     gc.set_threshold(10_000)
     # The loop gives up the GIL at each socket call, and by default would wait 5 ms for a busy thread to give it back.
@@ -109,6 +109,15 @@ def _warm_up(model: Model) -> None:
     for tools in None, [{"name": "tool"}]:
         with suppress(RequestError):
             model.render([{"role": "user", "content": "Hi"}], tools)
+
+
+def _release_free_memory() -> None:
+    """Have glibc give back what reading the tokenizer took, which is a fifth of the process."""
+    if sys.platform == "linux":
+        with suppress(ImportError, AttributeError):
+            import ctypes
+
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _allow_many_sockets() -> None:

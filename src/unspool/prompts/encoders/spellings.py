@@ -39,6 +39,8 @@ def any_of(spellings: list[str], cut: bool = False) -> str:
     branches = [re.escape(first) + any_of(rests, cut) for first, rests in _by_first(spellings).items()]
     if cut:
         branches.append(r"\s*+\Z")
+    if len(branches) == 1:
+        return branches[0]
     return f"(?:{'|'.join(branches)})"
 
 
