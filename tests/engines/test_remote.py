@@ -271,6 +271,7 @@ def test_vllm_without_a_context_length_needs_max_tokens(start):
         (404, "404 page not found", 502),
         (404, '{"message": "no Route matched gpu-7"}', 502),
         (501, "\ufeff<html>gpu-7</html>", 502),
+        (500, "Request failed: gpu-7", 502),
         (503, "no healthy upstream", 503),
         (429, "<html>gpu-7</html>", 503),
         (413, "Payload Too Large", None),

@@ -32,7 +32,7 @@ _ADDRESS = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_PROXY_STATUSES = (403, 404, 408, 413, 429, 502, 503, 504)
+_PROXY_STATUSES = (403, 404, 408, 413, 429, 500, 502, 503, 504)
 _SEE_THE_LOG = "The server's log has its answer."
 _MOST_LOGGED = 500
 # A `min_tokens` of so many is meant never to be reached.
@@ -73,7 +73,7 @@ def proxy_error(status: int, page: bytes) -> UnspoolError:
 
 
 def is_proxys_page(status: int, body: bytes) -> bool:
-    """Whether a response is HTML, or has a proxy's status and no engine's error, as with Envoy, Traefik or Kong."""
+    """Whether a response is HTML, or has a proxy's status and no engine's error, as from Envoy, Kong or a router."""
     if body.removeprefix(BOM_UTF8).lstrip().startswith(b"<"):
         return True
     if not body or body.startswith(b'{"detail":'):  # the engines' web frameworks answer so

@@ -189,6 +189,14 @@ def test_tenants_with_different_salts_share_no_cache(shared, setup):
     assert [cached(salt) > 0 for salt in ("one", "two", "one")] == [False, False, True]
 
 
+@pytest.mark.parametrize("setup", ["vllm", "vllm-rs", "vllm-core", "vllm-core-0.35.0"])
+def test_a_gateways_headers_reach_vllms_scheduler(shared, setup):
+    server = shared(setup)
+    say(server, "Hello")
+    server.chat(extra_headers={"X-Vllm-Priority": "-4", "X-Session-Id": "one"}, extra_body={"priority": 3})
+    assert server.engine.stage.requests[0].items() >= {"priority": -4, "session_id": "one"}.items()
+
+
 def test_choices_that_share_a_request_id(server):
     say(server, "Hello there", pause=0.01)
     reply = server.chat(n=3, extra_headers={"X-Request-Id": "same"})

@@ -27,6 +27,7 @@ _ADD, _ABORT, _CALL = b"\0", b"\1", b"\3"
 _RAW_VIEW = 3
 # Cache backends make file names of a salt.
 _SALT = re.compile(r"[^@/\\\0\ud800-\udfff]{1,128}")
+_PRIORITY = re.compile(r"[+-]?[0-9]{1,10}")
 _TRACE_HEADERS = ("traceparent", "tracestate")
 
 ASK_FOR_TASKS: Message = _CALL, msgpack.encode([0, 1, "get_supported_tasks", []])
@@ -73,6 +74,9 @@ class _Request(msgspec.Struct, array_like=True, gc=False):
     external_req_id: None = None
     # Our grammars cover the reasoning too. Otherwise a core that has a reasoning parser would hold them back.
     reasoning_ended: bool = True
+    reasoning_parser_kwargs: None = None
+    abort_immediately: bool = False
+    session_id: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +104,8 @@ class RequestWriter:
                 sampling_params=params,
                 arrival_time=time.time(),
                 cache_salt=sampling.cache_salt,
-                priority=sampling.priority or 0,
+                priority=_priority(sampling),
+                session_id=sampling.session_id or sampling.headers.get("x-session-id"),
                 trace_headers={key: sampling.headers[key] for key in _TRACE_HEADERS if key in sampling.headers} or None,
             )
             return _ADD, msgpack.encode(request)
@@ -130,6 +135,16 @@ class RequestWriter:
         params.min_tokens = min(params.min_tokens, params.max_tokens)
         params.seed = sampling.unsigned_seed  # it takes -1 for no seed
         return params
+
+
+def _priority(sampling: Sampling) -> int:
+    """As at vLLM's frontends, a gateway's header wins over the client's field."""
+    header = sampling.headers.get("x-vllm-priority")
+    if header is None:
+        return sampling.priority or 0
+    if not _PRIORITY.fullmatch(header):
+        raise RequestError("The header X-Vllm-Priority must be a whole number.")
+    return int(header)
 
 
 def abort(names: list[str]) -> Message:
