@@ -6,6 +6,7 @@ import json
 import struct
 import tracemalloc
 from contextlib import contextmanager
+from functools import partial
 from urllib.parse import quote
 
 import pytest
@@ -26,6 +27,8 @@ from tests.support.images import (
 )
 from tests.support.needs import need
 from tests.support.serving import fetch, metric, serving
+from unspool.chat.engine_info import Vision
+from unspool.errors import BackendError, RequestError
 from unspool.openai import BackendOutput
 
 servers = need("unspool.server")
@@ -42,9 +45,13 @@ class Engine:
         self.vocabulary = model.vocabulary
         self.requests = []
         self.replies = []
+        self.errors = {}  # by an image's bytes
 
     async def generate(self, prompt, sampling, index):
         self.requests.append((prompt, sampling))
+        for image in sampling.images:
+            if image.data in self.errors:
+                raise self.errors[image.data]
         length = len(prompt) + 100 * len(sampling.images) if sampling.images else None
         ids = self.replies.pop(0) if self.replies else []
         yield BackendOutput(index, ids, finish_reason="stop", prompt_tokens=length)
@@ -245,6 +252,57 @@ def test_an_unusable_image_is_refused_if_new_and_else_a_line_of_text(engine, ima
     assert engine.chat(with_result(chat_image(image), chat_image(png(BLUE))))[0] == 200
     assert reason in engine.prompt
     assert engine.images == [png(BLUE)]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "error"),
+    [
+        ("messages", {"max_tokens": 9}, RequestError("It is too narrow.")),
+        ("messages", {"max_tokens": 9, "stream": True}, BackendError("It broke the decoder.")),
+        ("messages/count_tokens", {}, RequestError("It is too narrow.")),
+    ],
+)
+def test_an_image_that_only_the_engine_finds_fault_with_does_not_end_the_conversation(route, fields, error):
+    good, bad = [png(BLUE), NOISE, png(RED)], [png(2), png(3, 4)]
+    earlier = asking(*map(messages_image, [good[0], bad[0], good[1], good[2], bad[1]]))
+    body = {"messages": [*earlier, {"role": "assistant", "content": "Yes?"}, *asking("Well?")], **fields}
+    with start() as engine:
+        engine.errors = dict.fromkeys([*bad, png(4)], error)
+        assert engine.post(route, body)[0] == 200
+        assert (engine.images, engine.prompt.count("left out, since the engine cannot read it")) == (good, 2)
+        engine.requests.clear()
+        assert (engine.post(route, body)[0], len(engine.requests)) == (200, 1)
+
+        status, answer = engine.chat(asking(chat_image(NOISE), chat_image(png(4))))
+        assert (status, answer["error"]["param"]) == (400, "messages[0].content[1]")
+
+
+def test_no_image_is_left_out_for_an_engines_own_failure(monkeypatch):
+    async def fail(prompt, sampling, index):
+        raise BackendError("It is out of memory.")
+        yield
+
+    with start() as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(engine, "generate", fail)
+            assert engine.chat(with_result(chat_image(NOISE)))[0] == 502
+        assert engine.chat(with_result(chat_image(NOISE)))[0] == 200
+        assert engine.images == [NOISE]
+
+
+def test_an_engine_that_fails_its_trial_as_it_fails_everything_is_not_taken_for_blind(monkeypatch):
+    monkeypatch.setattr("unspool.engines.adapter.Vision", partial(Vision, is_certain=False))
+    with start() as engine:
+        generate, failures = engine.generate, [BackendError("It is restarting.")] * 3
+
+        def fail_at_first(*arguments):
+            if failures:
+                raise failures.pop()
+            return generate(*arguments)
+
+        engine.generate = fail_at_first
+        assert [engine.chat(with_result(chat_image(NOISE)))[0] for _ in range(2)] == [502, 200]
+        assert engine.images == [NOISE]
 
 
 def test_too_many_images(engine):

@@ -19,13 +19,13 @@ TEMPLATE = (
 PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
-def png(colour=RED, side=64, *, claims=None):
+def png(colour=RED, side=64, *, claims=None, bits=8):
     """A square of one colour or, for a number, of the noise with that seed. It `claims` another side in its header."""
     if isinstance(colour, int):
         rows = [b"\0" + random.Random(colour * side + row).randbytes(3 * side) for row in range(side)]
     else:
         rows = [b"\0" + bytes(colour) * side] * side
-    header = struct.pack(">IIBBBBB", claims or side, claims or side, 8, 2, 0, 0, 0)
+    header = struct.pack(">IIBBBBB", claims or side, claims or side, bits, 2, 0, 0, 0)
     chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(b"".join(rows), 1), b"IEND"]
     framed = [struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks]
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)

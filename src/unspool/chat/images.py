@@ -7,7 +7,7 @@ have read off the file, so no string of the client's reaches it as a URL or a pa
 import binascii
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, TypeVar
 
@@ -31,13 +31,18 @@ _PERCENT_ESCAPES: Final = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ImageReader:
-    """Reads images within these limits. `attached` has the base64 for references that stand in a URL's place."""
+    """Reads images within these limits.
+
+    `attached` has the base64 for references that stand in a URL's place. `refused` has the `digest` of each image that
+    the engine cannot read.
+    """
 
     most_images: int | None = None
     most_bytes: int | None = None
     most_pixels: int | None = None
     media_types: Sequence[str] = MEDIA_TYPES
     attached: Mapping[str, Base64] = field(default_factory=dict)
+    refused: Collection[bytes] = ()
 
     def read_all(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
         """The messages, with each image read. One that cannot be used is refused if new, and else a line of text."""
@@ -84,6 +89,8 @@ class ImageReader:
             raise UnusableImage(f"it has {width} by {height} pixels, and the limit is {self.most_pixels} in all")
         if media_type not in self.media_types:
             raise UnusableImage(f"it is {media_type}, and the engine takes only {', '.join(self.media_types)}")
+        if self.refused and digest(base64) in self.refused:
+            raise UnusableImage("the engine cannot read it")
         return Image(media_type, base64, param)
 
     def _check_bytes(self, size: int) -> None:

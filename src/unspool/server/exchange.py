@@ -54,6 +54,11 @@ class Exchange:
         self._started = False
         self._is_sending = False
 
+    @property
+    def has_started(self) -> bool:
+        """Whether the response's status has been sent."""
+        return self._started
+
     async def run(self, handler: Handler) -> None:
         """Read the body, and answer it. The work is cancelled if the client leaves or stops reading."""
         leaving = None

@@ -1,6 +1,7 @@
-"""Whether the model and its engine can see, what becomes of a request's images, and the true length of its prompt."""
+"""Whether the model and its engine can see, and what becomes of a request's images."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
@@ -8,29 +9,26 @@ from typing import Final, TypeVar
 
 from msgspec.structs import replace
 
-from unspool.backend import BackendOutput
 from unspool.chat.fields import refuse
 from unspool.chat.image_files import Image
-from unspool.chat.images import ImageReader, has_read_images, new_media
+from unspool.chat.images import ImageReader, digest, has_read_images, new_media
 from unspool.chat.request import ChatRequest
-from unspool.chat.sampling import Sampling
 from unspool.engines.interface import EngineClient
-from unspool.errors import BackendError, UnspoolError
+from unspool.errors import UnspoolError
 from unspool.model import Model, renderer_of
 from unspool.prompts.images import image_renderer
 from unspool.server.attachments import Attachments
+from unspool.server.image_trials import may_be_for_an_image, refused_images, sees
 from unspool.server.limits import Limits
 from unspool.server.log import logger
 from unspool.server.scheduler import Scheduler
 
 R = TypeVar("R", bound=ChatRequest)
 
-# A white square of 64 by 64 pixels.
-_TRIAL_PNG: Final = (
-    b"iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQAAAACCEkxzAAAAFElEQVR42mP8zwABTAyjjFEGyQwAzx8Bf7QK4E8AAAAASUVORK5CYII="
-)
 # For how long a trial's result holds. The engine may restart with other settings.
 _TRIAL_SECONDS: Final = 60.0
+# For how long an image that the engine has refused is not sent again.
+_REFUSED_SECONDS: Final = 3600.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +63,7 @@ class Images:
         self._trying = asyncio.Lock()
         self._has_passed = False
         self._trial_expires = 0.0
+        self._refused: set[bytes] = set()
 
     async def sight(self, attachments: Attachments, *, has_tools: bool) -> Sight:
         engine = await self._engine.info()
@@ -83,8 +82,23 @@ class Images:
             most_pixels=self._limits.image_pixels,
             media_types=vision.media_types,
             attached=attachments.base64,
+            refused=self._refused,
         )
         return Sight(reader)
+
+    async def set_aside(self, images: Sequence[Image], error: UnspoolError) -> bool:
+        """Find the images for which the engine has failed a request. If there are any, it is to be read again.
+
+        Only the engine unpacks an image, and its processor may take only some shapes. The client would send such an
+        image with every later turn (rule 26), so from now on each `Sight` finds it unusable.
+        """
+        refused = await refused_images(self._engine, images) if images and may_be_for_an_image(error) else []
+        for image in refused:
+            logger.warning("The engine cannot read the image at %s. %s", image.param, error)
+            key = await self._scheduler.on_thread(partial(digest, image.base64))
+            self._refused.add(key)
+            asyncio.get_running_loop().call_later(_REFUSED_SECONDS, self._refused.discard, key)
+        return bool(refused)
 
     def _placeholder(self, has_tools: bool) -> list[int]:
         """The ids that the template writes for an image, if any."""
@@ -94,44 +108,6 @@ class Images:
     async def _passes_trial(self, placeholder: list[int]) -> bool:
         async with self._trying:
             if monotonic() >= self._trial_expires:
-                self._has_passed = await self._try(placeholder)
+                self._has_passed = await sees(self._engine, placeholder, self._renderer.ids("Hi"))
                 self._trial_expires = monotonic() + _TRIAL_SECONDS
             return self._has_passed
-
-    async def _try(self, placeholder: list[int]) -> bool:
-        """Send an image. An engine that sees makes the prompt longer; another refuses, or drops it with no error."""
-        image = Image("image/png", _TRIAL_PNG, "messages", 0, tuple(placeholder))
-        try:
-            return await prompt_length(self._engine, placeholder, (image,)) > len(placeholder)
-        except UnspoolError as error:
-            if isinstance(error, BackendError) and error.status in (503, 504):
-                raise
-            logger.warning("The engine does not take images. %s", error)
-            return False
-
-
-async def prompt_length(engine: EngineClient, prompt: list[int], images: tuple[Image, ...]) -> int:
-    """How many tokens the engine makes of a prompt with images. It tells only as it generates, so it writes one."""
-    receiver = _LengthReceiver()
-    flow = await engine.start(prompt, Sampling(max_tokens=1, images=images), 0, receiver)
-    try:
-        return await asyncio.wait_for(receiver.length, engine.timeout)
-    except TimeoutError:
-        raise BackendError(f"The engine made no progress for {engine.timeout:g} seconds.", 504) from None
-    finally:
-        flow.close()
-
-
-class _LengthReceiver:
-    def __init__(self) -> None:
-        self.length: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-
-    def receive(self, output: BackendOutput) -> None:
-        if output.prompt_tokens is not None and not self.length.done():
-            self.length.set_result(output.prompt_tokens)
-        elif output.finish_reason is not None:
-            self.fail(BackendError("The engine does not tell how many tokens the prompt's images take."))
-
-    def fail(self, error: Exception) -> None:
-        if not self.length.done():
-            self.length.set_exception(error)

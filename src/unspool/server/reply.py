@@ -144,6 +144,11 @@ class Reply:
         self._has_written = False  # since the last tick
         self._quiet_seconds = 0.0
 
+    @property
+    def has_output(self) -> bool:
+        """Whether the engine has written anything, and so has read the prompt."""
+        return len(self._unheard) < len(self._jobs)
+
     async def run(self) -> None:
         """Generate the reply and send it. A failure is raised once the frames before it are out."""
         try:

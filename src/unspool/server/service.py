@@ -1,15 +1,16 @@
 """The endpoints. Each that generates takes the same steps: decode the body, read it, plan it, and make its reply."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Final, NamedTuple, TypeVar
 from urllib.parse import parse_qs, quote
 
 from unspool.chat.engine_fields import ENGINE_FIELDS
 from unspool.chat.engine_info import EngineInfo
+from unspool.chat.image_files import Image
 from unspool.chat.request import ChatRequest, GenerationRequest
 from unspool.chat.sampling import routing_headers
-from unspool.errors import BackendError, RequestError
+from unspool.errors import BackendError, RequestError, UnspoolError
 from unspool.formats import Format
 from unspool.model import Model, renderer_of
 from unspool.parsing.options import Options
@@ -37,7 +38,8 @@ from unspool.server.episodes.capture import Capture
 from unspool.server.episodes.planner import EpisodePlanner
 from unspool.server.episodes.service import Episodes, episode_named_by
 from unspool.server.exchange import Exchange, Responder
-from unspool.server.images import BLIND, Images, Sight, prompt_length
+from unspool.server.image_trials import prompt_length
+from unspool.server.images import BLIND, Images, Sight
 from unspool.server.limits import Limits
 from unspool.server.names import Names
 from unspool.server.observation import Observation
@@ -141,14 +143,20 @@ class Service:
         fields, attachments = await self._decode_turn(body, _MESSAGES)
         sight = await self._sight(fields, attachments, exchange)
         render = partial(self._prompt_to_count, fields, await self._engine.info(), sight)
-        return exchange.json({"input_tokens": await self._length(await self._scheduler.run(len(body), render))})
+        length = None
+        while length is None:
+            length = await self._length(await self._scheduler.run(len(body), render))
+        return exchange.json({"input_tokens": length})
 
     async def tokenize(self, body: bytes, exchange: Exchange) -> Responder:
         fields, attachments = await self._decode_turn(body, _TOKENIZE)
         sight = await self._sight(fields, attachments, exchange)
         tokenize = partial(self._tokenization.tokenize, fields, await self._engine.info(), sight)
-        prompt, answer = await self._scheduler.run(len(body), tokenize)
-        return exchange.json({"count": await self._length(prompt), **answer})
+        length = None
+        while length is None:
+            prompt, answer = await self._scheduler.run(len(body), tokenize)
+            length = await self._length(prompt)
+        return exchange.json({"count": length, **answer})
 
     async def detokenize(self, body: bytes, exchange: Exchange) -> Responder:
         detokenize = partial(self._tokenization.detokenize, await self._decode(body, _DETOKENIZE))
@@ -188,11 +196,16 @@ class Service:
             return Sight(remedy="An episode keeps no images")
         return await self._images.sight(attachments, has_tools=bool(fields.get("tools")))
 
-    async def _length(self, prompt: ImagePrompt) -> int:
-        """Only the engine knows how many tokens an image takes."""
-        if prompt.images:
+    async def _length(self, prompt: ImagePrompt) -> int | None:
+        """Only the engine knows how many tokens an image takes. None if it cannot read one, so the prompt changes."""
+        if not prompt.images:
+            return len(prompt.ids)
+        try:
             return await prompt_length(self._engine, prompt.ids, prompt.images)
-        return len(prompt.ids)
+        except UnspoolError as error:
+            if await self._images.set_aside(prompt.images, error):
+                return None
+            raise
 
     async def _decode(self, body: bytes, schema: _Schema, attachments: Attachments | None = None) -> dict[str, Any]:
         """A body's fields, with `model` set to the name that the reply is to have."""
@@ -221,7 +234,24 @@ class Service:
         reply = Reply(
             self._resources, exchange, plans, choices, streams=streams, headers=headers, keep=keep, capture=capture
         )
+        if images := plans[0].sampling.images:
+            again = partial(self._reply, exchange, size, prepare, keep)
+            return partial(self._run_with_images, reply, images, exchange, again)
         return reply.run
+
+    async def _run_with_images(
+        self, reply: Reply, images: Sequence[Image], exchange: Exchange, again: Callable[[], Awaitable[Responder]]
+    ) -> None:
+        """Run a reply. If the engine cannot read some of its images, the request is prepared `again` without those."""
+        try:
+            await reply.run()
+        except UnspoolError as error:
+            if reply.has_output or not await self._images.set_aside(images, error) or exchange.has_started:
+                raise
+        else:
+            return
+        respond = await again()
+        await respond()
 
     async def _planner(self, exchange: Exchange) -> Planner:
         """What plans a request: the episode that it names, if any."""

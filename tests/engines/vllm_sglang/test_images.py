@@ -116,6 +116,17 @@ def test_a_context_that_only_the_images_overflow(server):
     assert (status, answer["error"]["code"]) == (400, "context_length_exceeded"), answer
 
 
+def test_an_image_that_the_engine_cannot_unpack_does_not_end_the_conversation(server):
+    server.engine.stage.set(server.tokenizer.encode("Red").ids)
+    # Its checksums are right, but PNG has no samples of 7 bits.
+    result = {"role": "tool", "tool_call_id": "a", "content": [chat_image(png(1, bits=7)), chat_image(png(RED))]}
+    status, answer = server.post(messages=[*asking("Look."), CALL, result])
+    assert status == 200, answer
+    prompt = server.engine.stage.requests[-1]["prompt"]
+    assert prompt.count(server.image_id) == IMAGE_TOKENS
+    assert "the engine cannot read it" in server.tokenizer.decode(prompt)
+
+
 @pytest.mark.parametrize(
     ("kind", "remedy"),
     [("vllm", "--enable-scale-out"), ("sglang", "--enable-multimodal"), ("vllm-core", "--engine vllm")],

@@ -35,7 +35,6 @@ from unspool.engines.local.pooling import find_pooling
 from unspool.engines.local.sampler import Sampler
 from unspool.engines.local.vision import ImageProcessor
 from unspool.errors import LoadError, RequestError
-from unspool.prompts.renderer import PromptTooLong
 
 T = TypeVar("T")
 
@@ -138,10 +137,8 @@ class TransformersEngine(GeneratorClient):
         sampler = Sampler(prompt, sampling, constraint, ends)
         state, expanded = _State(), None
         if sampling.images and self._images:
-            prompt, inputs = self._images.expand(prompt, sampling.images)
+            prompt, inputs = self._images.expand(prompt, sampling.images, self._context_length)
             expanded = len(prompt)
-            if self._context_length and expanded >= self._context_length:
-                raise PromptTooLong(f"{expanded} tokens", "messages", self._context_length)
             # In one pass, since a piece must not end inside an image.
             logits = self._forward(
                 prompt, state, **BatchFeature(inputs).to(self._model.device, dtype=self._model.dtype)

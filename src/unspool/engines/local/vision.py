@@ -15,9 +15,11 @@ from unspool.chat.fields import refuse
 from unspool.chat.image_files import Image
 from unspool.chat.images import spliced
 from unspool.errors import RequestError
+from unspool.prompts.renderer import PromptTooLong, fitting
 
 # What a processor says of each token. We give it only the placeholders, so these are not the prompt's.
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_FIRST_TRIED = 4
 
 
 class ImageProcessor:
@@ -28,11 +30,26 @@ class ImageProcessor:
         if not hasattr(self._processor, "image_processor"):
             raise ValueError("it has no processor for images")
 
-    def expand(self, prompt: list[int], images: Sequence[Image]) -> tuple[list[int], dict[str, Any]]:
+    def expand(
+        self, prompt: list[int], images: Sequence[Image], context: int | None = None
+    ) -> tuple[list[int], dict[str, Any]]:
         """The prompt with each placeholder expanded, and the model's other inputs.
 
-        The processor never gets the prompt's text, which it would encode again. It gets the placeholders alone, with
-        an end token between them, and each one's ids are then spliced into ours.
+        Fifty screenshots can unpack to gigabytes, and be too many for the `context`. So the first few are tried, and
+        then twice as many each time.
+        """
+        count = _FIRST_TRIED
+        while count < len(images):
+            if context and len(self._expand(prompt, images[:count])[0]) >= context:
+                raise PromptTooLong("more tokens", "messages", context)
+            count *= 2
+        ids, inputs = self._expand(prompt, images)
+        return fitting(ids, "messages", context), inputs
+
+    def _expand(self, prompt: list[int], images: Sequence[Image]) -> tuple[list[int], dict[str, Any]]:
+        """The processor never gets the prompt's text, which it would encode again.
+
+        It gets the placeholders alone, with an end token between them, and each one's ids are then spliced into ours.
         """
         tokenizer = self._processor.tokenizer
         text = tokenizer.eos_token.join([tokenizer.decode(list(image.placeholder)) for image in images])
