@@ -130,6 +130,14 @@ def test_each_protocol(engine, route, field, image, count, stream):
     assert metric(engine.url, "prompt_tokens_total") == before + engine.length
 
 
+def test_an_image_in_a_document(engine):
+    source = {"type": "content", "content": [text("Page 1"), messages_image(NOISE)]}
+    messages = asking({"type": "document", "title": "Report", "source": source})
+    assert engine.post("messages", {"messages": messages, "max_tokens": 1})[0] == 200
+    assert f"Report\nPage 1{PLACEHOLDER}" in engine.prompt
+    assert engine.images == [NOISE]
+
+
 def test_counting_asks_the_engine(engine):
     _, answer = engine.post("messages/count_tokens", {"messages": asking(messages_image(NOISE))})
     assert answer == {"input_tokens": engine.length}

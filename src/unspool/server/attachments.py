@@ -129,7 +129,9 @@ def image_places(items: object) -> Iterator[tuple[Fields, str]]:
             continue
         pause()
         kind = item.get("type")
-        if kind not in _IMAGE_TYPES or "role" in item:
+        if kind == "document" and isinstance(source := item.get("source"), dict):
+            yield from image_places(source.get("content"))
+        elif kind not in _IMAGE_TYPES or "role" in item:
             yield from image_places(item.get("content"))
             yield from image_places(item.get("output"))
         elif kind == "image" and isinstance(source := item.get("source"), dict):

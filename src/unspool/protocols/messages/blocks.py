@@ -83,7 +83,7 @@ class BlockReader:
             elif kind in _TOOL_CHANGES:
                 self._toolbox.change(block, path)
             else:
-                parts.append(self._part(kind, block, path))
+                parts += self._block_parts(kind, block, path)
         if parts or (is_empty and role == "user"):
             return [*results, ChatMessage(role, tuple(parts))]
         return results
@@ -108,7 +108,7 @@ class BlockReader:
                 name = read(block, _ToolUse, param).name
                 texts.append(f"[A call of {name} and its result are left out, since another server made it.]\n")
             elif kind != "redacted_thinking" and not kind.endswith("_tool_result"):
-                texts.append(ChatMessage("assistant", (self._part(kind, block, param),)).text)
+                texts.append(ChatMessage("assistant", self._block_parts(kind, block, param)).text)
         # Citations cut one text into many blocks, so nothing goes between them.
         return ChatMessage("assistant", (Text("".join(texts)),), "".join(reasoning), tuple(calls))
 
@@ -122,7 +122,12 @@ class BlockReader:
         return ChatMessage("tool", content, call_id=result.tool_use_id)
 
     def _parts(self, content: object, param: str) -> tuple[Part, ...]:
-        return tuple([self._part(kind, block, path) for kind, block, path in _blocks(content, param)])
+        return tuple([part for block in _blocks(content, param) for part in self._block_parts(*block)])
+
+    def _block_parts(self, kind: str, block: Json, param: str) -> tuple[Part, ...]:
+        if kind in ("image", "document"):
+            return self._attachment(kind, read(block, _Attachment, param), param)
+        return (self._part(kind, block, param),)
 
     def _part(self, kind: str, block: Json, param: str) -> Part:
         if kind == "text":
@@ -134,21 +139,20 @@ class BlockReader:
         if kind == "search_result":
             found = read(block, _SearchResult, param)
             return _lines(found.title, found.source, self.text(found.content, f"{param}.content"))
-        if kind in ("image", "document"):
-            return self._attachment(kind, read(block, _Attachment, param), param)
         if kind == "compaction" and isinstance(summary := block.get("content"), str):
             return Text(summary)
         return Text(f"[A block of the type {kind:.64} is left out.]")
 
-    def _attachment(self, kind: str, attachment: _Attachment, param: str) -> Part:
+    def _attachment(self, kind: str, attachment: _Attachment, param: str) -> tuple[Part, ...]:
         source = attachment.source or _Source()
         if kind == "document" and source.type in ("text", "content"):
-            body = source.data or self.text(source.content, f"{param}.source.content")
-            return _lines(attachment.title, attachment.context, body)
+            body = (Text(source.data),) if source.data else self._parts(source.content, f"{param}.source.content")
+            heading = _lines(attachment.title, attachment.context)
+            return (heading, *body) if heading.text or not body else body
         url = source.url
         if source.type == "base64":
             url = f"data:{source.media_type};base64,{source.data or ''}"
-        return Media("image" if kind == "image" else "file", url, param)
+        return (Media("image" if kind == "image" else "file", url, param),)
 
 
 def _blocks(content: object, param: str) -> Iterator[tuple[str, Json, str]]:
