@@ -207,6 +207,16 @@ def test_base64_as_tools_write_it(engine, spell):
         assert engine.requests[-1][1].images[0].url == data_url(data)
 
 
+@pytest.mark.parametrize("escapes", [{"+": r"\u002B", "/": r"\/"}, {"+": "%2b", "=": "%3D"}])
+def test_escapes_all_through_a_long_image(engine, escapes):
+    """Its base64 is nearly all plus signs."""
+    image = png(RED).ljust(999) + base64.b64decode("+" * 2**17 + "/w==")
+    url = "data:;base64," + base64.b64encode(image).decode().translate(str.maketrans(escapes))
+    body = json.dumps({"messages": asking(chat_image("URL"))}).replace("URL", url)
+    assert engine.post("chat/completions", body.encode())[0] == 200
+    assert engine.images == [image]
+
+
 @pytest.mark.parametrize("start", ["DATA:image/PNG;BASE64,", "data:;base64,", "data:image/png; name=a.png; base64, "])
 def test_data_urls_as_browsers_take_them(engine, start):
     large = png(2, 128)  # over the limit on text

@@ -7,9 +7,10 @@ have read off the file, so no string of the client's reaches it as a URL or a pa
 import binascii
 import hashlib
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, TypeVar
+from urllib.parse import unquote_to_bytes
 
 from msgspec.structs import replace
 
@@ -24,9 +25,9 @@ _DATA_URL: Final = re.compile(r"\s{0,8}data:[^,]{0,200}; ?base64,", re.IGNORECAS
 _LONGEST_REFERENCE: Final = 128
 _PIECE: Final = 2**18  # characters that are decoded between two pauses
 _FROM_URL_SAFE: Final = bytes.maketrans(b"-_", b"+/")
-_PERCENT_ESCAPES: Final = {
-    (form % byte).encode(): bytes([byte]) for byte in b"+/=\r\n " for form in ("%%%02X", "%%%02x")
-}
+# No piece may end inside an escape, such as `%2B` or JSON's `\u002B`.
+_ESCAPE_START: Final = re.compile(rb"[%\\]")
+_LONGEST_ESCAPE: Final = 6
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -134,15 +135,27 @@ def digest(base64: Base64) -> bytes:
     return hashlib.sha256(base64).digest()
 
 
-def tidied(base64: Base64) -> bytes:
-    """Standard base64, of the kinds that tools write: in lines, without padding, or spelled or escaped for URLs."""
-    text = bytes(base64)
-    if b"%" in text:
-        for escape, character in _PERCENT_ESCAPES.items():
-            pause()
-            text = text.replace(escape, character)
-    text = text.translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    return text + b"=" * (-len(text) % 4)
+def tidied(base64: Base64, unescape: Callable[[bytes], bytes] = bytes) -> bytes:
+    """Standard base64, of the kinds that tools write: in lines, without padding, or spelled or escaped for URLs.
+
+    It goes piece by piece, and gives each to `unescape` first.
+    """
+    pieces: list[bytes] = []
+    start = 0
+    while start < len(base64):
+        pause()
+        escape = _ESCAPE_START.search(base64, start + _PIECE - _LONGEST_ESCAPE, start + _PIECE)
+        end = escape.start() if escape else start + _PIECE
+        piece = unescape(bytes(base64[start:end]))
+        if b"%" in piece:
+            piece = unquote_to_bytes(piece)
+        pieces.append(piece.translate(_FROM_URL_SAFE, b" \t\r\n"))
+        start = end
+    while pieces and not pieces[-1].rstrip(b"="):
+        pieces.pop()
+    if pieces:
+        pieces[-1] = pieces[-1].rstrip(b"=")
+    return b"".join([*pieces, b"=" * (-sum(map(len, pieces)) % 4)])
 
 
 def _decoded(base64: Base64) -> bytes:

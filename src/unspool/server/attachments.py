@@ -148,6 +148,6 @@ def _string_at(body: bytes, span: _Span) -> Base64:
     if body.find(b"\\", *span) < 0:
         return view
     try:
-        return tidied(msgspec.json.decode(b'"%b"' % bytes(view), type=str).encode())
+        return tidied(view, lambda piece: msgspec.json.decode(b'"%b"' % piece, type=str).encode())
     except ValueError:
         return view  # which is then no valid base64
