@@ -295,6 +295,13 @@ def test_an_image_that_only_the_engine_finds_fault_with_does_not_end_the_convers
         assert (status, answer["error"]["param"]) == (400, "messages[0].content[1]")
 
 
+@pytest.mark.parametrize("error", [RequestError("No.", "seed"), RequestError("No.", code="context_length_exceeded")])
+def test_a_refusal_for_another_cause_sends_no_image_again(engine, monkeypatch, error):
+    monkeypatch.setitem(engine.errors, NOISE, error)
+    engine.requests.clear()
+    assert (engine.chat(with_result(chat_image(NOISE)))[0], len(engine.requests)) == (400, 1)
+
+
 def test_no_image_is_left_out_for_an_engines_own_failure(monkeypatch):
     async def fail(prompt, sampling, index):
         raise BackendError("It is out of memory.")

@@ -61,10 +61,13 @@ async def refused_images(engine: EngineClient, images: Sequence[Image]) -> list[
     return [*await refused_images(engine, images[:half]), *await refused_images(engine, images[half:])]
 
 
-def may_be_for_an_image(error: UnspoolError) -> bool:
-    """Whether an engine may have failed so for what one image holds. Some call that a fault of their own."""
-    is_too_long = isinstance(error, RequestError) and error.code == "context_length_exceeded"
-    return not (is_too_long or isinstance(error, PromptTooLong) or _is_outage(error))
+def may_be_for_an_image(error: UnspoolError, images: Sequence[Image]) -> bool:
+    """Whether an engine may have failed so for what one of the images holds. Some call that a fault of their own."""
+    if not isinstance(error, RequestError):
+        return not _is_outage(error)
+    if isinstance(error, PromptTooLong) or error.code == "context_length_exceeded":
+        return False
+    return error.param in (None, "messages", *(image.param for image in images))
 
 
 def _is_outage(error: UnspoolError) -> bool:
@@ -73,7 +76,7 @@ def _is_outage(error: UnspoolError) -> bool:
 
 async def _refuses(engine: EngineClient, images: Sequence[Image]) -> bool:
     answer = await _try(engine, _prompt_of(images))
-    return isinstance(answer, UnspoolError) and may_be_for_an_image(answer)
+    return isinstance(answer, UnspoolError) and may_be_for_an_image(answer, images)
 
 
 async def _try(engine: EngineClient, prompt: _Prompt) -> int | UnspoolError | None:

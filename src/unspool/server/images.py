@@ -92,7 +92,7 @@ class Images:
         Only the engine unpacks an image, and its processor may take only some shapes. The client would send such an
         image with every later turn (rule 26), so from now on each `Sight` finds it unusable.
         """
-        refused = await refused_images(self._engine, images) if images and may_be_for_an_image(error) else []
+        refused = await refused_images(self._engine, images) if may_be_for_an_image(error, images) else []
         for image in refused:
             logger.warning("The engine cannot read the image at %s. %s", image.param, error)
             key = await self._scheduler.on_thread(partial(digest, image.base64))
