@@ -12,7 +12,7 @@ from unspool.cli.replay import Replay
 from unspool.decoding.vocabulary import Vocabulary
 from unspool.message import Message
 
-LEGEND = "│ ends a token   ~ held, and sent with a later token   ! part of a problem"
+LEGEND = "│ ends a token   ~ buffered, and sent with a later token   ! part of a problem"
 
 _STYLES = {"reasoning": "magenta", "content": "green", "tool_call": "cyan", "problem": "red", "marker": "yellow"}
 _MARGIN = 21

@@ -35,7 +35,7 @@ def trace(
     revision: options.Revision = None,
     chat_template: options.Template = None,
 ) -> None:
-    """Show generations token by token: the field that each went to, what was held, and what went wrong."""
+    """Show generations token by token: the field that each went to, what was buffered, and what went wrong."""
     # rich is slow to import, and the other commands do without it.
     from rich.console import Console
 
