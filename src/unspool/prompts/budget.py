@@ -3,30 +3,26 @@
 import re
 import sys
 from collections.abc import Mapping, Sized
-from typing import Any
+from time import monotonic, thread_time
+from typing import Any, Final, final
 
 from unspool.errors import TemplateError
-from unspool.interrupts import Abandoned, TimeSlice, current_interrupt
+from unspool.interrupts import pause
 from unspool.prompts.values import measure
 
-BASE_STEPS = 100_000
-BASE_SIZE = 8_000_000
+BASE_STEPS: Final = 100_000
+BASE_SIZE: Final = 8_000_000
 BASE_SECONDS = 5.0
-STEPS_A_SECOND = 200_000
-MAX_INTEGER_BITS = 4096
-SMALL_TEXT = 4096  # characters, on which no one operation takes long enough to look at the clock
+STEPS_A_SECOND: Final = 200_000
+MAX_INTEGER_BITS: Final = 4096
+SMALL_TEXT: Final = 4096  # characters, on which no one operation takes long enough to look at the clock
 
-_WIDTH = re.compile(r"[%:][^%{}\d]{0,3}(\d*)\.?(\d*)")
-
-
-class RenderError(TemplateError):
-    """The template failed on, or refused, these messages, within its limits. It may well render others."""
+# The CPU's clock takes a system call, so it is read only this often. Most renderings are over before the first time.
+_CHECK_SECONDS: Final = 0.001
+_WIDTH: Final = re.compile(r"[%:][^%{}\d]{0,3}(\d*)\.?(\d*)")
 
 
-class RefusalError(RenderError):
-    """The template called `raise_exception`: it works, and does not take these messages."""
-
-
+@final
 class Budget:
     """Steps, processor time and the size of any one value. All grow with the input, so that long prompts fit.
 
@@ -36,21 +32,19 @@ class Budget:
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._unmeasured: Mapping[str, Any] | None = variables
         # Templates look ahead or back from each message, which takes quadratic time.
-        self._steps = BASE_STEPS + 8 * len(variables["messages"]) ** 2
-        self._time = TimeSlice(BASE_SECONDS + self._steps / STEPS_A_SECOND)
+        messages = len(variables["messages"])
+        self._steps = BASE_STEPS + 8 * messages * messages
+        self._seconds = BASE_SECONDS + self._steps / STEPS_A_SECOND
+        self._cpu_start: float | None = None
+        self._next_check = monotonic() + _CHECK_SECONDS
         self._size = BASE_SIZE
         self._stored = 0
-        self._interrupt = current_interrupt.get()
 
     def step(self, count: int = 1) -> None:
         """Charge for some steps, and stop the rendering if it is over a limit or nobody waits for it."""
         self._steps -= count
-        while self._steps < 0 or self._time.is_due():
-            if not self._grow():
-                reason = "it runs too long; look for a runaway loop in it"
-                raise TemplateError(f"the chat template was stopped because {reason}")
-        if self._interrupt is not None and self._interrupt.is_due():
-            raise Abandoned
+        if self._steps < 0 or monotonic() >= self._next_check:
+            self._check()
 
     def allow(self, size: int) -> None:
         """Stop the rendering if a value of this size would be too large."""
@@ -65,7 +59,10 @@ class Budget:
 
     def weigh(self, value: object) -> int:
         """About how long `value` is when written out, which for shared parts is far more than it takes to hold."""
-        if isinstance(value, str) and len(value) <= SMALL_TEXT:
+        if isinstance(value, str):
+            if len(value) > SMALL_TEXT:
+                self.allow(len(value))
+                self.step(0)
             return len(value)
         return self.measure(value)[0]
 
@@ -146,6 +143,18 @@ class Budget:
                 reason = f"`{name}` would run too long on so much text"
                 raise TemplateError(f"the chat template was stopped because {reason}")
 
+    def _check(self) -> None:
+        pause()
+        cpu = thread_time()
+        if self._cpu_start is None:
+            self._cpu_start = cpu
+        spent = cpu - self._cpu_start
+        while self._steps < 0 or spent >= self._seconds:
+            if not self._grow():
+                reason = "it runs too long; look for a runaway loop in it"
+                raise TemplateError(f"the chat template was stopped because {reason}")
+        self._next_check = monotonic() + _CHECK_SECONDS
+
     def _grow(self) -> bool:
         """Add the input's share to each limit. False if that has been done."""
         variables, self._unmeasured = self._unmeasured, None
@@ -154,15 +163,15 @@ class Budget:
         given = measure(variables, sys.maxsize, sys.maxsize)[0]
         self._steps += 8 * given
         self._size += 16 * given
-        self._time.extend(8 * given / STEPS_A_SECOND)
+        self._seconds += 8 * given / STEPS_A_SECOND
         return True
 
 
-GROWING = frozenset(
+GROWING: Final = frozenset(
     {"batch", "center", "expandtabs", "format", "format_map", "indent", "join", "ljust", "replace", "rjust", "round"}
     | {"slice", "to_bytes", "tojson", "translate", "wordwrap", "zfill"}
 )
-SLOW = frozenset(
+SLOW: Final = frozenset(
     {"decode", "encode", "groupby", "lstrip", "pprint", "rfind", "rindex", "rpartition", "rsplit", "rstrip", "sort"}
     | {"strip", "striptags", "title", "trim", "urlize", "wordwrap"}
 )

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
+from mypy_extensions import mypyc_attr
+
 from unspool.errors import RequestError
 from unspool.interrupts import pause
 from unspool.prompts.notations import Verbatim, from_json, to_json
@@ -20,6 +22,7 @@ SHORT_ID_LENGTH = 9
 _BROKEN = "invalid_json"
 
 
+@mypyc_attr(native_class=False)
 class Decoded(str):
     """A call's arguments as text, with what `decoded` made of them, so that they are decoded only once."""
 
@@ -61,7 +64,7 @@ class Conventions:
             if not history or history[0].get("role") not in ("system", "developer"):
                 history.insert(0, self._message({"role": "system", "content": ""}, names))
             history[0] |= {"role": "system", "tools": to_json(functions)}
-        return template.render(history, tools or self.no_tools, prompt, **variables)
+        return template.render_json(history, tools or self.no_tools, prompt, variables)
 
     def _message(self, given: Json, names: dict[str, str]) -> dict[str, Any]:
         """The message in this template's shape.

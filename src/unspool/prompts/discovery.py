@@ -7,10 +7,9 @@ from functools import lru_cache
 from itertools import product
 from typing import Any, get_args
 
-from unspool.prompts.budget import RefusalError, RenderError
 from unspool.prompts.conventions import REASONING_PLACES, Conventions, ToolsPlace
 from unspool.prompts.probes import CALL, CONTENT, FOLLOW_UP, IDS, KEYS, NAMES, QUESTION, REASONING, VALUES, Turn
-from unspool.prompts.source import Template
+from unspool.prompts.source import RefusalError, RenderError, Template
 from unspool.signatures import Json
 
 ASK = {"role": "user", "content": QUESTION}

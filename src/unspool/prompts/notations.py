@@ -2,21 +2,23 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 import msgspec
+from mypy_extensions import mypyc_attr
 
 from unspool.interrupts import pause
 from unspool.prompts.values import measure
 
 # What the C code gets through in a few milliseconds, even if it is all numbers.
-_SHORT_SIZE = 2**16
-_FEW_PARTS = 2**12
+_SHORT_SIZE: Final = 2**16
+_FEW_PARTS: Final = 2**12
 
-_decode = msgspec.json.Decoder().decode
-_compact = msgspec.json.Encoder().encode
+_decode: Final = msgspec.json.Decoder().decode
+_compact: Final = msgspec.json.Encoder().encode
 
 
+@mypyc_attr(native_class=False)
 class Verbatim(str):
     """Text that a template's `tojson` leaves as it is."""
 

@@ -72,16 +72,12 @@ class MarkedTemplate(Template):
 
     placeholder: Placeholder | None
 
-    def render(
-        self,
-        messages: Sequence[Json],
-        tools: Sequence[Json] | None = None,
-        add_generation_prompt: bool = True,
-        **variables: Any,
+    def render_json(
+        self, messages: Sequence[Json], tools: Sequence[Json] | None, add_generation_prompt: bool, variables: Json
     ) -> str:
         marks: list[str] = []
         messages = [self._message(message, marks) for message in messages]
-        text = super().render(messages, tools, add_generation_prompt, **variables)
+        text = super().render_json(messages, tools, add_generation_prompt, variables)
         if self.placeholder is None:
             return text
         first, *rest = text.split(self.placeholder.text)

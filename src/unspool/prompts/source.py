@@ -4,8 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from unspool.errors import InputError
+from unspool.errors import InputError, TemplateError
+from unspool.prompts.values import copied
 from unspool.signatures import Json
+
+
+class RenderError(TemplateError):
+    """The template failed on, or refused, these messages, within its limits. It may well render others."""
+
+
+class RefusalError(RenderError):
+    """The template called `raise_exception`: it works, and does not take these messages."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +39,23 @@ class Template:
         **variables: Any,
     ) -> str:
         """Render the messages just as they are given. Raises `TemplateError` if the template fails or runs away."""
+        messages, tools, variables = as_json(messages, tools, variables)
+        return self.render_json(messages, tools, add_generation_prompt, variables)
+
+    def render_json(
+        self, messages: Sequence[Json], tools: Sequence[Json] | None, add_generation_prompt: bool, variables: Json
+    ) -> str:
+        """The same, for values in which every mapping is a plain dict."""
         from unspool.prompts import sandbox  # Jinja is slow to import
 
         tokens = {"bos_token": self.bos_token, "eos_token": self.eos_token, **self.special_tokens}
         given = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         return sandbox.render(self.source, {**tokens, "documents": None, **variables, **given})
+
+
+def as_json(*values: Any) -> Any:
+    """A caller's values, with a dict in place of any other mapping, and a list in place of an iterator."""
+    try:
+        return copied(values)
+    except RecursionError:
+        raise RenderError("the chat template was stopped because it recurses too deeply") from None

@@ -6,11 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from unspool.decoding.checkpoint import Checkpoint
-from unspool.prompts.budget import RenderError
 from unspool.prompts.conventions import reasoning_of
 from unspool.prompts.discovery import conventions_of
 from unspool.prompts.schemas import with_defaults
-from unspool.prompts.source import Template
+from unspool.prompts.source import RenderError, Template, as_json
 from unspool.signatures import Json
 
 
@@ -35,6 +34,7 @@ class ChatTemplate(Template):
         **variables: Any,
     ) -> str:
         """Render a history in OpenAI's shape, after putting it in the shape that this template wants."""
+        messages, tools, variables = as_json(messages, tools, variables)
         conventions = conventions_of(self)
         # Some templates refuse reasoning in some places, and some need more of a tool than OpenAI does.
         shapes = [conventions]

@@ -48,7 +48,7 @@ class Guard:
                     if len(value) > WINDOW or search(value):
                         return False
             return not self._stems or self._end_of_stem(value) == 0
-        if isinstance(value, dict):
+        if type(value) is dict:
             depth = _deeper(depth)
             for key, item in value.items():
                 if not (self.passes(key, depth) and self.passes(item, depth)):
