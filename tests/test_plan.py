@@ -109,6 +109,7 @@ def test_sampling_is_the_requests_then_the_operators_then_the_checkpoints(tmp_pa
 
     assert sampled({}) == (0.6, 0.95, 20, 50)
     assert sampled({}, sampling={"top_k": 0, "max_tokens": None}) == (0.6, 0.95, 0, None)
+    assert sampled({}, sampling={"top_k": None, "temperature": None}) == (1, 0.95, 0, 50)
     assert sampled({"temperature": 0, "top_k": 5, "max_tokens": 90}, sampling={"top_k": 7}) == (0, 0.95, 5, 90)
     assert sampled({"max_tokens": 90}, context=100)[3] is None  # as many as fit
 

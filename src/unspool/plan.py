@@ -23,7 +23,7 @@ A regex or a list of choices counts as a grammar of its own, and the prompt then
 However the model is steered, what it writes is checked against the demands (rule 28).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from typing import Final
@@ -56,7 +56,7 @@ from unspool.prompts.renderer import Opening
 from unspool.stream.thinking import NO_BUDGET, ThinkingLimit
 
 # Gives the ids for a request, as `Renderer.prompt` does. An episode is another source.
-PromptSource = Callable[[ChatRequest, Opening, int | None], list[int]]
+PromptSource = Callable[[ChatRequest, Opening, int | None], Sequence[int]]
 
 _ANY_OBJECT: Final = {"type": "object"}
 _UNLIMITED: Final = 2**31
@@ -82,7 +82,7 @@ class TurnGrammar(Struct, frozen=True):
     answer: AnswerFormat | None
     dialect: Dialect
 
-    def after(self, model: Model, prompt: list[int]) -> str:
+    def after(self, model: Model, prompt: Sequence[int]) -> str:
         """The grammar for what follows this prompt, in the engine's dialect."""
         grammar = grammar_for(model, self.tools, self.tool_choice, self.answer, prompt)
         match self.dialect:
@@ -100,7 +100,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     With `fills_cache`, the engine is to read the prompt even though no token is wanted.
     """
 
-    prompt: list[int]
+    prompt: Sequence[int]
     sampling: Sampling
     options: Options
     thinking: ThinkingLimit | None = None
@@ -178,7 +178,7 @@ def plan_completions(model: Model, request: CompletionRequest, engine: EngineInf
 
 def plan_rest(model: Model, plan: Plan, output: list[int], tokens: int) -> Plan:
     """Plan to go on from an `output` so far, which has counted as so many `tokens`."""
-    prompt, first = plan.prompt + output, plan.sampling
+    prompt, first = [*plan.prompt, *output], plan.sampling
     sampling = replace(
         first,
         max_tokens=first.max_tokens and max(first.max_tokens - tokens, 0),
@@ -255,7 +255,7 @@ def render_prompt(
         seeing = image_renderer(renderer, bool(request.tools), needs_placeholder=engine.vision.needs_placeholder)
         if seeing:
             return seeing.image_prompt(request, opening, context)
-    render = source or renderer.prompt
+    render = source or renderer.packed_prompt
     return ImagePrompt(render(request, opening, context), ())
 
 
@@ -293,7 +293,7 @@ def turn_options(model: Model, request: ChatRequest, prompt: object, *, hold: ob
     )
 
 
-def completion_options(request: CompletionRequest, prompt: list[int], *, enforces: bool) -> Options:
+def completion_options(request: CompletionRequest, prompt: Sequence[int], *, enforces: bool) -> Options:
     """The same for the output after a raw prompt."""
     demands = NO_DEMANDS
     if request.answer is not None:
@@ -314,7 +314,7 @@ def _demands(answer: AnswerFormat | None, *, forces_call: bool, enforces: bool) 
 
 
 def _sampling(
-    model: Model, request: GenerationRequest, prompt: list[int], engine: EngineInfo, policy: Policy
+    model: Model, request: GenerationRequest, prompt: Sequence[int], engine: EngineInfo, policy: Policy
 ) -> Sampling:
     _check_ids(request, engine)
     sampling = resolve_sampling(
@@ -358,7 +358,7 @@ def _check_lacks(request: GenerationRequest, sampling: Sampling, engine: EngineI
             raise RequestError(f"The engine cannot honour {param}: {reason}. Leave it out.", param)
 
 
-def _room(prompt: list[int], engine: EngineInfo) -> int:
+def _room(prompt: Sequence[int], engine: EngineInfo) -> int:
     """How many tokens the context has left."""
     return (engine.context_length or _UNLIMITED) - len(prompt)
 
@@ -369,7 +369,7 @@ def _with_schema(sampling: Sampling, answer: AnswerFormat | None) -> Sampling:
     return replace(sampling, json_schema=dict(answer.schema or _ANY_OBJECT))
 
 
-def _thinks_unasked(model: Model, request: ChatRequest, prompt: list[int]) -> bool:
+def _thinks_unasked(model: Model, request: ChatRequest, prompt: Sequence[int]) -> bool:
     """Whether the client has turned thinking off, and a template with no switch has opened the reasoning anyway."""
     is_off = request.thinking.enabled is False or request.thinking.effort == "none"
     # The client's own variables and grammar have the last word.

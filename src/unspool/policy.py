@@ -96,8 +96,8 @@ def _checked_sampling(sampling: object) -> dict[str, object]:
             raise InputError(f"sampling can set {', '.join(_SAMPLING_DEFAULTS)}, but not {name!r:.80}")
     try:
         fields = structs.asdict(read(dict(sampling), SamplingFields, "sampling"))
-        checked = {name: value for name, value in fields.items() if value is not None}
-        if "max_tokens" in sampling:  # null lifts the checkpoint's limit
+        checked = {name: fields[name] for name in sampling if name != "max_tokens"}  # null lifts the checkpoint's
+        if "max_tokens" in sampling:
             limit: Any = PositiveCount | None
             checked["max_tokens"] = read(sampling["max_tokens"], limit, "sampling.max_tokens")
     except RequestError as error:

@@ -1,5 +1,6 @@
 """A prompt is encoded in pieces that are remembered. Its ids must be those of the whole text."""
 
+import json
 import random
 
 import pytest
@@ -42,7 +43,8 @@ def test_a_growing_conversation_has_the_ids_of_tokenizers():
     for said in [*(awkward(size) for size in (3, 900, 20, 2000, 1)), "𐐀 " * 900, " a" * 2**15]:
         text += f"<|start_of_role|>user<|end_of_role|>{said}<|end_of_text|>"
         expected = tokenizer.encode(text, add_special_tokens=False).ids
-        assert encoder.encode_prompt(text) == encoder.encode_prompt(text) == expected
+        first, again = encoder.encode_prompt(text), encoder.encode_prompt(text)
+        assert list(first) == list(again) == json.loads(bytes(again.json())) == expected
 
 
 def test_a_prompt_is_the_callers_own_list():

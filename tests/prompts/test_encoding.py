@@ -145,7 +145,8 @@ def test_merging_cannot_arrive_at_a_guarded_token(tmp_path):
 @pytest.mark.parametrize(("pre", "start"), [("llama-bpe", [0]), ("qwen2", [])])
 def test_a_prompt_gets_the_start_token_that_llama_cpp_would_add(tmp_path, pre, start):
     encoder = encoder_of(write_bpe(tmp_path / "m.gguf", pre, ["<s>", "a", "aa"], ["a a"], [3, 1, 1], bos=0))[1]
-    assert (encoder.started([1]), encoder.started([0, 1])) == ([*start, 1], [0, 1])
+    started = [list(encoder.started(encoder.encode_prompt(text))) for text in ("a", "<s>a")]
+    assert started == [[*start, 1], [0, 1]]
 
 
 @pytest.mark.slow

@@ -220,6 +220,8 @@ def _read_alias(body: Mapping[str, object], alias: str) -> object:
 
 
 def _find_constraint(body: Mapping[str, object]) -> _Constraint | None:
+    if body.keys().isdisjoint(_CONSTRAINTS) and "structured_outputs" not in body:
+        return None
     found = [_Constraint(kind, body.get(name), name) for name, kind in _CONSTRAINTS.items()]
     for kind, value in as_object(body.get("structured_outputs") or {}, "structured_outputs").items():
         param = f"structured_outputs.{kind:.64}"

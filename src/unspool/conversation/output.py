@@ -3,7 +3,7 @@
 import os
 import reprlib
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
 from typing import Any, Final, NamedTuple
@@ -215,7 +215,7 @@ def read_logprobs(logprobs: Logprobs, count: int) -> "array[float]":
     return array("d", [each.logprob for each in as_logprobs(logprobs, count)])
 
 
-def packed(ids: list[int]) -> "array[int]":
+def packed(ids: Sequence[int]) -> "array[int]":
     """The ids in four bytes each."""
     try:
         return array("I", ids)

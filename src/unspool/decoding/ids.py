@@ -48,14 +48,6 @@ def last_ids(ids: Any, count: int) -> list[int]:
     return as_ids(end)
 
 
-def all_below(ids: list[int], limit: int) -> bool:
-    """Whether every id is below the limit. Compiled, this takes a tenth of the time of `max`."""
-    for token_id in ids:
-        if token_id >= limit:
-            return False
-    return True
-
-
 def negative_id(token_id: int) -> InputError:
     return InputError(f"A token id cannot be negative, but got {token_id}. Remove padding such as -1 or -100 first.")
 

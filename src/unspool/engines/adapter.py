@@ -5,7 +5,7 @@ A user's own `Engine` is one, and so are the engines whose libraries give us not
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Protocol
@@ -64,8 +64,8 @@ class GeneratorClient(EngineClient):
     async def _release(self) -> None:
         """Release what the engine holds, once its generations are closed."""
 
-    async def start(self, prompt: list[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
-        flow = _GeneratorFlow(partial(self._generate, prompt, sampling, index), index, receiver)
+    async def start(self, prompt: Sequence[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
+        flow = _GeneratorFlow(partial(self._generate, list(prompt), sampling, index), index, receiver)
         self._flows[flow.task] = flow
         flow.task.add_done_callback(self._flows.pop)
         return flow

@@ -5,6 +5,7 @@ generators would cost several times what parsing the token does.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Protocol
 
 from unspool.backend import BackendOutput
@@ -52,7 +53,7 @@ class EngineClient(ABC):
         """What the engine supports. Every request asks, so the answer is kept."""
 
     @abstractmethod
-    async def start(self, prompt: list[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
+    async def start(self, prompt: Sequence[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
         """Send a request, whose outputs are marked with `index`. It returns before the receiver hears anything."""
 
     @abstractmethod

@@ -4,6 +4,7 @@ import asyncio
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import PureWindowsPath
@@ -148,11 +149,11 @@ class LlamaCppEngine(RemoteEngine[_Target]):
         """Its router needs the model's name."""
         return await self._get(f"/props?model={quote(model_fields.get('model', ''), safe='')}", _Properties)
 
-    async def _prompt_with_images(self, target: _Target, prompt: list[int], sampling: Sampling) -> dict[str, Any]:
+    async def _prompt_with_images(self, target: _Target, prompt: Sequence[int], sampling: Sampling) -> dict[str, Any]:
         """Beside images it takes only text, with its marker for each. That changes when it restarts, so we ask anew."""
         assert self._respeller
         marker = (await self._properties(target.model_fields)).media_marker
-        texts = await self._respeller.texts(prompt, sampling.images)
+        texts = await self._respeller.texts(list(prompt), sampling.images)
         # It adds a start token if the GGUF asks for one.
         empty = {**target.model_fields, "content": "", "add_special": True}
         if start := (await self._post("/tokenize", empty, _Tokenized)).tokens[:1]:
@@ -172,7 +173,7 @@ class LlamaCppEngine(RemoteEngine[_Target]):
             raise RequestError("The engine gives a vector per token. Start it with --pooling.", "model")
         return [item.embedding[0] for item in sorted(items, key=lambda item: item.index)]
 
-    async def _request(self, target: _Target, prompt: list[int], sampling: Sampling, index: int) -> Request:
+    async def _request(self, target: _Target, prompt: Sequence[int], sampling: Sampling, index: int) -> Request:
         if sampling.cache_salt is not None:
             raise cannot_honour(_NAME, "cache_salt", "all requests share its cache")
         body = {
@@ -314,7 +315,7 @@ def _count(card: Card, key: str) -> int | None:
     return value if isinstance(value, int) else None
 
 
-def _parameters(target: _Target, prompt: list[int], sampling: Sampling) -> dict[str, Any]:
+def _parameters(target: _Target, prompt: Sequence[int], sampling: Sampling) -> dict[str, Any]:
     """The sampling in its terms. Each of its own samplers is off, unless the client has set it."""
     native = sampling.native
     window, bias = _penalty_window(target, prompt, sampling)
@@ -352,7 +353,7 @@ def _parameters(target: _Target, prompt: list[int], sampling: Sampling) -> dict[
     return parameters
 
 
-def _penalty_window(target: _Target, prompt: list[int], sampling: Sampling) -> tuple[int | None, dict[int, float]]:
+def _penalty_window(target: _Target, prompt: Sequence[int], sampling: Sampling) -> tuple[int | None, dict[int, float]]:
     """How many of the last tokens its penalties count, and the bias that goes with that.
 
     It has one window for all three, which takes in the prompt. That suits a repetition penalty, and a bias can give a
@@ -370,6 +371,6 @@ def _penalty_window(target: _Target, prompt: list[int], sampling: Sampling) -> t
     return len(prompt) + _longest_output(target, prompt, sampling), bias
 
 
-def _longest_output(target: _Target, prompt: list[int], sampling: Sampling) -> int:
+def _longest_output(target: _Target, prompt: Sequence[int], sampling: Sampling) -> int:
     room = target.context_length - len(prompt) if target.context_length else _LONG_OUTPUT
     return min(sampling.max_tokens or room, room)

@@ -15,6 +15,7 @@ import msgspec
 
 from unspool.chat.engine_info import Dialect, EngineInfo, Vision
 from unspool.chat.sampling import Sampling
+from unspool.decoding.packed import PackedIds
 from unspool.engines.errors import (
     UNREADABLE,
     KeyRefused,
@@ -40,6 +41,7 @@ Natural = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 # Stands in a request's body for its constraint, which is encoded apart. No other JSON holds this byte.
 CONSTRAINT = msgspec.Raw(b"\0")
+_encode_body = msgspec.json.Encoder(enc_hook=PackedIds.json).encode
 
 # For how long what an engine has told of itself holds. It may restart with other settings.
 _TARGET_SECONDS = 30.0
@@ -136,7 +138,7 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
         """The engine's text for these ids, special tokens included."""
 
     @abstractmethod
-    async def _request(self, target: TargetT, prompt: list[int], sampling: Sampling, index: int) -> Request:
+    async def _request(self, target: TargetT, prompt: Sequence[int], sampling: Sampling, index: int) -> Request:
         """Put a generation into the engine's own form, or refuse it."""
 
     @abstractmethod
@@ -153,11 +155,11 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
             image_remedy=self.image_remedy,
         )
 
-    async def start(self, prompt: list[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
+    async def start(self, prompt: Sequence[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
         check_native(self.name, sampling, self.native_fields)
         target = await self._target()
         request = await self._request(target, prompt, sampling, index)
-        head, gap, tail = msgspec.json.encode(request.body).partition(CONSTRAINT)
+        head, gap, tail = _encode_body(request.body).partition(CONSTRAINT)
         parts = (head, self._encode_once(request.constraint), tail) if gap else (head,)
         body: Sequence[Part] = with_images(parts, sampling.images) if sampling.images else parts
         stream = EventStream(request.reader, partial(self._refusal, target, request.path), receiver)

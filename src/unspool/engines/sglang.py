@@ -9,6 +9,7 @@ Its routers, sglang-router and smg, read each request into types of their own, a
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import zip_longest
@@ -129,7 +130,7 @@ class SglangEngine(RemoteEngine[_Target]):
                 return Vision() if (await self._get("/model_info", _ModelInfo)).has_image_understanding else None
         return Vision(is_certain=False)
 
-    async def _fitted_to_images(self, target: _Target, prompt: list[int], sampling: Sampling) -> Sampling:
+    async def _fitted_to_images(self, target: _Target, prompt: Sequence[int], sampling: Sampling) -> Sampling:
         """It refuses a limit that the context has no room for. Where the images may take that room, we ask first."""
         context, limit = target.context_length, sampling.max_tokens
         if context is None or limit == 1 or (limit is None and not target.is_router):
@@ -168,11 +169,11 @@ class SglangEngine(RemoteEngine[_Target]):
         body = {**_model_fields(target.card), "input_ids": inputs}
         return [item.embedding for item in await self._post("/encode", body, list[_Embedding], target)]
 
-    async def _request(self, target: _Target, prompt: list[int], sampling: Sampling, index: int) -> Request:
+    async def _request(self, target: _Target, prompt: Sequence[int], sampling: Sampling, index: int) -> Request:
         _check(target, prompt, sampling)
         if sampling.images and self._respeller:
             sampling = await self._fitted_to_images(target, prompt, sampling)
-            prompt = await self._respeller.ids(prompt)
+            prompt = await self._respeller.ids(list(prompt))
         parameters = _parameters(sampling, _max_tokens(target, prompt, sampling))
         field, constraint = _constraint(target, sampling)
         if field:
@@ -279,7 +280,7 @@ def _model_fields(card: Card) -> dict[str, object]:
     return {"model": card.id} if card.id else {}
 
 
-def _check(target: _Target, prompt: list[int], sampling: Sampling) -> None:
+def _check(target: _Target, prompt: Sequence[int], sampling: Sampling) -> None:
     """Refuse what would otherwise be lost in silence."""
     if target.server.is_embedding:
         raise model_cannot("generate text")
@@ -295,7 +296,7 @@ def _check(target: _Target, prompt: list[int], sampling: Sampling) -> None:
             raise cannot_honour(_ROUTER, name, "it would drop it")
 
 
-def _max_tokens(target: _Target, prompt: list[int], sampling: Sampling) -> int | None:
+def _max_tokens(target: _Target, prompt: Sequence[int], sampling: Sampling) -> int | None:
     """The limit. None runs to the end of the context, but only where no router drops it."""
     if sampling.max_tokens is not None or not target.is_router:
         return sampling.max_tokens

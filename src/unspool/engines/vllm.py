@@ -5,6 +5,7 @@ Only its route for tokens, which `--enable-scale-out` opens, can be told not to.
 it can. One with images must, since `/v1/completions` would drop them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -123,7 +124,7 @@ class VllmEngine(RemoteEngine[_Target]):
         items = (await self._post(_EMBEDDINGS, body, _Embeddings, target)).data
         return [item.embedding for item in sorted(items, key=lambda item: item.index)]
 
-    async def _request(self, target: _Target, prompt: list[int], sampling: Sampling, index: int) -> Request:
+    async def _request(self, target: _Target, prompt: Sequence[int], sampling: Sampling, index: int) -> Request:
         parameters = _parameters(sampling, _max_tokens(target, prompt, sampling))
         field, constraint = _constraint(target, sampling)
         if field:
@@ -223,7 +224,7 @@ def _fits_token_route(sampling: Sampling) -> bool:
     return not sampling.logit_bias and sampling.native.keys() <= {"regex"}
 
 
-def _max_tokens(target: _Target, prompt: list[int], sampling: Sampling) -> int | None:
+def _max_tokens(target: _Target, prompt: Sequence[int], sampling: Sampling) -> int | None:
     """The limit. At `/v1/completions` null means 16, so it is None only beside images, whose length we do not know."""
     if sampling.max_tokens is not None or sampling.images:
         return sampling.max_tokens

@@ -16,6 +16,7 @@ from cachetools import LRUCache
 
 from unspool.decoding.loaders.detect import file_kind
 from unspool.decoding.loaders.reading import Unreadable, as_json, as_text, reading
+from unspool.decoding.packed import PackedIds, Piece
 from unspool.decoding.vocabulary import Vocabulary, live_tokenizer_json
 from unspool.errors import LoadError
 from unspool.interrupts import pause
@@ -53,11 +54,10 @@ class Encoder:
         self._cuts = re.compile(any_of(cuts) if cuts else "(?!)")
         self._longest_cut = max(map(len, cuts), default=0)
         self._shortest_piece = _SHORTEST_QUICK_PIECE if self._encoder.is_quick else _SHORTEST_PIECE
-        # Tuples, which the collector soon stops looking into.
-        self._pieces: LRUCache[str, tuple[tuple[int, ...], int]] = LRUCache(_CACHE_BYTES, getsizeof=itemgetter(1))
+        self._pieces: LRUCache[str, tuple[Piece, int]] = LRUCache(_CACHE_BYTES, getsizeof=itemgetter(1))
         self._lock = threading.Lock()
         self._vocabulary = vocabulary
-        self._numbers = list(range(len(vocabulary)))
+        self._start = self._encoder.start if isinstance(self._encoder, FragmentEncoder) else ()
 
     def encode(self, text: str, *, framed: bool) -> list[int]:
         """With `framed`, the tokenizer adds what it puts around any text, such as a start token."""
@@ -72,20 +72,21 @@ class Encoder:
             return [self._encoder.token_string(token) for token in ids]
         return [self._vocabulary.token_bytes(token).decode(errors="replace") for token in ids]
 
-    def encode_prompt(self, text: str, limit: int | None = None) -> list[int] | None:
+    def encode_prompt(self, text: str, limit: int | None = None) -> PackedIds | None:
         """The same ids, unframed. It may give None in their place if there are more than `limit`."""
-        ids: list[int] = []
-        end = 0
+        pieces: list[Piece] = []
+        count = end = 0
         while len(text) - end > self._shortest_piece:
             start, end = end, search(self._cuts, text, end + self._shortest_piece, self._longest_cut)
             with self._lock:
-                known = self._pieces.get(piece := text[start:end])
-            if limit and (len(ids) > limit or (known is None and self.exceeds(piece, limit - len(ids)))):
+                known = self._pieces.get(part := text[start:end])
+            if limit and (count > limit or (known is None and self.exceeds(part, limit - count))):
                 return None
-            ids += self._remember(piece) if known is None else known[0]
+            pieces.append(self._remember(part) if known is None else known[0])
+            count += len(pieces[-1])
         if end < len(text):
-            ids += self.encode(text[end:], framed=False)
-        return ids
+            pieces.append(Piece(self.encode(text[end:], framed=False)))
+        return PackedIds(pieces, len(self._vocabulary))
 
     def exceeds(self, text: str, limit: int) -> bool:
         """Whether the text is sure to have more tokens. One that is far too long is not encoded to its end."""
@@ -99,27 +100,19 @@ class Encoder:
                 return True
         return False
 
-    def started(self, prompt: list[int]) -> list[int]:
+    def started(self, prompt: PackedIds) -> PackedIds:
         """A chat prompt with its start token. transformers leaves that to the template; llama.cpp sees to it."""
-        start = self._encoder.start if isinstance(self._encoder, FragmentEncoder) else ()
-        return prompt if tuple(prompt[: len(start)]) == start else [*start, *prompt]
+        if tuple(prompt[: len(self._start)]) == self._start:
+            return prompt
+        return PackedIds([Piece(self._start), *prompt.pieces], prompt.limit)
 
-    def _remember(self, piece: str) -> tuple[int, ...]:
+    def _remember(self, text: str) -> Piece:
         """Encode a piece of a prompt, and keep its ids."""
-        ids = self._shared(self.encode(piece, framed=False))
-        if (size := getsizeof(piece) + getsizeof(ids) + _ENTRY_BYTES) < _CACHE_BYTES:
+        piece = Piece(self.encode(text, framed=False))
+        if (size := getsizeof(text) + Piece.BYTES_PER_ID * len(piece) + _ENTRY_BYTES) < _CACHE_BYTES:
             with self._lock:
-                self._pieces[piece] = ids, size
-        return ids
-
-    def _shared(self, ids: list[int]) -> tuple[int, ...]:
-        """The ids as the numbers that all pieces share, so that each takes 8 bytes and not 40."""
-        if 1 < len(ids) <= _SAMPLE:
-            shared: tuple[int, ...] = itemgetter(*ids)(self._numbers)
-            return shared
-        for start in range(0, len(ids), _SAMPLE):  # in parts, between which other threads can run
-            ids[start : start + _SAMPLE] = map(self._numbers.__getitem__, ids[start : start + _SAMPLE])
-        return tuple(ids)
+                self._pieces[text] = piece, size
+        return piece
 
 
 def _whole_characters(text: str) -> str:

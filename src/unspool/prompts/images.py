@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from unspool.chat.fields import refuse
 from unspool.chat.image_files import Image
 from unspool.chat.request import ChatMessage, ChatRequest, Media, Part, Text
+from unspool.decoding.packed import PackedIds
 from unspool.errors import RequestError
 from unspool.prompts.adapter import TemplateAdapter
 from unspool.prompts.encoder import Encoder
@@ -24,7 +25,7 @@ _MOVED = "[The image is in the next message.]"
 
 
 class ImagePrompt(NamedTuple):
-    ids: list[int]
+    ids: Sequence[int]
     images: tuple[Image, ...]
 
 
@@ -63,16 +64,16 @@ class ImageRenderer(Renderer):
         param = request.names.messages
         if self.placeholder:
             text, images = self.unmarked(text, images)
-            ids = fitting(self.encoder.encode_prompt(text, context), param, context)
-            ids = fitting(self.encoder.started(ids), param, context)
+            packed = fitting(self.encoder.encode_prompt(text, context), param, context)
+            ids = fitting(self.encoder.started(packed), param, context).tolist()
             return ImagePrompt(ids, self.placed(ids, images))
 
         first, *rest = MARK.split(text)[::2]
-        ids = self.encoder.started(self._encode_piece(first, param, context))
+        ids = self.encoder.started(self._encode_piece(first, param, context)).tolist()
         placed = []
         for image, following in zip(_in_order(text, images), rest, strict=True):
             placed.append(replace(image, offset=len(ids)))
-            ids = fitting(ids + self._encode_piece(following, param, context), param, context)
+            ids = fitting(ids + self._encode_piece(following, param, context).tolist(), param, context)
         return ImagePrompt(ids, tuple(placed))
 
     def marked(self, messages: Sequence[ChatMessage]) -> tuple[list[ChatMessage], list[Image]]:
@@ -117,8 +118,9 @@ class ImageRenderer(Renderer):
             for image, first, last in zip(images, places[::each], places[each - 1 :: each], strict=True)
         )
 
-    def _encode_piece(self, text: str, param: str, context: int | None) -> list[int]:
-        return fitting(self.encoder.encode_prompt(text, context), param, context) if text else []
+    def _encode_piece(self, text: str, param: str, context: int | None) -> PackedIds:
+        ids = self.encoder.encode_prompt(text, context)
+        return ids if ids is not None and not text else fitting(ids, param, context)
 
 
 _renderers: WeakKeyDictionary[Renderer, dict[bool | None, ImageRenderer | None]] = WeakKeyDictionary()

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from types import MappingProxyType
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec.structs import replace
 
 from unspool.chat.fields import refuse
 from unspool.chat.images import new_media
 from unspool.chat.request import AnswerFormat, ChatMessage, ChatRequest, Text, Tool, call_ids, callable_tools
+from unspool.decoding.packed import PackedIds
 from unspool.decoding.vocabulary import Vocabulary
 from unspool.errors import RequestError, TemplateError
 from unspool.formats import Format
@@ -31,6 +32,8 @@ from unspool.prompts.template import ChatTemplate
 from unspool.prompts.thinking import EFFORT, KEEPER, SWITCH
 from unspool.prompts.values import Guard
 from unspool.signatures import Json
+
+Ids = TypeVar("Ids", bound=Sequence[int])
 
 # Where a prompt ends: at the start of the assistant's turn, inside a call, or past any reasoning.
 Opening = Literal["turn", "call", "answer"]
@@ -100,6 +103,10 @@ class Renderer:
 
     def prompt(self, request: ChatRequest, opening: Opening = "turn", context: int | None = None) -> list[int]:
         """The ids for a request, as far as the `opening`. A message that is continued has no other opening."""
+        return self.packed_prompt(request, opening, context).tolist()
+
+    def packed_prompt(self, request: ChatRequest, opening: Opening = "turn", context: int | None = None) -> PackedIds:
+        """The same ids, for an engine."""
         self.check_size(request, context)
         ids = self.encoder.encode_prompt(self.prompt_text(request, opening), context)
         if ids:
@@ -278,7 +285,7 @@ def _count_separators(text: str) -> int:
     return text.count(",") + text.count("[") + text.count("{")
 
 
-def fitting(ids: list[int] | None, param: str, context: int | None, room: int = 1) -> list[int]:
+def fitting(ids: Ids | None, param: str, context: int | None, room: int = 1) -> Ids:
     """The ids, if they fit the context. None stands for more than do."""
     if ids is None:
         raise PromptTooLong("more tokens", param, context or 0)

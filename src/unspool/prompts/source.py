@@ -46,11 +46,11 @@ class Template:
         self, messages: Sequence[Json], tools: Sequence[Json] | None, add_generation_prompt: bool, variables: Json
     ) -> str:
         """The same, for values in which every mapping is a plain dict."""
-        from unspool.prompts import sandbox  # Jinja is slow to import
+        from unspool.prompts.sandbox import render  # Jinja is slow to import
 
         tokens = {"bos_token": self.bos_token, "eos_token": self.eos_token, **self.special_tokens}
         given = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
-        return sandbox.render(self.source, {**tokens, "documents": None, **variables, **given})
+        return render(self.source, {**tokens, "documents": None, **variables, **given})
 
 
 def as_json(*values: Any) -> Any:

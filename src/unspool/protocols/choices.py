@@ -14,6 +14,7 @@ from unspool.model import Model, open_generation
 from unspool.parsing.options import Options, as_count, is_truncated
 from unspool.parsing.sink import EventSink
 from unspool.protocols.output_ids import OutputIds
+from unspool.protocols.report import prompt_length
 from unspool.protocols.sse import compact
 from unspool.stream.generation import Generation
 from unspool.stream.thinking import ThinkingLimit
@@ -80,10 +81,15 @@ class Writer(EventSink):
 
 @final
 class Choice:
-    """One choice. If it may have to be restarted, or is recorded, it keeps its `output`."""
+    """One choice. If it may have to be restarted, or is recorded, it keeps its `output`.
 
-    def __init__(self, index: int, writer: Writer, generation: Generation) -> None:
+    `prefilled` is how many ids of that follow the prompt in the engine's first request; None once there is a second.
+    """
+
+    def __init__(self, index: int, writer: Writer, generation: Generation, prompt_tokens: int) -> None:
         self.index: Final = index
+        self.prompt_tokens: Final = prompt_tokens
+        self.prefilled: int | None = 0
         self.writer: Final = writer
         self.generation: Final = generation
         self.output: OutputIds | None = None
@@ -101,12 +107,13 @@ class Choices:
     def __init__(self, model: Model, choices: list[tuple[Writer, Options]]) -> None:
         self.choices: Final[list[Choice]] = []
         for writer, options in choices:
-            self.choices.append(Choice(len(self.choices), writer, open_generation(model, writer, options)))
+            generation = open_generation(model, writer, options)
+            self.choices.append(Choice(len(self.choices), writer, generation, prompt_length(options.prompt)))
         self.left = len(choices)
         self.expanded_tokens = 0  # the length of a prompt with images, once the engine has told it
         self._first: Final = self.choices[0]
         self._started = False
-        self._on_restart: Callable[[int], object] | None = None
+        self.on_restart: Callable[[int], object] | None = None
 
     def feed(self, choice: Choice, ids: Any, logprobs: Any) -> bytes:
         tokens = as_ids(ids)
@@ -163,12 +170,8 @@ class Choices:
             return None
         if reason is not None and reason != "stop" and reason != "length":
             raise BackendError(f"The backend ended choice {choice.index} with the reason {reason!r}.")
-        # After a restart, the engine counts our own output as prompt.
-        if output.cached_tokens is not None and not choice.is_restarted:
-            choice.writer.cached_tokens = as_count(output.cached_tokens, "cached_tokens", "tokens")
-        if output.prompt_tokens is not None and not self.expanded_tokens and not choice.is_restarted:
-            self.expanded_tokens = as_count(output.prompt_tokens, "prompt_tokens", "tokens")
-            choice.writer.count_prompt(self.expanded_tokens)
+        if output.cached_tokens is not None or output.prompt_tokens is not None:
+            self._count_prompt(choice, output)
 
         if output.text is None:
             frames = self.feed(choice, output.token_ids, output.logprobs)
@@ -193,13 +196,14 @@ class Choices:
 
     def limit_thinking(self, limit: ThinkingLimit, on_restart: Callable[[int], object]) -> bytes:
         """Keep to rule 29. `on_restart` gets the index of a choice that is to go on from its `output`."""
-        self._on_restart = on_restart
+        self.on_restart = on_restart
         self.keep_output()
         frames = b""
         for choice in self.choices:
             choice.generation.limit_thinking(limit)
             if choice.generation.interrupted:
                 frames += self._close_reasoning(choice)
+                choice.prefilled = choice.generation.tokens
         return frames
 
     def choice(self, index: Any) -> Choice:
@@ -249,10 +253,24 @@ class Choices:
         """The response that holds these choices."""
         return choices[0]
 
+    def _count_prompt(self, choice: Choice, output: BackendOutput) -> None:
+        """Take the engine's counts for the prompt. It counts our own output as prompt too."""
+        if choice.prefilled is None:
+            return
+        if output.prompt_tokens is not None and not self.expanded_tokens:
+            self.expanded_tokens = as_count(output.prompt_tokens, "prompt_tokens", "tokens") - choice.prefilled
+            choice.writer.count_prompt(self.expanded_tokens)
+        if output.cached_tokens is not None:
+            cached = as_count(output.cached_tokens, "cached_tokens", "tokens")
+            if choice.prefilled:
+                cached = min(cached, self.expanded_tokens or choice.prompt_tokens)
+            choice.writer.cached_tokens = cached
+
     def _restart(self, choice: Choice) -> bytes:
+        choice.prefilled = None
         frames = self._close_reasoning(choice)
-        if self._on_restart is not None:
-            self._on_restart(choice.index)
+        if self.on_restart is not None:
+            self.on_restart(choice.index)
         return frames
 
     def _close_reasoning(self, choice: Choice) -> bytes:

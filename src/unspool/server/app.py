@@ -11,6 +11,7 @@ from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Mount, Route, Router
+from starlette.types import ASGIApp
 
 from unspool.engines.adapter import Engine, as_client
 from unspool.engines.interface import EngineClient
@@ -22,7 +23,7 @@ from unspool.server import workers
 from unspool.server.archive import Archive
 from unspool.server.episodes.service import Episodes, check_options
 from unspool.server.errors import HttpError
-from unspool.server.gate import Front, Gate, RequireKey, refusal
+from unspool.server.gate import Front, Gate, RequireKey, Shortcut, refusal
 from unspool.server.limits import Limits
 from unspool.server.log import logger
 from unspool.server.metrics import Metrics
@@ -103,7 +104,9 @@ def create_app(
         episodes=kept,
     )
     gate = Gate(limits, metrics)
-    routes = _routes(service, Status(names, client, store, metrics), gate, api_key, has_episodes=episodes)
+    status = Status(names, client, store, metrics)
+    api = _api(service, status, gate)
+    routes = _routes(api, service, status, gate, api_key, has_episodes=episodes)
     if kept:
         routes += _trainers_routes(kept, gate, api_key, episodes_key)
     tracer = open_tracer()
@@ -122,7 +125,7 @@ def create_app(
 
     return Starlette(
         routes=routes,
-        middleware=[Middleware(Front, origins, metrics, tracer)],
+        middleware=[Middleware(Front, origins, metrics, tracer), Middleware(Shortcut, _posts(api, api_key))],
         exception_handlers={HTTPException: _no_route, UnspoolError: _failed},
         lifespan=lifespan,
     )
@@ -139,10 +142,9 @@ def make_store(url: str | None, limits: Limits) -> Store:
     return RedisStore(url, limits)
 
 
-def _routes(
-    service: Service, status: Status, gate: Gate, api_key: str | None, *, has_episodes: bool
-) -> list[BaseRoute]:
-    api = [
+def _api(service: Service, status: Status, gate: Gate) -> list[Route]:
+    """The routes under /v1."""
+    return [
         Route("/chat/completions", gate.endpoint(service.chat), methods=["POST"]),
         Route("/responses", gate.endpoint(service.responses), methods=["POST"]),
         Route("/responses/{id}", gate.endpoint(service.stored_response), methods=["GET"]),
@@ -154,6 +156,17 @@ def _routes(
         Route("/models", status.models),
         Route("/models/{name:path}", status.one_model),
     ]
+
+
+def _posts(api: list[Route], api_key: str | None) -> dict[str, ASGIApp]:
+    """The endpoints for a POST under /v1, by their paths."""
+    posts = {"/v1" + route.path: route.app for route in api if route.methods == {"POST"}}
+    return {path: RequireKey(app, api_key) if api_key else app for path, app in posts.items()}
+
+
+def _routes(
+    api: list[Route], service: Service, status: Status, gate: Gate, api_key: str | None, *, has_episodes: bool
+) -> list[BaseRoute]:
     guard = [Middleware(RequireKey, api_key)] if api_key else []
     bases = ["/v1", "/episodes/{episode}/v1"] if has_episodes else ["/v1"]
     return [

@@ -1,6 +1,6 @@
 """A client's connection under `unspool serve`: uvicorn's HTTP/1.1, with what that lacks.
 
-- A stream writes its frames straight to the transport.
+- A request gets a `Link`, by which a stream writes its frames straight to the transport.
 - A request's head is limited in size and in time, since it is read before the key is checked.
 - An `Upgrade` is declined, and the request is served as it stands.
 - HTTP/1.0 gets no chunks: a stream ends by closing.
@@ -8,6 +8,7 @@
 """
 
 import asyncio
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -18,15 +19,62 @@ from unspool.protocols.sse import compact
 from unspool.server.errors import error_body
 from unspool.server.log import logger, new_request_id
 
-# The ASGI extension that holds the transport of an HTTP/1.1 request. To write a body there is safe only while no
-# middleware rewrites bodies.
-TRANSPORT = "unspool.transport"
+# The ASGI extension that holds the `Link` of an HTTP/1.1 request.
+LINK = "unspool.link"
 
 # Past this many requests or bytes that wait on one connection, it is not read until their turn comes.
 _MOST_PIPELINED = 256
 _MOST_PIPELINED_BYTES = 2 * 2**20
 # To close while the client is still sending would reset the connection, and it might never see the refusal.
 _LINGER_SECONDS = 2
+
+
+class Link:
+    """What a request can know and do on its connection that ASGI has no cheap way for.
+
+    To write a body to the `transport` is safe only while no middleware rewrites bodies.
+    """
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self.transport = cycle.transport
+        self.cycle = cycle
+        self.on_leave: Callable[[], None] | None = None
+
+    @property
+    def has_body(self) -> bool:
+        """Whether all of the request's body has arrived."""
+        return not self.cycle.more_body
+
+    def watch(self, on_leave: Callable[[], None]) -> None:
+        """Have `on_leave` called if the client leaves, or has left."""
+        self.on_leave = on_leave
+        if self.cycle.disconnected:
+            on_leave()
+        else:
+            self.cycle.flow.resume_reading()  # only a connection that is being read is seen to close
+
+    def join_head_to_body(self) -> None:
+        """Have the response's head go out in one write with the first part of its body, which must follow at once."""
+        self.cycle.transport = _HeadBuffer(self.cycle)  # type: ignore[assignment]
+
+
+class _HeadBuffer:
+    """Stands in for a cycle's transport for two writes."""
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self._cycle = cycle
+        self._transport = cycle.transport
+        self._head = b""
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._cycle.transport = self._transport
+            self._transport.write(self._head + data)
+        else:
+            self._head = data
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
 
 class DirectWriteProtocol(HttpToolsProtocol):
@@ -38,7 +86,7 @@ class DirectWriteProtocol(HttpToolsProtocol):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._open_cycles: list[RequestResponseCycle] = []
+        self._open_links: list[Link] = []
         self._deadline: asyncio.TimerHandle | None = None
         # Received since the parser last gave out a head or a part of a body, and so perhaps buffered in it.
         self._unparsed_bytes = 0
@@ -69,7 +117,7 @@ class DirectWriteProtocol(HttpToolsProtocol):
             self._refuse_long_head()
         elif self.pipeline:
             self._read_ahead(len(data))
-        elif not self._open_cycles:
+        elif not self._open_links:
             self._await_request()
 
     def on_headers_complete(self) -> None:
@@ -82,13 +130,12 @@ class DirectWriteProtocol(HttpToolsProtocol):
             return
         self._cancel_deadline()
         self._unparsed_bytes = 0
-        has_chunks = self.parser.get_http_version() == "1.1"
-        if has_chunks:
-            self.scope["extensions"] = {TRANSPORT: self.transport}  # type: ignore[dict-item]
         super().on_headers_complete()
         self._is_in_body = True
-        self._open_cycles.append(self.cycle)
-        if not has_chunks:
+        self._open_links.append(link := Link(self.cycle))
+        if self.parser.get_http_version() == "1.1":
+            self.scope["extensions"] = {LINK: link}  # type: ignore[dict-item]
+        else:
             _send_without_chunks(self.cycle)
 
     def on_body(self, body: bytes) -> None:
@@ -104,7 +151,8 @@ class DirectWriteProtocol(HttpToolsProtocol):
             super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        del self._open_cycles[:1]
+        if self._open_links:
+            self._open_links.pop(0).cycle.scope.pop("extensions", None)  # or link, cycle and scope would be a cycle
         super().on_response_complete()
         if not self.pipeline:
             self._pipelined_bytes = 0
@@ -154,9 +202,11 @@ class DirectWriteProtocol(HttpToolsProtocol):
             self._deadline = None
 
     def _disconnect_requests(self) -> None:
-        for cycle in self._open_cycles:
-            cycle.disconnected = True
-            cycle.message_event.set()
+        for link in self._open_links:
+            link.cycle.disconnected = True
+            link.cycle.message_event.set()
+            if link.on_leave:
+                link.on_leave()
 
     def _refuse_long_head(self) -> None:
         self._refuse(431, f"The request's headers are over this server's limit of {self.head_bytes} bytes.")
@@ -172,9 +222,9 @@ class DirectWriteProtocol(HttpToolsProtocol):
             self.transport.close()
             return
         logger.info('request=%s status=%d reason="%s"', request_id, status, message)
-        earlier = self._open_cycles[:-1] if is_in_body else self._open_cycles
+        earlier = self._open_links[:-1] if is_in_body else self._open_links
         if earlier:
-            earlier[-1].keep_alive = False
+            earlier[-1].cycle.keep_alive = False
             return
         self._disconnect_requests()
         if not (is_in_body and self.cycle.response_started):

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from unspool.protocols.sse import compact
 from unspool.server.attachments import may_have_images
-from unspool.server.connection import TRANSPORT
+from unspool.server.connection import LINK, Link
 from unspool.server.errors import HttpError, for_route
 from unspool.server.limits import Limits
 from unspool.server.observation import CLIENT_LEFT, OBSERVATION, Observation
@@ -48,7 +48,9 @@ class Exchange:
         self._receive = receive
         self._send = send
         self._limits = limits
-        self._transport: asyncio.Transport | None = (scope.get("extensions") or {}).get(TRANSPORT)
+        self._link: Link | None = (scope.get("extensions") or {}).get(LINK)
+        self._transport = self._link.transport if self._link else None
+        self._is_post: bool = scope["method"] == "POST"
         self._work: asyncio.Timeout | None = None
         self._stall_timer: asyncio.TimerHandle | None = None
         self._started = False
@@ -61,28 +63,34 @@ class Exchange:
 
     async def run(self, handler: Handler) -> None:
         """Read the body, and answer it. The work is cancelled if the client leaves or stops reading."""
-        leaving = None
+        link, leaving, has_body = self._link, None, False
+        seconds = None if link and link.has_body else self._limits.body_seconds
         try:
-            async with asyncio.timeout(self._limits.body_seconds) as work:
+            async with asyncio.timeout(seconds) as work:
                 body = await self._read()
                 if body is None:
                     return
+                has_body = True
                 work.reschedule(None)
                 self._work = work
-                # `send` does not fail once the client has gone; only `receive` tells.
-                leaving = asyncio.ensure_future(self._receive())
-                leaving.add_done_callback(self._cancel)
+                if link:
+                    link.watch(self._cancel)
+                else:  # `send` does not fail once the client has gone; only `receive` tells
+                    leaving = asyncio.ensure_future(self._receive())
+                    leaving.add_done_callback(self._cancel)
                 respond = await handler(body, self)
                 del body
                 await respond()
         except TimeoutError:
             if not work.expired():
                 raise
-            if leaving is None:
+            if not has_body:
                 message = f"The body did not arrive within {self._limits.body_seconds:g} seconds."
                 raise HttpError(message, status=408) from None
         finally:
             self._work = None
+            if link:
+                link.on_leave = None
             if leaving:
                 leaving.cancel()
 
@@ -156,6 +164,8 @@ class Exchange:
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         if not self._started:
             self._started = True
+            if self._link and self._is_post:
+                self._link.join_head_to_body()
             await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def _write(self, body: bytes, more: bool = True) -> None:

@@ -78,6 +78,7 @@ class Front:
         finally:
             mark.is_open = False
             CURRENT_REQUEST.reset(token)
+            del scope[OBSERVATION]  # which refers to the scope
             observation.end()
             if self._tracer and span:
                 self._tracer.end(span, observation.span_name(), observation.span_attributes())
@@ -94,6 +95,20 @@ class Front:
             added += preflight_headers(headers)
             return Response(status_code=204)
         return self._app
+
+
+class Shortcut:
+    """Hands a POST to the endpoint that has just its path. Starlette's routers cost a tenth of a small request."""
+
+    def __init__(self, app: ASGIApp, endpoints: Mapping[str, ASGIApp]) -> None:
+        self._app = app
+        self._endpoints = endpoints
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        app = self._app
+        if scope.get("method") == "POST" and not scope.get("root_path"):
+            app = self._endpoints.get(scope["path"], app)
+        return app(scope, receive, send)
 
 
 class RequireKey:
@@ -155,5 +170,5 @@ class _Endpoint:
         self._gate = gate
         self._handler = handler
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._gate.serve(self._handler, scope, receive, send)
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return self._gate.serve(self._handler, scope, receive, send)

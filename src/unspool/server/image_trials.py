@@ -25,7 +25,7 @@ class _Prompt(NamedTuple):
     images: tuple[Image, ...] = ()
 
 
-async def prompt_length(engine: EngineClient, prompt: list[int], images: tuple[Image, ...]) -> int:
+async def prompt_length(engine: EngineClient, prompt: Sequence[int], images: tuple[Image, ...]) -> int:
     """How many tokens the engine makes of a prompt with images."""
     length = await _ask(engine, _Prompt(prompt, images))
     if length is None:

@@ -48,7 +48,7 @@ class Recorder:
                 {"type": "function", "function": {"name": name, "parameters": parameters}}
                 for name, parameters in plan.options.tools.parameters.items()
             ],
-            "prompt_token_ids": plan.prompt,
+            "prompt_token_ids": list(plan.prompt),
         }
         self._write_line(compact(record) + b"\n", observation.id)
 

@@ -22,7 +22,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import partial
 from typing import Any, Final
 
@@ -45,7 +45,7 @@ from unspool.server.scheduler import Scheduler
 Keep = Callable[[dict[str, Any]], Awaitable[bool]]
 
 
-class State(Enum):
+class State(IntEnum):
     DIRECT = auto()
     BUFFERING = auto()
     PAUSED = auto()
@@ -53,7 +53,7 @@ class State(Enum):
     FAILED = auto()
 
 
-class Event(Enum):
+class Event(IntEnum):
     BUFFERED = auto()  # frames have joined the backlog
     OVERLOADED = auto()  # the backlog is full, or the time slice is used up
     DRAINED = auto()  # the task has sent the backlog
@@ -228,6 +228,7 @@ class Reply:
     def _close(self) -> None:
         """Cancel whatever is still under way."""
         self._on(Event.ERROR)
+        self._choices.on_restart = None  # with no cycle, the request's memory is free at once for the next
         if self._choices.expanded_tokens > self._prompt_tokens:
             self._observation.count_prompt(self._choices.expanded_tokens - self._prompt_tokens)
         if self._timer:
@@ -334,7 +335,7 @@ class Reply:
         if job.flow is None or self._error:
             return
         _close_flow(job)
-        job.choice.is_restarted = True
+        job.choice.is_restarted, job.choice.prefilled = True, None
 
         async def start_later() -> None:
             await asyncio.sleep(seconds)

@@ -58,7 +58,7 @@ class Tokenization:
             prompt = self.prompt(sight.read(chat_completions.read_request(body)), engine)
         else:
             prompt = ImagePrompt(self._text(fields.prompt, fields.add_special_tokens), ())
-        ids = prompt.ids
+        ids = list(prompt.ids)
         spellings = renderer_of(self._model).encoder.token_strings(ids) if fields.return_token_strs else None
         return prompt, {"max_model_len": engine.context_length, "tokens": ids, "token_strs": spellings}
 

@@ -3,6 +3,7 @@
 Besides OpenAI's fields it is sent those that such servers have added. Each ignores the ones that it does not know.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -73,7 +74,7 @@ class CompletionsEngine(TextEngine):
         text = "".join(choice.text or "" for choice in frame.choices)
         return Answer(text, frame.usage.prompt_tokens, frame.usage.completion_tokens)
 
-    async def _request(self, target: TextTarget, prompt: list[int], sampling: Sampling, index: int) -> Request:
+    async def _request(self, target: TextTarget, prompt: Sequence[int], sampling: Sampling, index: int) -> Request:
         text = self._spell(target, prompt)
         if target.context_length is None:
             await self._check_uncut(target, text, len(prompt))

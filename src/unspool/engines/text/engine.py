@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar, NamedTuple
@@ -123,9 +123,9 @@ class TextEngine(RemoteEngine[TextTarget]):
     async def _embed(self, target: TextTarget, inputs: list[list[int]]) -> list[list[float]]:
         raise RequestError("Embeddings need an engine that takes ids. Ask this one's own /v1/embeddings.", "model")
 
-    def _spell(self, target: TextTarget, prompt: list[int]) -> str:
+    def _spell(self, target: TextTarget, prompt: Sequence[int]) -> str:
         """The text to send. It leaves out a start token that the engine is going to add."""
-        text = self._speller.prompt(prompt)
+        text = self._speller.prompt(list(prompt))
         if target.findings.adds_start_token:
             return text.removeprefix(self._served.vocabulary.checkpoint.bos_token) or text
         return text

@@ -1,6 +1,7 @@
 """Ollama, through `/api/generate` with `raw`, which leaves out its own template and parsers."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct, json
@@ -123,7 +124,7 @@ class OllamaEngine(TextEngine):
         frame = await self._post(_GENERATE, body | {"stream": False}, _Frame, target)
         return Answer(frame.response, frame.prompt_eval_count, frame.eval_count)
 
-    async def _request(self, target: TextTarget, prompt: list[int], sampling: Sampling, index: int) -> Request:
+    async def _request(self, target: TextTarget, prompt: Sequence[int], sampling: Sampling, index: int) -> Request:
         text = self._spell(target, prompt)
         if target.has_image_tags:
             text = _IMAGE_TAG.sub("[" + ZERO_WIDTH_SPACE, text)

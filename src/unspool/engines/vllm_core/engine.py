@@ -6,6 +6,7 @@ import itertools
 import os
 import secrets
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -62,7 +63,7 @@ class VllmCoreEngine(EngineClient):
             flags = f"--data-parallel-address {self._host.strip('[]')} --data-parallel-rpc-port {self._port}"
             logger.info("Waiting for: vllm serve MODEL --headless %s", flags)
 
-    async def start(self, prompt: list[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
+    async def start(self, prompt: Sequence[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
         if len(prompt) > _LONG_PROMPT or sampling.is_constrained:
             # One such request is written in a turn of the loop, so that many choices do not hold up the streams.
             async with self._turn:

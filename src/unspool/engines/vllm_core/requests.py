@@ -7,6 +7,7 @@ one that its workers cannot run ends the core. So nothing is sent that has not b
 import re
 import time
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -14,7 +15,7 @@ import msgspec
 from msgspec import Meta, msgpack
 
 from unspool.chat.sampling import Sampling
-from unspool.decoding.ids import all_below
+from unspool.decoding.packed import PackedIds
 from unspool.engines.errors import check_native
 from unspool.engines.remote import Natural
 from unspool.engines.vllm_core.grammars import structured_outputs
@@ -85,7 +86,7 @@ class RequestWriter:
 
     vocabulary_size: int
 
-    def add(self, name: str, prompt: list[int], sampling: Sampling, context_length: int) -> Message:
+    def add(self, name: str, prompt: Sequence[int], sampling: Sampling, context_length: int) -> Message:
         """The message that starts a generation."""
         check_native("vLLM's core", sampling)
         if sampling.cache_salt is not None and not _SALT.fullmatch(sampling.cache_salt):
@@ -112,9 +113,11 @@ class RequestWriter:
         except (UnicodeEncodeError, TypeError, RecursionError) as error:
             raise RequestError(f"The grammar or schema cannot be sent to the engine: {error}.") from None
 
-    def _packed(self, prompt: list[int]) -> bytes:
+    def _packed(self, prompt: Sequence[int]) -> bytes:
+        if prompt and isinstance(prompt, PackedIds) and prompt.limit <= self.vocabulary_size:
+            return prompt.tobytes()
         try:
-            if prompt and all_below(prompt, self.vocabulary_size):
+            if prompt and max(prompt) < self.vocabulary_size:
                 return array("I", prompt).tobytes()
         except (TypeError, OverflowError):
             pass

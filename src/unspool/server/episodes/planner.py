@@ -48,7 +48,7 @@ class EpisodePlanner(Planner):
             prompt = next_raw_prompt(
                 self.model.vocabulary,
                 self.episode.turns,
-                plan.prompt,
+                list(plan.prompt),
                 is_text=isinstance(given, str),
                 context=self.engine.context_length,
             )
