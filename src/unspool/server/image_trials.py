@@ -21,7 +21,7 @@ _TRIAL_PNG: Final = (
 
 
 class _Prompt(NamedTuple):
-    ids: list[int]
+    ids: Sequence[int]
     images: tuple[Image, ...] = ()
 
 
