@@ -84,6 +84,15 @@ def test_a_budget_of_none_closes_what_the_prompt_has_opened(server):
     assert message_of(reply) == (None, "It is 391.", "stop") and len(server.engine.prompts) == 1
 
 
+def test_the_cached_count_is_of_the_clients_prompt_at_a_budget_of_none(server):
+    for cached in (3, 1000):
+        usage = {"prompt_tokens_details": {"cached_tokens": cached}}
+        last = {"choices": [{"token_ids": [], "finish_reason": "stop"}], "usage": usage}
+        server.engine.script = [*encode("Hi"), json.dumps(last).encode(), "end"]
+        usage = server.post(thinking_token_budget=0, chat_template_kwargs={"always_think": True})[1]["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == min(cached, usage["prompt_tokens"])
+
+
 def test_thinking_can_be_turned_off_on_a_template_with_no_switch(start, chat_model):
     template = "{{ messages[0].content }}<|im_end|>{% if add_generation_prompt %}<|im_start|><think>\n{% endif %}"
     with start(model=unspool.load(chat_model, chat_model.format, chat_template=template)) as server:
