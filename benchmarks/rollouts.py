@@ -33,8 +33,10 @@ def cost(*command: str | Path) -> tuple[float, float]:
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
-def repeated(path: Path, records: int) -> Path:
+def repeated(path: Path, records: int, escapes: bool = False) -> Path:
     lines = ROLLOUTS.read_bytes()
+    if escapes:
+        lines = lines.replace(b'"content": "', b'"content": "\\u00e9 ')
     with path.open("wb") as file:
         file.writelines(lines for _ in range(records // lines.count(b"\n")))
     return path
@@ -43,6 +45,7 @@ def repeated(path: Path, records: int) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--memory", action="store_true")
+    parser.add_argument("--escapes", action="store_true", help="put a \\u escape into each message")
     parser.add_argument("--records", type=int, default=100_000)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
@@ -53,7 +56,7 @@ def main() -> None:
             for records in (10_000, 1_000_000):
                 print(f"{records:>9,} records: {cost(*UNSPOOL, 'parse', MODEL, repeated(path, records))[1]:.0f} MB")
             return
-        repeated(path, options.records)
+        repeated(path, options.records, options.escapes)
         ratios = []
         for _ in range(options.rounds):
             ours, theirs = cost(*UNSPOOL, "parse", MODEL, path)[0], cost(sys.executable, "-c", BASELINE, path)[0]

@@ -21,10 +21,12 @@ ROWS = {
 }
 # The most CPU time, as a multiple of vllm-rs's.
 MULTIPLES = {
-    "agent": {HTTP: 1.6, CORE: 1.2},
-    "prompt": {HTTP: 3, CORE: 2.5},
-    "chat": {HTTP: 1.4, CORE: 1},
-    "tiny": {HTTP: 3, CORE: 3},
+    "agent": {HTTP: 0.9, CORE: 0.75},
+    "prompt": {HTTP: 1, CORE: 0.9},
+    "first": {HTTP: 1.3, CORE: 1.2},
+    "chat": {HTTP: 1, CORE: 0.7},
+    "tiny": {HTTP: 1.6, CORE: 1.4},
+    "start": {HTTP: 2, CORE: 2},
 }
 AHEAD_IN = ("agent", "chat")
 STREAM_KB, GROWTH_MB, DELAY_MS = 250, 2, 100
@@ -46,10 +48,10 @@ def comparison(costs: Costs, tallies: dict[Contender, Tally]) -> str:
 def targets(costs: Costs) -> str:
     rows = []
     ours = [who for who in next(iter(costs.samples.values()), []) if who.ours]
-    for row in ("agent", "prompt", "first", "chat", "tiny"):
+    for row in MULTIPLES:
         samples = costs.samples.get(row, {})
         if VLLM_RS in samples:
-            cells = [_ratio(samples[who], samples[VLLM_RS], MULTIPLES.get(row, {}).get(who)) for who in ours]
+            cells = [_ratio(samples[who], samples[VLLM_RS], MULTIPLES[row][who]) for who in ours]
             rows.append([f"{ROWS[row][0]}, against vllm-rs", *cells])
         for peer in (SMG, DYNAMO):
             if row in AHEAD_IN and peer in samples:

@@ -165,6 +165,13 @@ def test_every_spelling_of_a_file_gives_the_same_result(spelling, tmp_path):
     assert run("parse", SMOLLM, tmp_path / "input", *HERMES) == clean
 
 
+def test_escapes_change_nothing_in_a_record_that_has_an_earlier_result():
+    record = {"finish_reason": "stop", "text": "é \\u00e9 🎿", "extra": {"é": [1.50]}}
+    lines = [json.dumps(record, ensure_ascii=escapes).replace("1.5", "1.50") for escapes in (False, True)]
+    clean, escaped = (run("parse", SMOLLM, *HERMES, stdin=line) for line in lines)
+    assert escaped == clean and '{"é": [1.50]}' in clean.out
+
+
 @pytest.mark.parametrize("nothing", [b"", b"\n", b"[]", b"[\n]\n", b"\xef\xbb\xbf"])
 def test_an_empty_input(nothing):
     result = run("parse", SMOLLM, *HERMES, stdin=nothing)

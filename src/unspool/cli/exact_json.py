@@ -40,6 +40,14 @@ def dumps(value: Any) -> str:
     return printable(_dumps(value))
 
 
+def unescaped(raw: msgspec.Raw) -> msgspec.Raw:
+    """The value with characters in place of their escapes. Half of a surrogate pair raises a `ValueError`."""
+    text = bytes(raw)
+    if 0x5C not in text or b"\\u" not in text:  # a backslash is quicker to look for
+        return raw
+    return msgspec.Raw(_dumps(loads(text.decode())).encode())
+
+
 def spliced(raw: dict[str, msgspec.Raw], added: dict[str, Any]) -> bytes:
     """An object with the `raw` members as they are, and the `added` ones, which hold no float, in place of any such."""
     for key in added:

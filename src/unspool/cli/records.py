@@ -65,13 +65,16 @@ class Record(msgspec.Struct, frozen=True):
     file: str | None = None
 
     def read_raw(self) -> dict[str, msgspec.Raw] | None:
-        """Each value's JSON text. None if the record is no object, or needs `read`: for NaN, an escape or an error."""
-        if not isinstance(self.source, str) or _find_escape(self.source):
+        """Each value's JSON text. None if the record is no object, or needs `read`, as for NaN or an error."""
+        if not isinstance(self.source, str):
             return None
         try:
-            return _decode_raw(self.source)
+            raw = _decode_raw(self.source)
+            if _find_escape(self.source):
+                return {key: exact_json.unescaped(value) for key, value in raw.items()}
         except ValueError:
             return None
+        return raw
 
     def read(self, loads: Callable[[str], Any] = exact_json.loads_plainly) -> Fields:
         """The record's fields."""
