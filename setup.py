@@ -1,4 +1,4 @@
-"""Compiles the per-token modules with mypyc. If any part of that fails, the same source is installed as it is."""
+"""Compiles the hot modules with mypyc. If any part of that fails, the same source is installed as it is."""
 
 import os
 import sys
@@ -9,13 +9,10 @@ from typing import Any
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-PER_TOKEN_MODULES = [
-    "events.py",
-    "decoding/decoder.py",
-    "decoding/filters.py",
-    "decoding/ids.py",
-    "formats/call_ids.py",
-    "parsing/**/*.py",
+COMPILED_MODULES = [
+    # What each message of a prompt passes through.
+    "chat/fields.py",
+    "chat/history.py",
     "prompts/budget.py",
     "prompts/conventions.py",
     "prompts/guards.py",
@@ -23,6 +20,17 @@ PER_TOKEN_MODULES = [
     "prompts/notations.py",
     "prompts/recasts.py",
     "prompts/values.py",
+    # What each token does.
+    "engines/events.py",
+    "engines/vllm_core/core.py",
+    "engines/vllm_core/flow.py",
+    "server/reply.py",
+    "events.py",
+    "decoding/decoder.py",
+    "decoding/filters.py",
+    "decoding/ids.py",
+    "formats/call_ids.py",
+    "parsing/**/*.py",
     "stream/*.py",
     "backend.py",
     "logprobs.py",
@@ -50,7 +58,7 @@ FAILURE_NOTE = "unspool/build-failure.txt"
 def extensions() -> list[Extension]:
     from mypyc.build import mypycify
 
-    found = [path for pattern in PER_TOKEN_MODULES for path in sorted(Path("src/unspool").glob(pattern))]
+    found = [path for pattern in COMPILED_MODULES for path in sorted(Path("src/unspool").glob(pattern))]
     paths = [path.as_posix() for path in found if path.name != "__init__.py"]
     options = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent", "--no-site-packages"]
     signatures, unchecked = Path("src/unspool/signatures.py"), Path("build/signatures.py")

@@ -3,12 +3,12 @@
 import json
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from typing import Any, Final, get_args
+from typing import Final, get_args
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from unspool.chat.fields import Name, as_list, as_object, one_of, read, refuse
+from unspool.chat import shapes
+from unspool.chat.fields import as_list, as_object, one_of, read, refuse
 from unspool.chat.request import Call, ChatMessage, Media, MediaKind, Part, Role, Text
 from unspool.interrupts import pause
 from unspool.message import Message
@@ -22,45 +22,9 @@ _REASONING_PARTS: Final = ("thinking", "reasoning")
 _MEDIA_KINDS: Final[tuple[MediaKind, ...]] = ("image", "audio", "video")
 
 
-class _Message(Struct):
-    role: str
-    content: Any = None
-    name: str | None = None
-    refusal: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Any = None
-    function_call: Any = None
-    tool_call_id: str | None = None
-
-
-class _Function(Struct):
-    name: Name
-    arguments: Any = None
-
-
-class _FunctionCall(Struct):
-    function: _Function
-    id: str | None = None
-
-
-class _Custom(Struct):
-    name: Name
-    input: str | None = None
-
-
-class _CustomCall(Struct):
-    custom: _Custom
-    id: str | None = None
-
-
-class _Part(Struct):
-    type: str
-
-
 def read_messages(messages: object, before: Sequence[ChatMessage] = ()) -> list[ChatMessage]:
     """Check a list of messages. `before` is the history that they follow, whose calls they may answer."""
-    if not isinstance(messages, list | tuple) or not messages:
+    if not isinstance(messages, (list, tuple)) or not messages:
         refuse("messages", "it must be a list of at least one message")
     return with_call_ids((_message(each, f"messages[{index}]") for index, each in enumerate(messages)), before)
 
@@ -95,7 +59,7 @@ def read_content(content: object, param: str) -> tuple[Part, ...]:
         return ()
     if isinstance(content, str):
         return (Text(content),)
-    if not isinstance(content, list | tuple):
+    if not isinstance(content, (list, tuple)):
         refuse(param, "it must be a string or a list of parts")
     return tuple([_part(part, f"{param}[{index}]") for index, part in enumerate(content)])
 
@@ -113,14 +77,14 @@ def read_arguments(arguments: object, param: str) -> object:
 def _message(value: object, param: str) -> ChatMessage:
     """Check one message. `param` is its path, for errors."""
     given = value.to_dict() if isinstance(value, Message) else as_object(value, param)
-    fields = read(given, _Message, param)
+    fields = read(given, shapes.Message, param)
     role = one_of("tool" if fields.role == "function" else fields.role, _ROLES, f"{param}.role")
     if role == "user" and fields.content is None:
         refuse(param, "a user message needs content")
 
     content = read_content(fields.content, f"{param}.content")
     reasoning = fields.reasoning_content or fields.reasoning or ""
-    if role == "assistant" and isinstance(fields.content, list | tuple):
+    if role == "assistant" and isinstance(fields.content, (list, tuple)):
         content, thoughts = _without_reasoning(content, fields.content)
         reasoning = reasoning or thoughts
     if fields.refusal:
@@ -132,14 +96,14 @@ def _message(value: object, param: str) -> ChatMessage:
     return ChatMessage(role, content, reasoning, calls, fields.tool_call_id, given)
 
 
-def _calls(message: _Message, param: str) -> tuple[Call, ...]:
+def _calls(message: shapes.Message, param: str) -> tuple[Call, ...]:
     """A message's calls, in today's form or the older `function_call`."""
     if message.tool_calls:
         calls = as_list(message.tool_calls, f"{param}.tool_calls")
         return tuple([_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)])
     if message.function_call:
         param += ".function_call"
-        function = read(as_object(message.function_call, param), _Function, param)
+        function = read(as_object(message.function_call, param), shapes.Function, param)
         return (Call("", function.name, read_arguments(function.arguments, f"{param}.arguments")),)
     return ()
 
@@ -148,11 +112,11 @@ def _call(value: object, param: str) -> Call:
     pause()
     given = as_object(value, param)
     if given.get("type") == "custom":
-        custom = read(given, _CustomCall, param)
+        custom = read(given, shapes.CustomCall, param)
         return Call(custom.id or "", custom.custom.name, {"input": custom.custom.input})
     if type(given.get("function")) is not dict:
         given = {**given, "function": as_object(given.get("function"), f"{param}.function")}
-    call = read(given, _FunctionCall, param)
+    call = read(given, shapes.FunctionCall, param)
     arguments = read_arguments(call.function.arguments, f"{param}.function.arguments")
     return Call(call.id or "", call.function.name, arguments, given)
 
@@ -161,7 +125,7 @@ def _part(value: object, param: str) -> Part:
     """Check one part of content. A type that is not known counts as a file."""
     pause()
     part = as_object(value, param)
-    kind = read(part, _Part, param).type
+    kind = read(part, shapes.Part, param).type
     if key := _TEXT_KEYS.get(kind):
         return Text(read(part.get(key), str, f"{param}.{key}"))
     if kind in _REASONING_PARTS:

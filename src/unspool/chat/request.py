@@ -71,6 +71,8 @@ class ChatMessage(Struct, frozen=True):
     @property
     def text(self) -> str:
         """The content for a model that takes only text: its parts a line apart, with a note for each that is not."""
+        if len(self.content) == 1:
+            return self._text_of(self.content[0])
         return "\n".join([self._text_of(part) for part in self.content])
 
     @property

@@ -1,7 +1,7 @@
 """One generation over HTTP: from the bytes of its server-sent events to outputs for its receiver."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, final
 
 import msgspec
 
@@ -24,6 +24,7 @@ class FrameReader(Protocol):
         """
 
 
+@final
 class EventStream:
     """The listener to a generation's transfer, and its `Flow`. `refusal` makes the error for any status but 200."""
 

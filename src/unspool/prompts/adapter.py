@@ -19,10 +19,11 @@ from unspool.interrupts import pause
 from unspool.prompts.diagnosis import Diagnosis
 from unspool.prompts.discovery import ASK, attempt, conventions_of
 from unspool.prompts.encoders.spellings import GUARD
+from unspool.prompts.errors import RenderError
 from unspool.prompts.guards import ESCAPED_GUARD, RequestGuard
 from unspool.prompts.recasts import INSTRUCTIONS, recast, with_paragraph
 from unspool.prompts.remedies import Remedies
-from unspool.prompts.source import RenderError, Template
+from unspool.prompts.source import Template
 from unspool.prompts.thinking import ThinkingControls
 from unspool.prompts.tools import ToolFitter, tool_list
 from unspool.prompts.values import copied, json_guard

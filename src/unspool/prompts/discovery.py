@@ -8,8 +8,9 @@ from itertools import product
 from typing import Any, get_args
 
 from unspool.prompts.conventions import REASONING_PLACES, Conventions, ToolsPlace
+from unspool.prompts.errors import RefusalError, RenderError
 from unspool.prompts.probes import CALL, CONTENT, FOLLOW_UP, IDS, KEYS, NAMES, QUESTION, REASONING, VALUES, Turn
-from unspool.prompts.source import RefusalError, RenderError, Template
+from unspool.prompts.source import Template
 from unspool.signatures import Json
 
 ASK = {"role": "user", "content": QUESTION}

@@ -22,8 +22,8 @@ from jinja2.visitor import NodeTransformer
 from unspool.errors import TemplateError
 from unspool.prompts import metering
 from unspool.prompts.budget import Budget
+from unspool.prompts.errors import RefusalError, RenderError
 from unspool.prompts.notations import Verbatim, from_json, to_json
-from unspool.prompts.source import RefusalError, RenderError
 from unspool.prompts.values import copied, json_guard
 
 _CHANGING = metering.STORING | {"clear", "pop", "popitem", "remove", "reverse", "sort"}

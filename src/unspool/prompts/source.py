@@ -4,17 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from unspool.errors import InputError, TemplateError
+from unspool.errors import InputError
+from unspool.prompts.errors import RenderError
 from unspool.prompts.values import copied
 from unspool.signatures import Json
-
-
-class RenderError(TemplateError):
-    """The template failed on, or refused, these messages, within its limits. It may well render others."""
-
-
-class RefusalError(RenderError):
-    """The template called `raise_exception`: it works, and does not take these messages."""
 
 
 @dataclass(frozen=True)

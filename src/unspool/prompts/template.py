@@ -8,8 +8,9 @@ from typing import Any
 from unspool.decoding.checkpoint import Checkpoint
 from unspool.prompts.conventions import reasoning_of
 from unspool.prompts.discovery import conventions_of
+from unspool.prompts.errors import RenderError
 from unspool.prompts.schemas import with_defaults
-from unspool.prompts.source import RenderError, Template, as_json
+from unspool.prompts.source import Template, as_json
 from unspool.signatures import Json
 
 

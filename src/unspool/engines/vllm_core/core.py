@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from contextlib import ExitStack
+from typing import final
 
 import msgspec
 import zmq
@@ -23,6 +24,7 @@ _MORE, _LAST = int(zmq.NOBLOCK | zmq.SNDMORE), int(zmq.NOBLOCK)
 _GONE = "The engine's core is gone."
 
 
+@final
 class Core:
     """One data-parallel rank: its sockets, its state, and the generations that it works on."""
 
@@ -38,8 +40,8 @@ class Core:
         self._due: deque[CoreFlow] = deque()
         self._unsent_aborts: list[str] = []
         with ExitStack() as stack:
-            self._input = stack.enter_context(bound(context, zmq.DEALER, host, **_INPUT_OPTIONS))
-            self._output = stack.enter_context(bound(context, zmq.PULL, host))
+            self._input: Socket = stack.enter_context(bound(context, zmq.DEALER, host, **_INPUT_OPTIONS))
+            self._output: Socket = stack.enter_context(bound(context, zmq.PULL, host))
             stack.callback(each_message(self._input, self._on_ready).close)
             self._reader = Reader(self._output, self._work)
             stack.callback(self._reader.close)

@@ -1,7 +1,7 @@
 """One generation on a core: what has been read for it, and is yet to be handed on."""
 
 from array import array
-from typing import Protocol
+from typing import Final, Protocol, final
 
 from unspool.backend import BackendOutput
 from unspool.engines.errors import engine_error
@@ -11,9 +11,9 @@ from unspool.errors import UnspoolError
 from unspool.logprobs import TokenLogprobs
 
 # Its repetition detector cuts an output short, as the length limit does.
-_REASONS = {0: "stop", 1: "length", 2: "abort", 4: "length"}
+_REASONS: Final = {0: "stop", 1: "length", 2: "abort", 4: "length"}
 # In one output, for a client that catches up.
-_MOST_TOKENS = 256
+_MOST_TOKENS: Final = 256
 
 
 class Link(Protocol):
@@ -26,13 +26,9 @@ class Link(Protocol):
         """Cancel the generation, unless it has ended."""
 
 
+@final
 class CoreFlow:
     """All generations share one socket, and the core cannot pause one. So a slow client's tokens wait here, packed."""
-
-    __slots__ = (
-        *("_cached", "_end", "_ids", "_index", "_link", "_name", "_receiver", "_top_ids", "_top_values", "_versions"),
-        *("_width", "is_due", "is_paused"),
-    )
 
     def __init__(self, link: Link, name: str, index: int, logprobs: int | None, receiver: Receiver) -> None:
         self._link = link
