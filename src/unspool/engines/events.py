@@ -53,6 +53,8 @@ class EventStream:
         self._hand_on(frames, fault)
 
     def end(self, status: int, body: bytes) -> None:
+        if self._receiver is None:
+            return
         if status == 200:
             self._hand_on([], ended_early())
         else:
