@@ -86,7 +86,7 @@ def requests(workloads: Workloads) -> Iterator[Heavy]:
         yield _ask(name, RESPONSES, text={"format": {"name": "answer", **answer}})
         yield _ask(name, MESSAGES, output_config={"format": answer | {"schema": _schema(dice, fields)}})
 
-    for stream, form in {False: "whole", True: "streamed"}.items():
+    for stream, form in {False: "not streamed", True: "streamed"}.items():
         many = {"n": 128, "stream": stream}
         yield _ask(f"`echo` of 120,000 tokens, `n=128`, {form}", COMPLETIONS, prose(dice, 89_000), echo=True, **many)
         for route in (CHAT, COMPLETIONS):
@@ -96,9 +96,9 @@ def requests(workloads: Workloads) -> Iterator[Heavy]:
     top = {CHAT: {"logprobs": True, "top_logprobs": 20}, COMPLETIONS: {"logprobs": 20}}
     long, wide = {"seed": workloads.flood.seed, "max_tokens": 8000}, {"n": 128, "max_tokens": 128}
     for route, fields in top.items():
-        yield _ask("Top-20 logprobs of 8,000 tokens, whole", route, **long, **fields)
+        yield _ask("Top-20 logprobs of 8,000 tokens, not streamed", route, **long, **fields)
         yield _ask("Top-20 logprobs of 8,000 tokens, streamed", route, stream=True, **long, **fields)
-        yield _ask("Top-20 logprobs of 128 tokens, `n=128`, whole", route, **wide, **fields)
+        yield _ask("Top-20 logprobs of 128 tokens, `n=128`, not streamed", route, **wide, **fields)
     unread = _ask(
         "The same streamed, to a client that does not read and leaves", CHAT, stream=True, **wide, **top[CHAT]
     )

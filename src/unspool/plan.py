@@ -289,6 +289,7 @@ def turn_options(model: Model, request: ChatRequest, prompt: object, *, hold: ob
         max_calls=None if request.tool_choice.parallel else 1,
         call_index=index_after(model.format.call_id, call_ids(request.messages)),
         stop_ids=request.sampling.stop_token_ids,
+        min_tokens=request.sampling.min_tokens or 0,
         demands=demands,
     )
 
@@ -299,7 +300,12 @@ def completion_options(request: CompletionRequest, prompt: Sequence[int], *, enf
     if request.answer is not None:
         demands = _demands(request.answer, forces_call=False, enforces=enforces)
     return Options(
-        Tools({}), prompt=prompt, stop=request.stop, stop_ids=request.sampling.stop_token_ids, demands=demands
+        Tools({}),
+        prompt=prompt,
+        stop=request.stop,
+        stop_ids=request.sampling.stop_token_ids,
+        min_tokens=request.sampling.min_tokens or 0,
+        demands=demands,
     )
 
 

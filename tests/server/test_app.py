@@ -158,6 +158,15 @@ def test_a_wrong_field_is_named_and_reaches_no_engine(server, route, fields, par
     assert server.engine.bodies == []
 
 
+@pytest.mark.parametrize("route", ["chat/completions", "completions"])
+@pytest.mark.parametrize(("least", "text"), [(0, "one"), (1, "one"), (2, "one, two"), (6, "one, two, three, four")])
+def test_a_stop_string_waits_for_min_tokens(server, route, least, text):
+    server.engine.script = encode("one, two, three, four")
+    fields = {"prompt": "Count:"} if route == "completions" else {}
+    (choice,) = server.post(route, stop=",", min_tokens=least, **fields)[1]["choices"]
+    assert (choice.get("text") or choice["message"]["content"]) == text
+
+
 def test_an_image_is_refused_in_plain_words(server):
     assert "takes only text" in server.post(**user([IMAGE]))[1]["error"]["message"]
 

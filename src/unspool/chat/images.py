@@ -121,6 +121,13 @@ def new_media(messages: Sequence[ChatMessage]) -> list[Media]:
     return [part for part in messages[-1].content if isinstance(part, Media)]
 
 
+def cannot_take(part: Media) -> str:
+    """Why a new part that has not been read is refused."""
+    if part.kind == "image":
+        return "the model takes only text, so it cannot take this image"
+    return f"only text and images can be given to a model, and not this {part.kind}"
+
+
 def spliced(values: list[T], images: Sequence[Image], runs: Sequence[list[T]]) -> list[T]:
     """The values that go with a prompt's ids, with a run in place of each image's placeholder."""
     result: list[T] = []

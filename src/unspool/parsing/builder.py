@@ -159,6 +159,11 @@ class MessageBuilder:
             self.broke_off = True
             self._sink.call_end(call.index, False)
 
+    def suspend_stops(self, suspended: bool) -> None:
+        """Have the stop strings count for nothing in the text that follows, or count again."""
+        if self._stops is not None:
+            self._stops.waiting = suspended
+
     def stop_at(self, stop: str) -> None:
         """Record that the output has ended at a token which this stop string spells."""
         if self._stops is not None and not self.content.stopped:

@@ -16,6 +16,7 @@ class Options:
     """How to read one generation. `prompt`, `stop`, `hold`, `seed` and `json_answer` are as `Model.stream` takes them.
 
     `max_calls` is how many calls the request allows, and `call_index` counts those in its history.
+    No stop string counts in the first `min_tokens`.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Options:
         max_calls: int | None = None,
         call_index: int = 0,
         stop_ids: list[int] | None = None,
+        min_tokens: int = 0,
         demands: Demands = NO_DEMANDS,
     ) -> None:
         self.tools: Final = tools
@@ -41,6 +43,7 @@ class Options:
         self.max_calls: Final = max_calls
         self.call_index: Final = call_index
         self.stop_ids: Final = stop_ids
+        self.min_tokens: Final = min_tokens
         self.demands: Final = demands
 
 

@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 from msgspec.structs import replace
 
 from unspool.chat.fields import refuse
-from unspool.chat.images import new_media
+from unspool.chat.images import cannot_take, new_media
 from unspool.chat.request import AnswerFormat, ChatMessage, ChatRequest, Text, Tool, call_ids, callable_tools
 from unspool.decoding.packed import PackedIds
 from unspool.decoding.vocabulary import Vocabulary
@@ -257,7 +257,7 @@ def _answer_note(answer: AnswerFormat) -> str:
 def _refuse_new_media(messages: list[ChatMessage]) -> None:
     """Rule 26: only what a user has just sent is refused. Anywhere else a line of text takes its place."""
     for part in new_media(messages):
-        refuse(part.param, f"the model takes only text, so it cannot take this {part.kind}")
+        refuse(part.param, cannot_take(part))
 
 
 def _check_continued(messages: list[ChatMessage]) -> None:

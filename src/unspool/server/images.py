@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from unspool.chat.fields import refuse
 from unspool.chat.image_files import Image
-from unspool.chat.images import ImageReader, digest, has_read_images, new_media
+from unspool.chat.images import ImageReader, cannot_take, digest, has_read_images, new_media
 from unspool.chat.request import ChatRequest
 from unspool.engines.interface import EngineClient
 from unspool.errors import UnspoolError
@@ -45,7 +45,7 @@ class Sight:
             return replace(request, messages=messages, has_images=has_read_images(messages))
         if self.remedy:
             for part in new_media(request.messages):
-                refuse(part.param, f"the model takes only text, so it cannot take this {part.kind}. {self.remedy}")
+                refuse(part.param, f"{cannot_take(part)}. {self.remedy}" if part.kind == "image" else cannot_take(part))
         return request
 
 

@@ -50,6 +50,7 @@ class Generation:
         self._machine: Final = machine
         self._decoder: Final = roles.vocabulary.decoder(prompt, keep=roles.kept)
         self._has_stops: Final = bool(options.stops)
+        self._min_tokens: Final[i64] = options.min_tokens if self._has_stops else 0
         self._stop_tokens: Final = _stop_tokens(roles, options)
         # Text that may end the turn goes in token by token, so that it ends at the same one however they are batched.
         self._text_may_end = self._has_stops or self._stop_tokens is not None or not roles.ends_are_tokens
@@ -85,6 +86,8 @@ class Generation:
                 continue
             if self._stop_tokens is not None and self._stops_at(token):
                 continue
+            if self._min_tokens:
+                machine.builder.suspend_stops(self.tokens < self._min_tokens)
             machine.push(self._decode(token, role, machine.scanner.length))
             if machine.stopped():
                 self._end(truncated=False)
@@ -122,7 +125,7 @@ class Generation:
         A special token is never in the content, so it has to be matched here.
         """
         stop = (self._stop_tokens or {}).get(token)
-        if stop is None or (stop and self._machine.phase() == "reasoning"):
+        if stop is None or (stop and (self.tokens < self._min_tokens or self._machine.phase() == "reasoning")):
             return False
         self.tokens += 1
         self._end_token = ""
@@ -173,6 +176,7 @@ class Generation:
         self._text_may_end = True
         self._stray().add_text(machine.scanner.length, machine.scanner.length + len(piece))
         self._note_lengths(lengths_of_text(len(piece), tokens))
+        machine.builder.suspend_stops(self.tokens + tokens <= self._min_tokens and self._min_tokens > 0)
         machine.push_text(piece)
         self.tokens += tokens
         if machine.stopped():
