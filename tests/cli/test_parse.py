@@ -172,6 +172,12 @@ def test_escapes_change_nothing_in_a_record_that_has_an_earlier_result():
     assert escaped == clean and '{"é": [1.50]}' in clean.out
 
 
+def test_a_model_may_write_half_of_a_surrogate_pair_as_an_escape():
+    output = '<tool_call>\n{"name": "\\ud800", "arguments": {}}\n</tool_call>'
+    records, result = parse_lines({"text": output}, {"token_ids": ids_of(output)})
+    assert result.status == 0 and [calls_in(record) for record in records] == [[("\ud800", {})]] * 2
+
+
 @pytest.mark.parametrize("nothing", [b"", b"\n", b"[]", b"[\n]\n", b"\xef\xbb\xbf"])
 def test_an_empty_input(nothing):
     result = run("parse", SMOLLM, *HERMES, stdin=nothing)

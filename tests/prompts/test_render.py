@@ -8,6 +8,7 @@ import pytest
 import unspool
 from tests.prompts.small_models import ASK, CALL, IMAGE, calling, refusing, result, said, text
 from tests.support.chat_model import WEATHER
+from tests.support.needs import need
 from tests.support.vocabularies import GRANITE, hub_tokenizer
 from unspool.prompts.encoders.spellings import GUARD
 
@@ -25,6 +26,31 @@ def test_the_ids_are_those_of_the_models_own_template(granite):
     assert granite.render(messages, [WEATHER]) == hub_tokenizer(GRANITE).encode(whole).ids
     assert pickle.loads(pickle.dumps(granite)).render(messages) == granite.render(messages)
     assert granite.stop_ids == [granite.vocabulary.added_tokens["<|end_of_text|>"]]
+
+
+class Labelled(str):
+    """It prints as something else, as a member of a `(str, Enum)` does."""
+
+    def __str__(self):
+        return "Label"
+
+
+def test_a_subclass_of_str_is_its_text():
+    def history(kind):
+        call = {"id": kind("a"), "function": {"name": kind("weather"), "arguments": kind('{"city": "Oslo"}')}}
+        turn = {"role": kind("assistant"), "content": kind("I will look."), "tool_calls": [call]}
+        return [said("user", kind("Weather?")), turn, {"role": "tool", "content": kind("Snow")}]
+
+    assert text(history(Labelled), [WEATHER]) == text(history(str), [WEATHER])
+
+
+def test_the_arrays_that_pandas_makes_of_lists_are_refused_by_their_place(granite):
+    array = need("numpy").array
+    tool = {"name": "weather", "parameters": {"type": "object", "required": array(["city"])}}
+    with pytest.raises(unspool.RequestError, match=r"tools\[1\].*ndarray"):
+        granite.render([ASK], [WEATHER, tool])
+    with pytest.raises(unspool.RequestError, match=r"messages\[1\].tool_calls: it must be a list"):
+        granite.render([ASK, {**CALL, "tool_calls": array(CALL["tool_calls"] * 2)}])
 
 
 @pytest.mark.parametrize("arguments", ['{"a": 1, "b', "[1]", "null x"])

@@ -15,7 +15,7 @@ from tests.support.needs import need
 from tests.support.templates import CONTENT, HERMES, JSON, calls, chat, reasoning
 from unspool.decoding.checkpoint import Checkpoint
 from unspool.errors import InputError, RequestError, TemplateError
-from unspool.prompts import budget
+from unspool.prompts import budget, sandbox
 from unspool.templates import ChatTemplate
 
 ASK = {"role": "user", "content": "Grüß <dich>"}
@@ -151,6 +151,32 @@ def test_a_template_changes_only_its_own_copy(change, method):
     with suppress(TemplateError):
         getattr(ChatTemplate(f"{{{{ {change} }}}}"), method)(history, tools, extra=extra)
     assert (history, tools, extra.parts) == (HISTORY, TOOLS, [])
+
+
+@pytest.mark.parametrize("target", ["tool.type", "tool.type | upper", "tool.type, rest"])
+def test_a_block_that_is_assigned_to_a_member_changes_only_the_copy(target):
+    source = f"{{% for tool in tools %}}{{% set {target} %}}AB{{% endset %}}{{{{ tool.type }}}}{{% endfor %}}"
+    tools = copy.deepcopy(TOOLS)
+    assert sandbox.render(source, {"messages": [], "tools": tools}).startswith("A")
+    assert tools == TOOLS
+
+
+@pytest.mark.parametrize(
+    ("messages", "tools", "param"),
+    [
+        (None, None, "messages"),
+        (["Hi"], None, "messages[0]"),
+        ([{**ASK, 1: 2}], None, "messages[0]"),
+        ([ASK, {"role": "assistant", "reasoning": ["Hm."]}], None, "messages[1].reasoning"),
+        ([ASK, {"role": "assistant", "tool_calls": 1}], None, "messages[1].tool_calls"),
+        ([ASK], ["tide"], "tools[0]"),
+        ([ASK], [{"function": {"name": "tide", "parameters": "none"}}], "tools[0].function.parameters"),
+    ],
+)
+def test_a_request_of_the_wrong_types_is_refused(messages, tools, param):
+    with pytest.raises(RequestError) as refusal:
+        ChatTemplate("{{ messages }}").render_request(messages, tools)
+    assert refusal.value.param == param
 
 
 # Each list is small when it is stored, and `top` is 2 ** 60 of them when it is read.

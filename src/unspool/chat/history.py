@@ -98,7 +98,8 @@ def _message(value: object, param: str) -> ChatMessage:
 
 def _calls(message: shapes.Message, param: str) -> tuple[Call, ...]:
     """A message's calls, in today's form or the older `function_call`."""
-    if message.tool_calls:
+    # An array, as pandas makes of a list, has no truth value.
+    if message.tool_calls is not None and (hasattr(message.tool_calls, "ndim") or message.tool_calls):
         calls = as_list(message.tool_calls, f"{param}.tool_calls")
         return tuple([_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)])
     if message.function_call:

@@ -138,10 +138,11 @@ class BatchParser:
         """The record with each result. To write ids costs more than to parse them, so their own text is copied."""
         results = list(map(self._result, job.rollouts, job.messages))
         if job.raw is not None and job.rollouts[0].own is None:
-            job.lines = [exact_json.spliced(job.raw, results[0])]
-        else:
-            exact = job.record.read(exact_json.loads)
-            job.lines = [exact_json.dumps(exact | result).encode() for result in results]
+            with suppress(UnicodeEncodeError):  # a model can write half of a surrogate pair, as an escape
+                job.lines = [exact_json.spliced(job.raw, results[0])]
+                return
+        exact = job.record.read(exact_json.loads)
+        job.lines = [exact_json.dumps(exact | result).encode() for result in results]
 
     def _message(self, job: _Job, rollout: Rollout, index: int) -> Message:
         output, prompt = rollout.output, rollout.prompt

@@ -8,7 +8,7 @@ import msgspec
 from mypy_extensions import mypyc_attr
 
 from unspool.interrupts import pause
-from unspool.prompts.values import measure
+from unspool.prompts.values import measure, plain
 
 # What the C code gets through in a few milliseconds, even if it is all numbers.
 _SHORT_SIZE: Final = 2**16
@@ -27,7 +27,7 @@ def from_json(text: str) -> Any:
     """As `json.loads`, which also takes NaN and half of a surrogate pair."""
     if len(text) <= _SHORT_SIZE:
         try:
-            return _decode(text)
+            return _decode(plain(text))
         except ValueError:
             return json.loads(text)
     return json.loads(

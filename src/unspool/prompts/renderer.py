@@ -28,6 +28,7 @@ from unspool.prompts.encoders.spellings import GUARD
 from unspool.prompts.guards import OWN_SPELLINGS
 from unspool.prompts.notations import to_json
 from unspool.prompts.recasts import with_paragraph
+from unspool.prompts.source import check_json
 from unspool.prompts.template import ChatTemplate
 from unspool.prompts.thinking import EFFORT, KEEPER, SWITCH
 from unspool.prompts.values import Guard
@@ -179,6 +180,9 @@ class Renderer:
             raise RequestError(str(error), "messages") from error
         except RecursionError:
             raise RequestError("The messages or tools are nested too deeply.", "messages") from None
+        except TypeError:
+            check_json([tool.definition for tool in tools], "tools")
+            raise
 
     def encode(self, item: object, param: str, context: int | None, room: int = 1, framed: bool = True) -> list[int]:
         """Check a prompt of ids, or encode one of text, in which special tokens count unless it is guarded.

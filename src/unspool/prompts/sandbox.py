@@ -1,6 +1,6 @@
 """Jinja set up as transformers sets it up for chat templates, and held to a `Budget`.
 
-As in llama.cpp and OpenVINO, a template may also change lists and dicts. One that names a method for that gets a copy
+As in llama.cpp and OpenVINO, a template may also change lists and dicts. One that has a way to do so gets a copy
 of its variables. A value is weighed where it is read in depth, since it may have grown after it was built.
 """
 
@@ -33,8 +33,8 @@ class Compiled(NamedTuple):
     """A template, and what its source holds. That suggests what to try; only renderings decide.
 
     `strings` are those in expressions, and `texts` what stands between the tags. `inputs` are the `names` that a caller
-    might set: the template never does, or first looks whether they are defined. With `may_change`, it names a method
-    that changes a list or a dict.
+    might set: the template never does, or first looks whether they are defined. With `may_change`, it has a way to
+    change a list or a dict.
     """
 
     template: jinja2.Template
@@ -74,8 +74,7 @@ def compiled(source: str) -> Compiled:
         strings = [node.value for node in found if isinstance(node, nodes.Const) and isinstance(node.value, str)]
         texts = [node.data for node in found if isinstance(node, nodes.TemplateData)]
         inputs = _inputs(found)
-        attributes = [node.attr for node in tree.find_all(nodes.Getattr)]
-        may_change = not _CHANGING.isdisjoint([*attributes, *strings])
+        may_change = _may_change(tree, strings)
         environment = _environment(may_change=may_change)
         template = environment.from_string(_Meter().visit(tree).set_environment(environment))
         held = [tuple(dict.fromkeys(each)) for each in (names, inputs, strings, texts)]
@@ -84,6 +83,15 @@ def compiled(source: str) -> Compiled:
         raise TemplateError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
     except (RecursionError, SyntaxError, ValueError, MemoryError) as error:
         raise TemplateError(f"the chat template cannot be compiled: {error}") from error
+
+
+def _may_change(tree: nodes.Template, strings: list[str]) -> bool:
+    attributes = [node.attr for node in tree.find_all(nodes.Getattr)]
+    if not _CHANGING.isdisjoint([*attributes, *strings]):
+        return True
+    # Jinja lets `{% set a.b %}...{% endset %}` write to any dict, and not only to a namespace.
+    targets = [block.target for block in tree.find_all(nodes.AssignBlock)]
+    return any(not isinstance(target, nodes.Name) for target in targets)
 
 
 def _inputs(found: list[nodes.Expr]) -> list[str]:

@@ -1,10 +1,11 @@
 """A template's Jinja source, rendered with the messages just as they are given."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
-from unspool.errors import InputError
+from unspool.errors import InputError, RequestError
 from unspool.prompts.errors import RenderError
 from unspool.prompts.values import copied
 from unspool.signatures import Json
@@ -33,6 +34,8 @@ class Template:
     ) -> str:
         """Render the messages just as they are given. Raises `TemplateError` if the template fails or runs away."""
         messages, tools, variables = as_json(messages, tools, variables)
+        if not isinstance(messages, Sized):
+            raise RequestError("Invalid messages: it must be a list.", "messages")
         return self.render_json(messages, tools, add_generation_prompt, variables)
 
     def render_json(
@@ -44,6 +47,15 @@ class Template:
         tokens = {"bos_token": self.bos_token, "eos_token": self.eos_token, **self.special_tokens}
         given = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         return render(self.source, {**tokens, "documents": None, **variables, **given})
+
+
+def check_json(values: Sequence[object], param: str) -> None:
+    """Refuse the first value that JSON cannot hold. Only a library's caller can give one, so look after a failure."""
+    for index, value in enumerate(values):
+        try:
+            json.dumps(copied(value))
+        except TypeError as error:
+            raise RequestError(f"Invalid {param}[{index}]: {error}.", f"{param}[{index}]") from None
 
 
 def as_json(*values: Any) -> Any:

@@ -41,7 +41,7 @@ class Guard:
 
     def passes(self, value: object, depth: int = 0) -> bool:
         """True only if the value needs no change."""
-        if isinstance(value, str):
+        if type(value) is str:
             for initial, search in self._searches:
                 if initial in value:
                     _PACE.advance(len(value) // 16)
@@ -65,7 +65,8 @@ class Guard:
     def _guarded(self, value: Any, depth: int) -> Any:
         if isinstance(value, str):
             _PACE.advance(0)
-            return value if self.passes(value) else self._text(value)
+            text = plain(value)
+            return text if self.passes(text) else self._text(text)
         depth = _deeper(depth)
         if isinstance(value, dict):
             return {self._guarded(key, depth): self._guarded(item, depth) for key, item in value.items()}
@@ -105,6 +106,11 @@ class Guard:
                     start = found.end()
             windows.append(GUARD.join([*pieces, text[start:end]]))
         return "".join(windows)
+
+
+def plain(text: str) -> str:
+    """The text as a `str` itself. A subclass may print as something else, as an enum's member does."""
+    return text if type(text) is str else "".join([text])
 
 
 def copied(value: Any, depth: int = 0) -> Any:
