@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import reduce
 from itertools import compress
 from pathlib import Path
+from types import MappingProxyType
 from unittest import mock
 
 import numpy
@@ -105,6 +106,17 @@ def test_no_output_raises(model):
         talk.add_output(ids)
         talk.add_messages([chance.choice([ASK, {"role": "tool", "content": "Error"}])])
         assert talk.ids[: len(before)] == before and sum(talk.mask()[len(before) - len(ids) :]) == len(ids)
+
+
+def test_messages_and_tools_may_be_read_only(model):
+    def ids(mapping):
+        tools = [{"type": "function", "function": mapping(WEATHER["function"])}]
+        talk = model.conversation([mapping(ASK)], tools, extra=mapping({}))
+        talk.add_output(encode("Hi" + END))
+        talk.add_messages([mapping(ASK)], tools)
+        return talk.ids, talk.messages
+
+    assert ids(MappingProxyType) == ids(dict)
 
 
 def test_a_mistake_changes_nothing(model):

@@ -7,7 +7,7 @@ import pytest
 
 import unspool
 from tests.support.chat_model import WEATHER, WEATHER_CALL, decode, encode
-from tests.support.serving import fetch, metric, wait_for
+from tests.support.serving import fetch, metric, serving, wait_for
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
@@ -191,3 +191,22 @@ def test_brackets_and_quotes_inside_strings_are_no_nesting(server):
     assert server.post(metadata={"a": '\\"[' * 500 + "\\", "b": "[" * 500, "c": nested(150)})[0] == 200
     status, body = server.post(metadata={"a": "]" * 500, "c": nested(250)})
     assert status == 400 and "200 levels" in body["error"]["message"]
+
+
+def test_a_users_middleware_sees_the_route_of_a_post(scripted, chat_model):
+    from unspool.server import create_app, open_engine
+
+    routed = []
+
+    def observing(app):
+        async def observe(scope, receive, send):
+            await app(scope, receive, send)
+            routed.append("endpoint" in scope)
+
+        return observe
+
+    app = create_app(chat_model, open_engine("vllm", scripted()[1]), name="tiny")
+    app.add_middleware(observing)
+    with serving(app) as url:
+        assert fetch(f"{url}/v1/completions", {"prompt": "Hi"})[0] == 200
+        assert wait_for(lambda: routed) == [True]

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from copy import copy, deepcopy
 from typing import Any, NamedTuple, get_args
 
-from msgspec.structs import replace
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from unspool.chat.fields import refuse
 from unspool.chat.history import read_messages
@@ -24,6 +25,7 @@ from unspool.errors import InputError
 from unspool.formats.call_ids import index_after
 from unspool.logprobs import Logprobs
 from unspool.message import Message, SpanField
+from unspool.prompts.values import copied
 from unspool.signatures import Ids, Json, Stop, ToolDefinitions
 
 _FIELDS = get_args(SpanField)
@@ -74,7 +76,7 @@ class Conversation:
         messages, seeing = read_images(parts.renderer(), request.messages, bool(request.tools))
         request = replace(request, messages=messages)
         ids, images = seeing.image_prompt(request) if seeing else (parts.renderer().prompt(request), ())
-        request = deepcopy(request)
+        request = _own_copy(request)
         messages = request.messages.copy()
         prefill = messages.pop() if request.continues_message else None
         tools = [tool.definition for tool in request.tools] if knows_tools else None
@@ -241,7 +243,7 @@ class Conversation:
             following = steps[index + 1][0] if index + 1 < len(steps) else []
             ids = TurnWriter(parts, replace(request, messages=history), talk._last.start).ids(as_text(following))
             output = OutputReader(parts, talk._last.start).add(ids, "stop", None, ParseSettings())
-            talk._last = talk._last._replace(output=_with_call_ids(output, turn), given=deepcopy(turn))
+            talk._last = talk._last._replace(output=_with_call_ids(output, turn), given=_own_copy(turn))
             if following:
                 talk._go_on(history, output, following, None)
         return talk
@@ -268,9 +270,9 @@ class Conversation:
         ids = bridge.ids(seam)
         images = seeing.placed(ids, unplaced) if seeing else ()
 
-        added, definitions = deepcopy(added), self._last.start.tools
+        added, definitions = _own_copy(added), self._last.start.tools
         if tools is not None:
-            self._request = replace(self._request, tools=deepcopy(tools))
+            self._request = replace(self._request, tools=_own_copy(tools))
             definitions = [tool.definition for tool in self._request.tools]
         start = TurnStart(packed(ids), definitions, self._call_index([*history, *added]))
         self._last, self._reader = _Step(self._last, added, start, images=images), None
@@ -317,3 +319,12 @@ def _read_fields(fields: object) -> tuple[object, ...]:
         if field not in _FIELDS:
             raise InputError(f"There is no field {field!r}. The fields are {', '.join(_FIELDS)}.")
     return wanted
+
+
+def _own_copy(value: Any) -> Any:
+    """A deep copy of a request or a part of one. Unlike `deepcopy`, it takes a mapping that is read-only."""
+    if isinstance(value, Struct):
+        return replace(value, **{name: _own_copy(member) for name, member in asdict(value).items()})
+    if type(value) in (list, tuple):
+        return type(value)(map(_own_copy, value))
+    return copied(value)

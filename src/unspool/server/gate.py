@@ -15,6 +15,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from unspool.errors import BackendError
+from unspool.server.connection import LINK
 from unspool.server.errors import HttpError, for_route
 from unspool.server.exchange import Exchange, Handler
 from unspool.server.limits import Limits
@@ -98,7 +99,10 @@ class Front:
 
 
 class Shortcut:
-    """Hands a POST to the endpoint that has just its path. Starlette's routers cost a tenth of a small request."""
+    """Hands a POST to the endpoint that has just its path. Starlette's routers cost a tenth of a small request.
+
+    It does so only under `unspool serve`. Elsewhere a user's own routes and middleware count on the routers.
+    """
 
     def __init__(self, app: ASGIApp, endpoints: Mapping[str, ASGIApp]) -> None:
         self._app = app
@@ -106,7 +110,7 @@ class Shortcut:
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         app = self._app
-        if scope.get("method") == "POST" and not scope.get("root_path"):
+        if LINK in (scope.get("extensions") or ()) and scope["method"] == "POST":
             app = self._endpoints.get(scope["path"], app)
         return app(scope, receive, send)
 
