@@ -46,11 +46,11 @@ def run(options: Namespace) -> str | None:
 async def _measure(bench: Bench, options: Namespace) -> list[str]:
     contenders, found = [CONTENDERS[name] for name in options.contenders], costs.Costs()
     if rows := [row for row in options.rows if row in costs.LOADS]:
-        await costs.cpu(bench, found, rows, contenders, options.rounds or (2 if options.quick else 5))
+        await costs.cpu(bench, found, rows, contenders, options.rounds or (2 if options.quick else 15))
     if "open" in options.rows:
         await costs.open_streams(bench, found, contenders, 300 if options.quick else 900)
     if "start" in options.rows:
-        await costs.start_up(bench, found, contenders, 1 if options.quick else 3)
+        await costs.start_up(bench, found, contenders, 1 if options.quick else 7)
     sections = [tables.comparison(found, bench.tallies), tables.targets(found)]
 
     def ours(row: str) -> list[Contender]:

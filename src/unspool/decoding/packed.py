@@ -5,16 +5,10 @@ each remembered piece keeps its ids as bytes, and as JSON once an engine has wan
 """
 
 import struct
-from array import array
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self, cast
+from collections.abc import Iterator, Sequence
+from typing import overload
 
 import msgspec
-
-if TYPE_CHECKING:
-    _Array = array[int]
-else:  # it takes no type argument before Python 3.12
-    _Array = array
 
 _PART = 2**16
 
@@ -39,22 +33,45 @@ class Piece:
     def json(self) -> bytes:
         """The ids with commas between them."""
         if not self._json:
-            self._json = msgspec.json.encode(array("i", self.packed).tolist())[1:-1]
+            self._json = msgspec.json.encode(memoryview(self.packed).cast("i").tolist())[1:-1]
         return self._json
 
 
-class PackedIds(_Array):
-    """The ids of some pieces, as an array that is not to be changed. All are below `limit`."""
+class PackedIds(Sequence[int]):
+    """The ids of some pieces, which it shares with the cache and with other requests. All are below `limit`.
 
-    __slots__ = ("limit", "pieces")
+    Each lookup joins the pieces anew, so take a slice or a list rather than many single ids.
+    """
 
-    limit: int
-    pieces: list[Piece]
+    __slots__ = ("_length", "limit", "pieces")
 
-    def __new__(cls, pieces: list[Piece], limit: int) -> Self:
-        ids = cast(Self, super().__new__(cls, "i", b"".join([piece.packed for piece in pieces])))
-        ids.pieces, ids.limit = pieces, limit
-        return ids
+    ndim = 1  # as an array has it: a stream then reads only the end
+
+    def __init__(self, pieces: list[Piece], limit: int) -> None:
+        self.pieces = pieces
+        self.limit = limit
+        self._length = sum([len(piece.packed) for piece in pieces]) // 4
+
+    def __len__(self) -> int:
+        return self._length
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[int]: ...
+    def __getitem__(self, index: int | slice) -> int | list[int]:
+        ids = memoryview(self.tobytes()).cast("i")
+        return ids[index].tolist() if isinstance(index, slice) else ids[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.tolist())
+
+    def tolist(self) -> list[int]:
+        return self[:]
+
+    def tobytes(self) -> bytes:
+        """Four bytes for each id, in this machine's order."""
+        return b"".join([piece.packed for piece in self.pieces])
 
     def json(self) -> msgspec.Raw:
         return msgspec.Raw(b"[%b]" % b",".join([piece.json() for piece in self.pieces if piece.packed]))

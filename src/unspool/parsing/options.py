@@ -1,7 +1,6 @@
 """What a caller says about one generation, checked."""
 
 import operator
-from array import array
 from typing import Any, Final, final
 
 from unspool.decoding.ids import as_ids
@@ -51,7 +50,7 @@ def as_prompt(prompt: Any) -> Any:
     """Check a prompt: text, or ids that can be sliced. Only its end is read, so it is not gone through."""
     if prompt is None:
         return ()
-    if isinstance(prompt, (str, list, tuple, array)) or getattr(prompt, "ndim", 0) == 1:
+    if isinstance(prompt, (str, list, tuple)) or getattr(prompt, "ndim", 0) == 1:
         return prompt
     return as_ids(prompt)
 

@@ -102,7 +102,7 @@ class Encoder:
 
     def started(self, prompt: PackedIds) -> PackedIds:
         """A chat prompt with its start token. transformers leaves that to the template; llama.cpp sees to it."""
-        if tuple(prompt[: len(self._start)]) == self._start:
+        if not self._start or tuple(prompt[: len(self._start)]) == self._start:
             return prompt
         return PackedIds([Piece(self._start), *prompt.pieces], prompt.limit)
 
