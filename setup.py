@@ -10,9 +10,10 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 COMPILED_MODULES = [
-    # What each message of a prompt passes through.
+    # What each message and tool passes through.
     "chat/fields.py",
     "chat/history.py",
+    "chat/tools.py",
     "prompts/budget.py",
     "prompts/conventions.py",
     "prompts/guards.py",

@@ -34,7 +34,7 @@ def arguments() -> argparse.Namespace:
     )
     parser.add_argument("--stalls", default="", metavar="REGEX", help="only the heavy requests whose names match")
     parser.add_argument("--quick", action="store_true", help="fewer rounds, streams and requests")
-    parser.add_argument("--rounds", type=int, metavar="N", help="of the rows of CPU time: 15, or 2 if quick")
+    parser.add_argument("--rounds", type=int, metavar="N", help="of the rows of CPU time: 11, or 2 if quick")
     parser.add_argument("--compiled", type=Path, metavar="FOLDER", help="use the unspool there, compiled or plain")
     parser.add_argument("--attach", metavar="COMMAND", help="a profiler for each unspool, with {pid} and {name} in it")
     parser.add_argument("--docs", type=Path, metavar="FOLDER", help="write there, even after a quick or partial run")

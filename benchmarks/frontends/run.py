@@ -46,7 +46,7 @@ def run(options: Namespace) -> str | None:
 async def _measure(bench: Bench, options: Namespace) -> list[str]:
     contenders, found = [CONTENDERS[name] for name in options.contenders], costs.Costs()
     if rows := [row for row in options.rows if row in costs.LOADS]:
-        await costs.cpu(bench, found, rows, contenders, options.rounds or (2 if options.quick else 15))
+        await costs.cpu(bench, found, rows, contenders, options.rounds or (2 if options.quick else 11))
     if "open" in options.rows:
         await costs.open_streams(bench, found, contenders, 300 if options.quick else 900)
     if "start" in options.rows:

@@ -1,7 +1,7 @@
 """Reading a client's JSON into types. msgspec does the checking, and its errors are put in the client's terms."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, NoReturn, TypeVar
 
 import msgspec
@@ -56,6 +56,13 @@ def as_list(value: object, param: str) -> list[Any] | tuple[Any, ...]:
     if not isinstance(value, list | tuple):
         refuse(param, "it must be a list")
     return value
+
+
+def objects(value: object, param: str) -> Iterator[tuple[Json, str]]:
+    """A list's objects, each with the path to it. They come one by one, so that a refusal is quick."""
+    for index, item in enumerate(as_list(value, param)):
+        path = f"{param}[{index}]"
+        yield as_object(item, path), path
 
 
 def one_of(value: object, options: tuple[T, ...], param: str) -> T:

@@ -1,10 +1,11 @@
-"""The fields of OpenAI's messages, for msgspec to check. It reads annotations, which a compiled module would lose."""
+"""The fields of OpenAI's messages and tools, for msgspec to check. It reads annotations, which compiled code loses."""
 
 from typing import Any
 
 from msgspec import Struct
 
 from unspool.chat.fields import Name
+from unspool.chat.request import AnswerFormat
 
 
 class Message(Struct):
@@ -41,3 +42,37 @@ class CustomCall(Struct):
 
 class Part(Struct):
     type: str
+
+
+class ToolFunction(Struct):
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Named(Struct):
+    name: str
+
+
+class AllowedTools(Struct):
+    tools: list[Any]
+    mode: str = "auto"
+
+
+class JsonSchema(Struct):
+    """A schema for the answer, with what OpenAI's protocols put beside it."""
+
+    schema: dict[str, Any] | None = None
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+    def as_format(self, param: str) -> AnswerFormat:
+        return AnswerFormat(self.schema or None, self.name or "", self.description or "", bool(self.strict), param)
+
+
+class ResponseFormat(Struct):
+    type: str
+    json_schema: JsonSchema | None = None
+    schema: dict[str, Any] | None = None  # llama.cpp and Fireworks take one beside `json_object`

@@ -1,10 +1,9 @@
 """Reading OpenAI's `tools`, `tool_choice` and `response_format`, which Chat Completions and the library both take."""
 
-from typing import Any, Final, Literal
+from typing import Final, Literal
 
-from msgspec import Struct
-
-from unspool.chat.fields import Name, as_list, as_object, one_of, read, refuse
+from unspool.chat import shapes
+from unspool.chat.fields import as_list, as_object, one_of, read, refuse
 from unspool.chat.request import AnswerFormat, Tool, ToolChoice
 from unspool.errors import RequestError
 from unspool.interrupts import pause
@@ -12,40 +11,6 @@ from unspool.signatures import Json
 
 MODES: Final[tuple[Literal["none", "auto", "required"], ...]] = ("none", "auto", "required")
 JSON_FORMATS: Final = ("json_object", "json_schema")
-
-
-class _Function(Struct):
-    name: Name
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class _Named(Struct):
-    name: str
-
-
-class _AllowedTools(Struct):
-    tools: list[Any]
-    mode: str = "auto"
-
-
-class JsonSchema(Struct):
-    """A schema for the answer, with what OpenAI's protocols put beside it."""
-
-    schema: dict[str, Any] | None = None
-    name: str | None = None
-    description: str | None = None
-    strict: bool | None = None
-
-    def as_format(self, param: str) -> AnswerFormat:
-        return AnswerFormat(self.schema or None, self.name or "", self.description or "", bool(self.strict), param)
-
-
-class _ResponseFormat(Struct):
-    type: str
-    json_schema: JsonSchema | None = None
-    schema: dict[str, Any] | None = None  # llama.cpp and Fireworks take one beside `json_object`
 
 
 def read_tools(tools: object) -> list[Tool]:
@@ -62,12 +27,21 @@ def read_tool(value: object, param: str) -> Tool:
     if "function" in tool:
         param += ".function"
         given = as_object(tool["function"], param)
-        definition = {**tool, "function": given} if "type" in tool else {"type": "function", **tool, "function": given}
+        if "type" not in tool:
+            definition: Json = {"type": "function", **tool, "function": given}
+        elif given is not tool["function"]:
+            definition = {**tool, "function": given}
+        else:
+            definition = tool
     else:
         given = {key: item for key, item in tool.items() if key != "type"}
         definition = {"type": "function", "function": given}
-    function = read(given, _Function, param)
-    return Tool(function.name, function.parameters, definition, strict=bool(function.strict))
+    function = read(given, shapes.ToolFunction, param)
+    # A stream keeps the schema, so it gets the caller's own rather than msgspec's copy.
+    parameters = given.get("parameters")
+    if type(parameters) is not dict:
+        parameters = function.parameters
+    return Tool(function.name, parameters, definition, bool(function.strict))
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool = False) -> Tool:
@@ -87,7 +61,7 @@ def read_tool_choice(choice: object, parallel: bool = True, param: str = "tool_c
     if given.get("type") != "allowed_tools":
         return named_choice(_chosen_name(given, param))
     param += ".allowed_tools"
-    allowed = read(given.get("allowed_tools"), _AllowedTools, param)
+    allowed = read(given.get("allowed_tools"), shapes.AllowedTools, param)
     names = [_chosen_name(tool, f"{param}.tools[{index}]") for index, tool in enumerate(allowed.tools)]
     return ToolChoice(one_of(allowed.mode, MODES[1:], f"{param}.mode"), tuple(dict.fromkeys(names)), parallel)
 
@@ -111,7 +85,7 @@ def read_response_format(value: object, param: str = "response_format") -> Answe
     """Check a `response_format`. None stands for free text."""
     if value is None:
         return None
-    wanted = read(as_object(value, param), _ResponseFormat, param)
+    wanted = read(as_object(value, param), shapes.ResponseFormat, param)
     kind = one_of(wanted.type, ("text", *JSON_FORMATS), f"{param}.type")
     if kind == "text":
         return None
@@ -126,5 +100,5 @@ def _chosen_name(value: object, param: str) -> str:
     tool = as_object(value, param)
     kind = one_of(tool.get("type", "function"), ("function", "custom"), f"{param}.type")
     if kind in tool:
-        return read(tool[kind], _Named, f"{param}.{kind}").name
-    return read(tool, _Named, param).name
+        return read(tool[kind], shapes.Named, f"{param}.{kind}").name
+    return read(tool, shapes.Named, param).name

@@ -1,12 +1,12 @@
 """Reading the fields that several protocols have."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Final, TypeVar
 
 from msgspec import Meta, Struct, field
 
 from unspool.chat.engine_fields import read_sampling
-from unspool.chat.fields import as_list, as_object, read, refuse
+from unspool.chat.fields import as_list, read, refuse
 from unspool.chat.sampling import SamplingFields
 from unspool.errors import RequestError
 from unspool.signatures import Json
@@ -85,13 +85,6 @@ def as_batch(value: object, param: str) -> list[object]:
     if type(items[0]) is int:
         return [items]
     return items
-
-
-def objects(value: object, param: str) -> Iterator[tuple[Json, str]]:
-    """A list's objects, each with the path to it. They come one by one, so that a refusal is quick."""
-    for index, item in enumerate(as_list(value, param)):
-        path = f"{param}[{index}]"
-        yield as_object(item, path), path
 
 
 def first_given(*values: T | None) -> T | None:

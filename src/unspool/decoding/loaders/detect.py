@@ -113,6 +113,7 @@ def file_kind(path: Path) -> Literal["gguf", "json", "ranks", "sentencepiece"]:
 def _read_json(path: Path, settings: TokenizerSettings) -> DecodingRules:
     text = as_text(path.read_bytes())
     document = without_merges(text) or as_json(text)
+    del text  # the tables that are built next can then have its memory
     if isinstance(document.get("model"), dict):
         return read_tokenizer_json(document, settings)
     if isinstance(document.get("config"), dict) and "vocab" in document:

@@ -27,11 +27,14 @@ class _Document(TypedDict, total=False):
 
 
 def without_merges(text: str) -> dict[str, Any] | None:
-    """What decoding needs of a tokenizer.json: the merges, which are most of it, stay text. None for any other file."""
+    """What decoding needs of a tokenizer.json, which is not its merges. None for any other file."""
     try:
-        return dict(msgspec.json.decode(text, type=_Document))
+        document = msgspec.json.decode(text, type=_Document)
     except ValueError:
         return None
+    if "merges" in document["model"]:
+        document["model"]["merges"] = msgspec.Raw()  # it would keep the whole text alive
+    return dict(document)
 
 
 def read_tokenizer_json(document: dict[str, Any], settings: TokenizerSettings) -> DecodingRules:

@@ -4,12 +4,11 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from unspool.chat.fields import Name, read
+from unspool.chat.fields import Name, objects, read
 from unspool.chat.request import Tool, ToolChoice
 from unspool.chat.tools import read_tool, read_tool_choice
 from unspool.errors import RequestError
 from unspool.protocols.custom_tools import custom_input, custom_tool
-from unspool.protocols.fields import objects
 from unspool.signatures import Json
 
 

@@ -6,11 +6,10 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from unspool.chat.fields import Name, one_of, read
+from unspool.chat.fields import Name, objects, one_of, read
 from unspool.chat.history import read_arguments
 from unspool.chat.request import Call, ChatMessage, Media, Part, Role, Text
 from unspool.interrupts import pause
-from unspool.protocols.fields import objects
 from unspool.protocols.messages.tools import Toolbox
 from unspool.protocols.sealing import unseal
 from unspool.signatures import Json

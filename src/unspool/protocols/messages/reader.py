@@ -5,19 +5,11 @@ from typing import Any, Final
 from msgspec import Struct, field
 
 from unspool.chat.engine_fields import read_answer_format
-from unspool.chat.fields import Count, read
+from unspool.chat.fields import Count, objects, read
 from unspool.chat.history import with_call_ids
 from unspool.chat.request import AnswerFormat, ChatMessage, ChatRequest, FieldNames, Text, Thinking
 from unspool.errors import RequestError
-from unspool.protocols.fields import (
-    LEAVE_IT_OUT,
-    Budget,
-    TurnFields,
-    objects,
-    read_fields,
-    read_sampling_for,
-    read_stop,
-)
+from unspool.protocols.fields import LEAVE_IT_OUT, Budget, TurnFields, read_fields, read_sampling_for, read_stop
 from unspool.protocols.messages.blocks import BlockReader
 from unspool.protocols.messages.tools import Toolbox
 from unspool.signatures import Json

@@ -5,13 +5,13 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from unspool.chat.fields import Name, as_object, one_of, read, refuse
+from unspool.chat.fields import Name, as_object, objects, one_of, read, refuse
 from unspool.chat.history import read_arguments
 from unspool.chat.request import Tool, ToolChoice
 from unspool.chat.tools import function_tool, named_choice
 from unspool.errors import RequestError
 from unspool.interrupts import pause
-from unspool.protocols.fields import objects, paragraphs
+from unspool.protocols.fields import paragraphs
 from unspool.protocols.messages.client_tools import FAMILIES, client_tool
 from unspool.signatures import Json
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Final
 
-from unspool.protocols.fields import objects
+from unspool.chat.fields import objects
 from unspool.protocols.responses.tools import is_hosted
 from unspool.signatures import Json
 

@@ -6,12 +6,11 @@ from typing import Any, Final
 
 from msgspec import Struct, field
 
-from unspool.chat.fields import Name, one_of, read, refuse
+from unspool.chat.fields import Name, objects, one_of, read, refuse
 from unspool.chat.history import read_arguments, read_content, with_call_ids
 from unspool.chat.request import Call, ChatMessage, Part, Role, Text
 from unspool.errors import RequestError
 from unspool.interrupts import pause
-from unspool.protocols.fields import objects
 from unspool.protocols.responses.client_tools import CLIENT_CALLS, CLIENT_TOOLS, arguments_of
 from unspool.protocols.responses.tools import SEARCH, Toolbox, flat_name
 from unspool.protocols.sealing import unseal

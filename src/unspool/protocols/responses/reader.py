@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from unspool.chat.engine_fields import read_answer_format
 from unspool.chat.fields import PositiveCount, as_object, one_of, read
 from unspool.chat.request import AnswerFormat, ChatRequest, FieldNames, Text, Thinking
-from unspool.chat.tools import JsonSchema
+from unspool.chat.shapes import JsonSchema
 from unspool.errors import RequestError
 from unspool.protocols.fields import LEAVE_IT_OUT, TurnFields, read_fields, read_sampling_for, read_stop
 from unspool.protocols.responses.echo import echoed_fields

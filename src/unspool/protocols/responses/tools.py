@@ -7,13 +7,13 @@ from typing import Any, Final, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from unspool.chat.fields import Name, as_object, one_of, read, refuse
+from unspool.chat.fields import Name, as_object, objects, one_of, read, refuse
 from unspool.chat.request import Tool, ToolChoice
 from unspool.chat.tools import MODES, function_tool, named_choice, read_tool_choice
 from unspool.errors import RequestError
 from unspool.interrupts import pause
 from unspool.protocols.custom_tools import custom_tool
-from unspool.protocols.fields import objects, paragraphs
+from unspool.protocols.fields import paragraphs
 from unspool.protocols.responses.client_tools import CLIENT_TOOLS, is_action
 from unspool.signatures import Json
 
