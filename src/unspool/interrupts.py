@@ -33,6 +33,9 @@ class TimeSlice(Interrupt):
         self._cpu_start: float | None = None
         self._next_check = time.monotonic() + _UNCOUNTED_SECONDS
 
+    def extend(self, seconds: float) -> None:
+        self._seconds += seconds
+
     def is_due(self) -> bool:
         # The CPU's clock takes a system call, so it is read only when the wall clock says that it may have run out.
         now = time.monotonic()

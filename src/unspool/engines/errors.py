@@ -139,6 +139,11 @@ def check_may_end(engine: str, sampling: Sampling, room: int | None) -> None:
         raise RequestError(f"{engine} cannot honour {problem}. Leave it out.", "ignore_eos")
 
 
+def is_outage(error: UnspoolError) -> bool:
+    """Whether the engine is down or busy, which says nothing about what it was asked."""
+    return isinstance(error, BackendError) and error.status in (503, 504)
+
+
 def ended_early() -> BackendError:
     return BackendError("The engine's stream ended before the generation did.")
 

@@ -23,6 +23,7 @@ from unspool.engines.errors import (
     check_native,
     engine_error,
     error_in,
+    is_outage,
     is_proxys_page,
     logger,
     proxy_error,
@@ -300,7 +301,7 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
         try:
             yield
         except UnspoolError as error:
-            if isinstance(error, unless) or (isinstance(error, BackendError) and error.status in (503, 504)):
+            if isinstance(error, unless) or is_outage(error):
                 raise
 
 

@@ -3,11 +3,11 @@
 import re
 import sys
 from collections.abc import Mapping, Sized
-from time import monotonic, thread_time
+from time import monotonic
 from typing import Any, Final, final
 
 from unspool.errors import TemplateError
-from unspool.interrupts import pause
+from unspool.interrupts import TimeSlice, pause
 from unspool.prompts.values import measure
 
 BASE_STEPS: Final = 100_000
@@ -17,7 +17,7 @@ STEPS_A_SECOND: Final = 200_000
 MAX_INTEGER_BITS: Final = 4096
 SMALL_TEXT: Final = 4096  # characters, on which no one operation takes long enough to look at the clock
 
-# The CPU's clock takes a system call, so it is read only this often. Most renderings are over before the first time.
+# A rendering pauses and looks at its time only this often. Most are over before the first time.
 _CHECK_SECONDS: Final = 0.001
 _WIDTH: Final = re.compile(r"[%:][^%{}\d]{0,3}(\d*)\.?(\d*)")
 
@@ -34,8 +34,7 @@ class Budget:
         # Templates look ahead or back from each message, which takes quadratic time.
         messages = len(variables["messages"])
         self._steps = BASE_STEPS + 8 * messages * messages
-        self._seconds = BASE_SECONDS + self._steps / STEPS_A_SECOND
-        self._cpu_start: float | None = None
+        self._time = TimeSlice(BASE_SECONDS + self._steps / STEPS_A_SECOND)
         self._next_check = monotonic() + _CHECK_SECONDS
         self._size = BASE_SIZE
         self._stored = 0
@@ -144,12 +143,9 @@ class Budget:
                 raise TemplateError(f"the chat template was stopped because {reason}")
 
     def _check(self) -> None:
+        """Stop the rendering if nobody waits for it, or if it is out of steps or time."""
         pause()
-        cpu = thread_time()
-        if self._cpu_start is None:
-            self._cpu_start = cpu
-        spent = cpu - self._cpu_start
-        while self._steps < 0 or spent >= self._seconds:
+        while self._steps < 0 or self._time.is_due():
             if not self._grow():
                 reason = "it runs too long; look for a runaway loop in it"
                 raise TemplateError(f"the chat template was stopped because {reason}")
@@ -163,7 +159,7 @@ class Budget:
         given = measure(variables, sys.maxsize, sys.maxsize)[0]
         self._steps += 8 * given
         self._size += 16 * given
-        self._seconds += 8 * given / STEPS_A_SECOND
+        self._time.extend(8 * given / STEPS_A_SECOND)
         return True
 
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from unspool.backend import BackendOutput
 from unspool.chat.image_files import Image
 from unspool.chat.sampling import Sampling
+from unspool.engines.errors import is_outage
 from unspool.engines.interface import EngineClient
 from unspool.errors import BackendError, RequestError, UnspoolError
 from unspool.prompts.renderer import PromptTooLong
@@ -64,14 +65,10 @@ async def refused_images(engine: EngineClient, images: Sequence[Image]) -> list[
 def may_be_for_an_image(error: UnspoolError, images: Sequence[Image]) -> bool:
     """Whether an engine may have failed so for what one of the images holds. Some call that a fault of their own."""
     if not isinstance(error, RequestError):
-        return not _is_outage(error)
+        return not is_outage(error)
     if isinstance(error, PromptTooLong) or error.code == "context_length_exceeded":
         return False
     return error.param in (None, "messages", *(image.param for image in images))
-
-
-def _is_outage(error: UnspoolError) -> bool:
-    return isinstance(error, BackendError) and error.status in (503, 504)
 
 
 async def _refuses(engine: EngineClient, images: Sequence[Image]) -> bool:
@@ -84,7 +81,7 @@ async def _try(engine: EngineClient, prompt: _Prompt) -> int | UnspoolError | No
     try:
         return await _ask(engine, prompt)
     except UnspoolError as error:
-        if _is_outage(error):
+        if is_outage(error):
             raise
         return error
 
