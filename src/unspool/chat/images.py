@@ -139,6 +139,7 @@ def spliced(values: list[T], images: Sequence[Image], runs: Sequence[list[T]]) -
 
 
 def digest(base64: Base64) -> bytes:
+    """What an image is known by, in stored responses and among those that the engine has refused."""
     return hashlib.sha256(base64).digest()
 
 

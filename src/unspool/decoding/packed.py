@@ -23,7 +23,7 @@ class Piece:
 
     def __init__(self, ids: Sequence[int]) -> None:
         # In parts, between which other threads can run.
-        parts = [ids[start : start + _PART] for start in range(0, len(ids), _PART)] if len(ids) > _PART else [ids]
+        parts = [ids[start : start + _PART] for start in range(0, len(ids), _PART)]
         self.packed = b"".join([struct.pack(f"{len(part)}i", *part) for part in parts])
         self._json = b""
 

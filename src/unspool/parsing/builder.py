@@ -162,7 +162,7 @@ class MessageBuilder:
     def suspend_stops(self, suspended: bool) -> None:
         """Have the stop strings count for nothing in the text that follows, or count again."""
         if self._stops is not None:
-            self._stops.waiting = suspended
+            self._stops.suspended = suspended
 
     def stop_at(self, stop: str) -> None:
         """Record that the output has ended at a token which this stop string spells."""

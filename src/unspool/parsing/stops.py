@@ -37,7 +37,7 @@ def _fallbacks(text: str) -> list[int]:
 
 @final
 class StopStrings:
-    """Passes text on up to the first stop string, which it keeps in `match`. None starts while it is `waiting`."""
+    """Passes text on up to the first stop string, which it keeps in `match`. None starts while it is `suspended`."""
 
     def __init__(self, stops: list[str]) -> None:
         # Of two that end together the longer wins, so that no part of either is sent.
@@ -46,11 +46,11 @@ class StopStrings:
         self._partial_match = ""
         self._buffered: i64 = 0
         self.match: str | None = None
-        self.waiting = False
+        self.suspended = False
 
     def filter(self, text: str) -> str:
         """Take the next text, and return all that is now sure to come before any stop string."""
-        if not text or self.waiting or (self._buffered == 0 and not self._may_start_in(text)):
+        if not text or self.suspended or (self._buffered == 0 and not self._may_start_in(text)):
             return text
         length: i64 = len(text)
         for index in range(length):

@@ -152,7 +152,9 @@ class DirectWriteProtocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         if self._open_links:
-            self._open_links.pop(0).cycle.scope.pop("extensions", None)  # or link, cycle and scope would be a cycle
+            link = self._open_links.pop(0)
+            # The scope and the link refer to each other, which would keep both until the collector runs.
+            link.cycle.scope.pop("extensions", None)
         super().on_response_complete()
         if not self.pipeline:
             self._pipelined_bytes = 0

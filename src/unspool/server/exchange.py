@@ -63,14 +63,16 @@ class Exchange:
 
     async def run(self, handler: Handler) -> None:
         """Read the body, and answer it. The work is cancelled if the client leaves or stops reading."""
-        link, leaving, has_body = self._link, None, False
+        link = self._link
+        leaving = None
+        is_read = False
         seconds = None if link and link.has_body else self._limits.body_seconds
         try:
             async with asyncio.timeout(seconds) as work:
                 body = await self._read()
                 if body is None:
                     return
-                has_body = True
+                is_read = True
                 work.reschedule(None)
                 self._work = work
                 if link:
@@ -84,7 +86,7 @@ class Exchange:
         except TimeoutError:
             if not work.expired():
                 raise
-            if not has_body:
+            if not is_read:
                 message = f"The body did not arrive within {self._limits.body_seconds:g} seconds."
                 raise HttpError(message, status=408) from None
         finally:
@@ -164,7 +166,7 @@ class Exchange:
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         if not self._started:
             self._started = True
-            if self._link and self._is_post:
+            if self._link and self._is_post:  # for a HEAD, no body would follow
                 self._link.join_head_to_body()
             await self._send({"type": "http.response.start", "status": status, "headers": headers})
 

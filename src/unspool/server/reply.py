@@ -45,6 +45,7 @@ from unspool.server.scheduler import Scheduler
 Keep = Callable[[dict[str, Any]], Awaitable[bool]]
 
 
+# These are keys of `_NEXT`, and a plain enum's members are slow to hash.
 class State(IntEnum):
     DIRECT = auto()
     BUFFERING = auto()

@@ -176,7 +176,8 @@ class Generation:
         self._text_may_end = True
         self._stray().add_text(machine.scanner.length, machine.scanner.length + len(piece))
         self._note_lengths(lengths_of_text(len(piece), tokens))
-        machine.builder.suspend_stops(self.tokens + tokens <= self._min_tokens and self._min_tokens > 0)
+        if self._min_tokens:
+            machine.builder.suspend_stops(self.tokens + tokens <= self._min_tokens)
         machine.push_text(piece)
         self.tokens += tokens
         if machine.stopped():
