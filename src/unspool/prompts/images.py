@@ -119,8 +119,10 @@ class ImageRenderer(Renderer):
         )
 
     def _encode_piece(self, text: str, param: str, context: int | None) -> PackedIds:
-        ids = self.encoder.encode_prompt(text, context)
-        return ids if ids is not None and not text else fitting(ids, param, context)
+        """Encode the text before, between or after images. Unlike a prompt, it may be empty."""
+        if not text:
+            return PackedIds([], len(self.vocabulary))
+        return fitting(self.encoder.encode_prompt(text, context), param, context)
 
 
 _renderers: WeakKeyDictionary[Renderer, dict[bool | None, ImageRenderer | None]] = WeakKeyDictionary()

@@ -34,7 +34,7 @@ from unspool.prompts.thinking import EFFORT, KEEPER, SWITCH
 from unspool.prompts.values import Guard
 from unspool.signatures import Json
 
-Ids = TypeVar("Ids", bound=Sequence[int])
+IdsT = TypeVar("IdsT", bound=Sequence[int])
 
 # Where a prompt ends: at the start of the assistant's turn, inside a call, or past any reasoning.
 Opening = Literal["turn", "call", "answer"]
@@ -289,7 +289,7 @@ def _count_separators(text: str) -> int:
     return text.count(",") + text.count("[") + text.count("{")
 
 
-def fitting(ids: Ids | None, param: str, context: int | None, room: int = 1) -> Ids:
+def fitting(ids: IdsT | None, param: str, context: int | None, room: int = 1) -> IdsT:
     """The ids, if they fit the context. None stands for more than do."""
     if ids is None:
         raise PromptTooLong("more tokens", param, context or 0)

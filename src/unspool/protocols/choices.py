@@ -83,7 +83,7 @@ class Writer(EventSink):
 class Choice:
     """One choice. If it may have to be restarted, or is recorded, it keeps its `output`.
 
-    `prefilled` is how many ids of that follow the prompt in the engine's first request; None once there is a second.
+    `prefilled` counts the ids that we put after the prompt in the engine's first request. A restart makes it None.
     """
 
     def __init__(self, index: int, writer: Writer, generation: Generation, prompt_tokens: int) -> None:
