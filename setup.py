@@ -11,6 +11,10 @@ from setuptools.command.build_ext import build_ext
 
 COMPILED_MODULES = [
     # What each message and tool passes through.
+    "pacing.py",
+    "server/attachments.py",
+    "prompts/encoder.py",
+    "prompts/piece_cache.py",
     "chat/fields.py",
     "chat/history.py",
     "chat/tools.py",

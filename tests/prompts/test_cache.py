@@ -33,7 +33,7 @@ def test_pieces_add_up_to_the_whole_whatever_the_tokens_do_to_their_neighbours(s
         text = "a" + "".join(chance.choices([*MARKERS, " ", "  ", "\n", "b", "x", "word"], k=9))
         whole = renderer_of(model).ids(text)
         assert model.render([{"role": "system", "content": text}]) == whole, text
-    assert sum(piece.startswith("<") for piece in encoder._pieces) > 200
+    assert sum(piece.startswith("<") for piece in encoder._pieces._pieces) > 200
 
 
 def test_a_growing_conversation_has_the_ids_of_tokenizers():

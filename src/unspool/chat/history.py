@@ -3,15 +3,15 @@
 import json
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from typing import Final, get_args
+from typing import Any, Final, get_args
 
 from msgspec.structs import replace
 
 from unspool.chat import shapes
-from unspool.chat.fields import as_list, as_object, one_of, read, refuse
+from unspool.chat.fields import LONGEST_NAME, as_list, as_object, one_of, read, refuse
 from unspool.chat.request import Call, ChatMessage, Media, MediaKind, Part, Role, Text
-from unspool.interrupts import pause
 from unspool.message import Message
+from unspool.pacing import ITEM, advance
 from unspool.signatures import Json
 
 _ROLES: Final[tuple[Role, ...]] = get_args(Role)
@@ -26,7 +26,16 @@ def read_messages(messages: object, before: Sequence[ChatMessage] = ()) -> list[
     """Check a list of messages. `before` is the history that they follow, whose calls they may answer."""
     if not isinstance(messages, (list, tuple)) or not messages:
         refuse("messages", "it must be a list of at least one message")
-    return with_call_ids((_message(each, f"messages[{index}]") for index, each in enumerate(messages)), before)
+    history: list[ChatMessage] = []
+    lacks_ids = False
+    for given in messages:
+        advance(ITEM)
+        message = _usual_message(given)
+        if message is None:
+            message = _message(given, f"messages[{len(history)}]")
+            lacks_ids = lacks_ids or message.role in ("assistant", "tool")
+        history.append(message)
+    return with_call_ids(history, before) if lacks_ids else history
 
 
 def with_call_ids(messages: Iterable[ChatMessage], before: Sequence[ChatMessage] = ()) -> list[ChatMessage]:
@@ -37,7 +46,7 @@ def with_call_ids(messages: Iterable[ChatMessage], before: Sequence[ChatMessage]
     if before:
         unanswered = OrderedDict.fromkeys(call.id for call in before[-1].calls)
     for place, message in enumerate(messages, len(before)):
-        pause()
+        advance(ITEM)
         if message.role == "tool":
             if message.call_id is None:
                 message = replace(message, call_id=next(iter(unanswered), f"call_{place}"))
@@ -72,6 +81,61 @@ def read_arguments(arguments: object, param: str) -> object:
         except (TypeError, ValueError, RecursionError):
             refuse(param, "it must be a string, or a value that JSON can hold")
     return arguments
+
+
+def _usual_message(value: object) -> ChatMessage | None:
+    """Read a faultless message of text and calls with all its ids, as most are. Any other is left to `_message`."""
+    if type(value) is not dict:
+        return None
+    given: dict[object, Any] = value
+    role: Any = None
+    content: tuple[Part, ...] = ()
+    calls: tuple[Call, ...] | None = ()
+    call_id: str | None = None
+    reasoning = ""
+    for key, item in given.items():
+        if item is None:
+            continue
+        if type(key) is not str:
+            return None
+        if key == "tool_calls":
+            calls = _usual_calls(item)
+        elif type(item) is not str:
+            return None
+        elif key == "role":
+            role = item
+        elif key == "content":
+            content = (Text(item),)
+        elif key == "tool_call_id":
+            call_id = item
+        elif (key == "reasoning_content" or key == "reasoning") and not reasoning:
+            reasoning = item
+        elif key != "name":
+            return None
+    if role not in _ROLES or calls is None or (calls and role != "assistant"):
+        return None
+    if (role == "user" and not content) or (role == "tool" and call_id is None):
+        return None
+    return ChatMessage(role, content, reasoning, calls, call_id, value)
+
+
+def _usual_calls(value: object) -> tuple[Call, ...] | None:
+    if type(value) is not list:
+        return None
+    calls: list[Call] = []
+    for item in value:
+        advance(ITEM)
+        if type(item) is not dict:
+            return None
+        given: dict[str, object] = item
+        id, function = given.get("id"), given.get("function")
+        if type(id) is not str or not id or type(function) is not dict or given.get("type") == "custom":
+            return None
+        name, arguments = function.get("name"), function.get("arguments")
+        if type(name) is not str or not 0 < len(name) <= LONGEST_NAME or type(arguments) is not str:
+            return None
+        calls.append(Call(id, name, arguments, given))
+    return tuple(calls)
 
 
 def _message(value: object, param: str) -> ChatMessage:
@@ -110,7 +174,7 @@ def _calls(message: shapes.Message, param: str) -> tuple[Call, ...]:
 
 
 def _call(value: object, param: str) -> Call:
-    pause()
+    advance(ITEM)
     given = as_object(value, param)
     if given.get("type") == "custom":
         custom = read(given, shapes.CustomCall, param)
@@ -124,7 +188,7 @@ def _call(value: object, param: str) -> Call:
 
 def _part(value: object, param: str) -> Part:
     """Check one part of content. A type that is not known counts as a file."""
-    pause()
+    advance(ITEM)
     part = as_object(value, param)
     kind = read(part, shapes.Part, param).type
     if key := _TEXT_KEYS.get(kind):

@@ -20,7 +20,7 @@ PREFILL_FLAGS: Final = ("prefix", "partial")
 
 
 # Keys of a message whose values are in the fields of a `ChatMessage`.
-_READ_KEYS: Final = frozenset({"refusal", "function_call", "tool_calls", "reasoning", "reasoning_content"})
+READ_KEYS: Final = frozenset({"refusal", "function_call", "tool_calls", "reasoning", "reasoning_content"})
 
 
 class Text(Struct, frozen=True, gc=False):
@@ -71,18 +71,21 @@ class ChatMessage(Struct, frozen=True):
     @property
     def text(self) -> str:
         """The content for a model that takes only text: its parts a line apart, with a note for each that is not."""
-        if len(self.content) == 1:
-            return self._text_of(self.content[0])
+        if len(self.content) == 1 and type(only := self.content[0]) is Text:
+            return only.text
         return "\n".join([self._text_of(part) for part in self.content])
 
     @property
     def is_prefill(self) -> bool:
         """Whether the message itself says that the model is to continue it."""
-        return any(self.given.get(flag) is True for flag in PREFILL_FLAGS)
+        for flag in PREFILL_FLAGS:
+            if self.given.get(flag) is True:
+                return True
+        return False
 
     def to_dict(self) -> dict[str, Any]:
         """The message in OpenAI's shape, with text for content, and with its other keys as they were given."""
-        message = {key: value for key, value in self.given.items() if value is not None and key not in _READ_KEYS}
+        message = {key: value for key, value in self.given.items() if value is not None and key not in READ_KEYS}
         message["role"] = self.role
         message["content"] = self.text
         if self.reasoning:

@@ -13,18 +13,32 @@ import msgspec
 _PART = 2**16
 
 
-class Piece:
-    """The ids of a part of a prompt."""
+def pack(ids: Sequence[int]) -> bytes:
+    """Four bytes for each id, in this machine's order."""
+    # In parts, between which other threads can run.
+    parts = [ids[start : start + _PART] for start in range(0, len(ids), _PART)]
+    return b"".join([struct.pack(f"{len(part)}i", *part) for part in parts])
 
-    __slots__ = ("_json", "packed")
+
+def unpack(packed: bytes) -> list[int]:
+    view = memoryview(packed).cast("i")
+    ids = view[:_PART].tolist()
+    for start in range(_PART, len(view), _PART):
+        ids += view[start : start + _PART].tolist()
+    return ids
+
+
+class Piece:
+    """The ids of a part of a prompt, and its `text` if it is to be remembered by that."""
+
+    __slots__ = ("_json", "packed", "text")
 
     # What an id may come to take: four bytes, and six digits with their comma.
     BYTES_PER_ID = 11
 
-    def __init__(self, ids: Sequence[int]) -> None:
-        # In parts, between which other threads can run.
-        parts = [ids[start : start + _PART] for start in range(0, len(ids), _PART)]
-        self.packed = b"".join([struct.pack(f"{len(part)}i", *part) for part in parts])
+    def __init__(self, packed: bytes, text: str = "") -> None:
+        self.packed = packed
+        self.text = text
         self._json = b""
 
     def __len__(self) -> int:
@@ -33,7 +47,7 @@ class Piece:
     def json(self) -> bytes:
         """The ids with commas between them."""
         if not self._json:
-            self._json = msgspec.json.encode(memoryview(self.packed).cast("i").tolist())[1:-1]
+            self._json = msgspec.json.encode(unpack(self.packed))[1:-1]
         return self._json
 
 
@@ -60,7 +74,7 @@ class PackedIds(Sequence[int]):
     @overload
     def __getitem__(self, index: slice) -> list[int]: ...
     def __getitem__(self, index: int | slice) -> int | list[int]:
-        ids = memoryview(self.tobytes()).cast("i")
+        ids = memoryview(self._bytes_for(index)).cast("i")
         return ids[index].tolist() if isinstance(index, slice) else ids[index]
 
     def __iter__(self) -> Iterator[int]:
@@ -70,8 +84,15 @@ class PackedIds(Sequence[int]):
         return self[:]
 
     def tobytes(self) -> bytes:
-        """Four bytes for each id, in this machine's order."""
         return b"".join([piece.packed for piece in self.pieces])
+
+    def _bytes_for(self, index: int | slice) -> bytes:
+        """All the ids or, as a stream asks only for the last few, the last piece if that has them."""
+        if type(index) is slice and index.stop is None and index.step is None and self.pieces:
+            last = self.pieces[-1].packed
+            if -len(last) <= 4 * (index.start or 0) < 0:
+                return last
+        return self.tobytes()
 
     def json(self) -> msgspec.Raw:
         return msgspec.Raw(b"[%b]" % b",".join([piece.json() for piece in self.pieces if piece.packed]))

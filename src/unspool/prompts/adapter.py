@@ -8,12 +8,14 @@ from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 from operator import itemgetter
+from typing import NamedTuple
 
 import msgspec
 from cachetools import LRUCache
 from msgspec import structs
 
-from unspool.chat.request import ChatMessage, Text
+from unspool.chat.request import ChatMessage, Text, Tool
+from unspool.chat.shared import Shared, once
 from unspool.formats import Format
 from unspool.interrupts import pause
 from unspool.prompts.diagnosis import Diagnosis
@@ -26,10 +28,20 @@ from unspool.prompts.remedies import Remedies
 from unspool.prompts.source import Template
 from unspool.prompts.thinking import ThinkingControls
 from unspool.prompts.tools import ToolFitter, tool_list
-from unspool.prompts.values import copied, json_guard
+from unspool.prompts.values import JsonMemo, copied, json_guard, json_memo
 from unspool.signatures import Json
 
 _REMEMBERED_TOOL_BYTES = 4 * 2**20  # as JSON
+
+
+class _Offer(NamedTuple):
+    """Tools as a template is given them. Those that requests share have a memo of their JSON."""
+
+    definitions: list[Json]
+    memo: JsonMemo | None
+
+
+_NO_TOOLS = _Offer([], None)
 
 
 class TemplateAdapter:
@@ -68,47 +80,56 @@ class TemplateAdapter:
         return other
 
     def render(
-        self, messages: Sequence[ChatMessage], tools: Sequence[Json], variables: Json, add_generation_prompt: bool
+        self, messages: Sequence[ChatMessage], tools: Sequence[Tool], variables: Json, add_generation_prompt: bool
     ) -> str:
         """The guarded text of the prompt."""
         variables = self.thinking.translated(variables)
         remedies = self.remedies
         if remedies.reasoning_as_text and self.thinking.is_off(variables):
             remedies = replace(remedies, reasoning_as_text=False)  # the template then writes an empty block itself
-        history, variables = self.guard.messages(messages), self.guard.variables(variables)
-
-        def rendered(offered: list[Json], history: list[ChatMessage]) -> str:
-            if remedies.list_tools:
-                history = _with_system_paragraph(history, tool_list(offered, self._format))
-            return self._rendered(history, offered, variables, add_generation_prompt, remedies)
+        history = self.guard.messages(messages, keeps_argument_text=self._conventions.arguments == "text")
+        variables = self.guard.variables(variables)
 
         if tools and not remedies.check_tools:
             # A template that prints all of a schema may still break on one.
             with suppress(RenderError):
-                return rendered([self.guard.outside(tool) for tool in tools], history)
-        fitted = [self._fitted_tool(tool) for tool in tools]
-        if any(message.reasoning for message in history):
+                offer = once(tools, self._offer_as_given)
+                return self._rendered(history, offer, variables, add_generation_prompt, remedies)
+        offer = once(tools, self._offer_fitted) if tools else _NO_TOOLS
+        try:
+            return self._rendered(history, offer, variables, add_generation_prompt, remedies)
+        except RenderError:
             # It may also refuse reasoning in a place that no probe tried.
-            with suppress(RenderError):
-                return rendered(fitted, history)
-            history = [structs.replace(message, reasoning="") for message in history]
-        return rendered(fitted, history)
+            if not any(message.reasoning for message in history):
+                raise
+        history = [structs.replace(message, reasoning="") for message in history]
+        return self._rendered(history, offer, variables, add_generation_prompt, remedies)
 
     def _rendered(
-        self, history: list[ChatMessage], tools: list[Json], variables: Json, prompt: bool, remedies: Remedies
+        self, history: list[ChatMessage], offer: _Offer, variables: Json, prompt: bool, remedies: Remedies
     ) -> str:
-        def render(hides_notes: bool) -> str:
-            messages = [each.to_dict() for each in recast(history, remedies, self._format, hides_notes)]
-            return self._conventions.render(self._template, messages, tools, prompt, variables)
+        if remedies.list_tools:
+            history = _with_system_paragraph(history, tool_list(offer.definitions, self._format))
 
-        outer = json_guard.set(self.guard.again)
+        def render(hides_notes: bool) -> str:
+            messages = recast(history, remedies, self._format, hides_notes)
+            return self._conventions.render(self._template, messages, offer.definitions, prompt, variables)
+
+        outer_guard, outer_memo = json_guard.set(self.guard.again), json_memo.set(offer.memo)
         try:
             text = self._user_turn.restore(render(hides_notes=True)) if self._user_turn else None
             if text is None:
                 text = render(hides_notes=False)
         finally:
-            json_guard.reset(outer)
+            json_memo.reset(outer_memo)
+            json_guard.reset(outer_guard)
         return text.replace(ESCAPED_GUARD, GUARD)
+
+    def _offer_as_given(self, tools: Sequence[Tool]) -> _Offer:
+        return _offer(tools, [self.guard.outside(tool.definition) for tool in tools])
+
+    def _offer_fitted(self, tools: Sequence[Tool]) -> _Offer:
+        return _offer(tools, [self._fitted_tool(tool.definition) for tool in tools])
 
     def _fitted_tool(self, tool: Json) -> Json:
         """The tool, fitted and guarded. An agent sends the same ones with each request, so they are remembered."""
@@ -141,6 +162,10 @@ def _thinking_controls(template: Template, format: Format) -> ThinkingControls:
 @lru_cache(maxsize=64)
 def _diagnosis(template: Template, format: Format, has_tools: bool) -> Diagnosis:
     return Diagnosis(template, format, _thinking_controls(template, format), has_tools)
+
+
+def _offer(tools: Sequence[Tool], definitions: list[Json]) -> _Offer:
+    return _Offer(definitions, JsonMemo(definitions) if isinstance(tools, Shared) else None)
 
 
 def _with_system_paragraph(history: list[ChatMessage], text: str) -> list[ChatMessage]:

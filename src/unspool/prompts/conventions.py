@@ -4,12 +4,13 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from mypy_extensions import mypyc_attr
 
+from unspool.chat.request import READ_KEYS, Call, ChatMessage
 from unspool.errors import RequestError
-from unspool.interrupts import pause
+from unspool.pacing import ITEM, advance
 from unspool.prompts.notations import Verbatim, from_json, to_json
 from unspool.prompts.source import Template
 from unspool.signatures import Json
@@ -19,7 +20,9 @@ ToolsPlace = Literal["tools", "bare tools", "functions", "system message"]
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
 REASONING_PLACES = (*REASONING_FIELDS, "thinking part", "think part", "thoughts block")
 SHORT_ID_LENGTH = 9
-_BROKEN = "invalid_json"
+_BROKEN: Final = "invalid_json"
+# Keys of a message whose values each template wants in a place of its own.
+_MOVED_KEYS: Final = frozenset({"reasoning_content", "reasoning", "tool_calls"})
 
 
 @mypyc_attr(native_class=False)
@@ -48,11 +51,18 @@ class Conventions:
     results: Literal["text", "verbatim"] = "text"
 
     def render(
-        self, template: Template, messages: Sequence[Json], tools: Sequence[Json] | None, prompt: bool, variables: Json
+        self,
+        template: Template,
+        messages: Sequence[ChatMessage | Json],
+        tools: Sequence[Json] | None,
+        prompt: bool,
+        variables: Json,
     ) -> str:
-        """Render a history in OpenAI's shape. With `prompt`, it ends where the assistant writes."""
+        """Render a history, typed or in OpenAI's shape. With `prompt`, it ends where the assistant writes."""
         names: dict[str, str] = {}
         history = [self._message(message, names) for message in messages]
+        if self.tools == "tools":
+            return template.render_json(history, tools or self.no_tools, prompt, variables)
         functions = [tool.get("function", tool) for tool in tools or ()]
         if self.tools == "functions":
             listed = to_json(functions, indent=4) if tools else ""
@@ -66,19 +76,30 @@ class Conventions:
             history[0] |= {"role": "system", "tools": to_json(functions)}
         return template.render_json(history, tools or self.no_tools, prompt, variables)
 
-    def _message(self, given: Json, names: dict[str, str]) -> dict[str, Any]:
+    def _message(self, given: ChatMessage | Json, names: dict[str, str]) -> dict[str, Any]:
         """The message in this template's shape.
 
         `names` gathers the tool of each call, since a result names only the call.
         """
-        pause()
-        dropped = ("reasoning_content", "reasoning", "tool_calls")
-        message = {key: value for key, value in given.items() if value is not None and key not in dropped}
-        message["content"] = self._content(given.get("content"))
+        advance(ITEM)
+        if isinstance(given, ChatMessage):
+            message = _without(given.given, READ_KEYS)
+            message["role"] = given.role
+            message["content"] = self._content(given.text)
+            if given.call_id is not None:
+                message["tool_call_id"] = given.call_id
+            calls = [self._typed_call(call, names) for call in given.calls]
+            reasoning = given.reasoning
+        else:
+            message = _without(given, _MOVED_KEYS)
+            message["content"] = self._content(given.get("content"))
+            calls = [self._given_call(call, names) for call in given.get("tool_calls") or ()]
+            reasoning = reasoning_of(given) if self.reasoning else ""
+
         if message.get("role") == "developer":
             message["role"] = self.developer_role
-        if calls := given.get("tool_calls"):
-            message["tool_calls"] = [self._call(call, names) for call in calls]
+        if calls:
+            message["tool_calls"] = calls
             if not message["content"]:
                 message["content"] = self.content_beside_calls
         if isinstance(answered := message.get("tool_call_id"), str):
@@ -87,7 +108,7 @@ class Conventions:
             message["tool_call_id"] = self._id(answered)
             if self.results == "verbatim" and isinstance(message["content"], str):
                 message["content"] = Verbatim(message["content"])
-        if self.reasoning and (reasoning := reasoning_of(given)):
+        if self.reasoning and reasoning:
             self._place_reasoning(message, reasoning)
         return message
 
@@ -98,18 +119,28 @@ class Conventions:
             return [{"type": "text", "text": content}]
         return content or ""
 
-    def _call(self, call: Any, names: dict[str, str]) -> dict[str, Any]:
-        function = call.get("function") if isinstance(call, (dict, Mapping)) else None
-        if not isinstance(function, (dict, Mapping)) or not isinstance(function.get("name"), str):
+    def _typed_call(self, call: Call, names: dict[str, str]) -> dict[str, Any]:
+        adapted: dict[str, Any] = {"type": "function", **call.given}
+        function: dict[str, Any] = {**(adapted.get("function") or {})}
+        function["name"] = names[call.id] = call.name
+        function["arguments"] = self._arguments(call.arguments)
+        adapted["id"] = self._id(call.id)
+        adapted["function"] = function
+        return adapted
+
+    def _given_call(self, call: Any, names: dict[str, str]) -> dict[str, Any]:
+        function = call.get("function") if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise RequestError("each of a message's `tool_calls` needs a `function` with a `name`", "messages")
-        adapted = {"type": "function", **call, "function": {**function, "arguments": self._arguments(function)}}
+        arguments = self._arguments(function.get("arguments"))
+        adapted = {"type": "function", **call, "function": {**function, "arguments": arguments}}
         if isinstance(call.get("id"), str):
             names[call["id"]] = function["name"]
             adapted["id"] = self._id(call["id"])
         return adapted
 
-    def _arguments(self, function: Json) -> Any:
-        given, arguments = function.get("arguments"), decoded(function.get("arguments"))
+    def _arguments(self, given: object) -> Any:
+        arguments = decoded(given)
         if self.arguments == "object":
             return arguments
         is_whole = given and isinstance(given, str) and _BROKEN not in arguments
@@ -141,6 +172,8 @@ class Conventions:
 
 def decoded(arguments: object) -> Json:
     """A call's arguments. Rule 22: text that is no JSON object, as when a call broke off, is shown as what it is."""
+    if type(arguments) is dict:
+        return arguments
     if not arguments:
         return {}
     if isinstance(arguments, Decoded):
@@ -149,7 +182,13 @@ def decoded(arguments: object) -> Json:
         parsed = from_json(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         parsed = None
-    return parsed if isinstance(parsed, (dict, Mapping)) else {_BROKEN: arguments}
+    return parsed if type(parsed) is dict or isinstance(parsed, Mapping) else {_BROKEN: arguments}
+
+
+def _without(given: Json, keys: frozenset[str]) -> dict[str, Any]:
+    """A copy without these keys, and without any whose value is null."""
+    members: dict[Any, Any] = given if type(given) is dict else dict(given)
+    return {key: value for key, value in members.items() if value is not None and key not in keys}
 
 
 def reasoning_of(message: Json) -> str:

@@ -216,8 +216,7 @@ class Diagnosis:
         """The prompt, or "" if the template refuses. Most remedies leave most histories alone, so it is remembered."""
         key = repr((history, setting))
         if key not in self._prompts:
-            messages = [message.to_dict() for message in history]
-            self._prompts[key] = attempt(self._template, self._conventions, messages, self._tools, True, setting)
+            self._prompts[key] = attempt(self._template, self._conventions, history, self._tools, True, setting)
         return self._prompts[key]
 
 

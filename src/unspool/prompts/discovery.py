@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Any, get_args
 
+from unspool.chat.request import ChatMessage
 from unspool.prompts.conventions import REASONING_PLACES, Conventions, ToolsPlace
 from unspool.prompts.errors import RefusalError, RenderError
 from unspool.prompts.probes import CALL, CONTENT, FOLLOW_UP, IDS, KEYS, NAMES, QUESTION, REASONING, VALUES, Turn
@@ -24,7 +25,7 @@ _MAX_SWITCHES = 12
 def attempt(
     template: Template,
     conventions: Conventions,
-    messages: Sequence[Json],
+    messages: Sequence[ChatMessage | Json],
     tools: Sequence[Json] | None = None,
     prompt: bool = False,
     setting: Json | None = None,

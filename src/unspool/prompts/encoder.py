@@ -6,28 +6,23 @@ as the ordinary text that it is, and all other text exactly as usual.
 """
 
 import re
-import threading
 from collections.abc import Collection
-from operator import itemgetter
-from sys import getsizeof
 from typing import TYPE_CHECKING
-
-from cachetools import LRUCache
 
 from unspool.decoding.loaders.detect import file_kind
 from unspool.decoding.loaders.reading import Unreadable, as_json, as_text, reading
-from unspool.decoding.packed import PackedIds, Piece
+from unspool.decoding.packed import PackedIds, Piece, pack
 from unspool.decoding.vocabulary import Vocabulary, live_tokenizer_json
 from unspool.errors import LoadError
 from unspool.interrupts import pause
 from unspool.prompts.encoders.fragments import FragmentEncoder
 from unspool.prompts.encoders.spellings import any_of, search
+from unspool.prompts.piece_cache import PieceCache
 
 if TYPE_CHECKING:
     from unspool.prompts.encoders.tokenizer_json import JsonEncoder
 
 _CACHE_BYTES = 64 * 2**20
-_ENTRY_BYTES = 320
 # In characters.
 _SAMPLE = 2**15
 # To remember less costs more than it saves.
@@ -54,15 +49,14 @@ class Encoder:
         self._cuts = re.compile(any_of(cuts) if cuts else "(?!)")
         self._longest_cut = max(map(len, cuts), default=0)
         self._shortest_piece = _SHORTEST_QUICK_PIECE if self._encoder.is_quick else _SHORTEST_PIECE
-        self._pieces: LRUCache[str, tuple[Piece, int]] = LRUCache(_CACHE_BYTES, getsizeof=itemgetter(1))
-        self._lock = threading.Lock()
+        self._pieces = PieceCache(_CACHE_BYTES)
         self._vocabulary = vocabulary
         self._start = self._encoder.start if isinstance(self._encoder, FragmentEncoder) else ()
 
     def encode(self, text: str, *, framed: bool) -> list[int]:
         """With `framed`, the tokenizer adds what it puts around any text, such as a start token."""
         pause()
-        return self._encoder.encode(text if text.isascii() else _whole_characters(text), framed)
+        return self._encoder.encode(_whole_characters(text), framed)
 
     def token_strings(self, ids: list[int]) -> list[str]:
         """Each token as tokenizer.json spells it, such as "Ġthe". For other files, its own text."""
@@ -78,14 +72,15 @@ class Encoder:
         count = end = 0
         while len(text) - end > self._shortest_piece:
             start, end = end, search(self._cuts, text, end + self._shortest_piece, self._longest_cut)
-            with self._lock:
-                known = self._pieces.get(part := text[start:end])
-            if limit and (count > limit or (known is None and self.exceeds(part, limit - count))):
+            piece = self._pieces.get(part := text[start:end])
+            if limit and (count > limit or (piece is None and self.exceeds(part, limit - count))):
                 return None
-            pieces.append(self._remember(part) if known is None else known[0])
-            count += len(pieces[-1])
+            if piece is None:
+                self._pieces.add(piece := Piece(self._packed(part), part))
+            pieces.append(piece)
+            count += len(piece.packed) // 4
         if end < len(text):
-            pieces.append(Piece(self.encode(text[end:], framed=False)))
+            pieces.append(Piece(self._packed(text[end:])))
         return PackedIds(pieces, len(self._vocabulary))
 
     def exceeds(self, text: str, limit: int) -> bool:
@@ -95,7 +90,7 @@ class Encoder:
             return False
         for start in range(0, len(text), _SAMPLE):
             # To cut a text just anywhere adds a few tokens.
-            limit -= len(self.encode(text[start : start + _SAMPLE], framed=False)) - 64
+            limit -= len(self._packed(text[start : start + _SAMPLE])) // 4 - 64
             if limit < 0:
                 return True
         return False
@@ -104,19 +99,17 @@ class Encoder:
         """A chat prompt with its start token. transformers leaves that to the template; llama.cpp sees to it."""
         if not self._start or tuple(prompt[: len(self._start)]) == self._start:
             return prompt
-        return PackedIds([Piece(self._start), *prompt.pieces], prompt.limit)
+        return PackedIds([Piece(pack(self._start)), *prompt.pieces], prompt.limit)
 
-    def _remember(self, text: str) -> Piece:
-        """Encode a piece of a prompt, and keep its ids."""
-        piece = Piece(self.encode(text, framed=False))
-        if (size := getsizeof(text) + Piece.BYTES_PER_ID * len(piece) + _ENTRY_BYTES) < _CACHE_BYTES:
-            with self._lock:
-                self._pieces[text] = piece, size
-        return piece
+    def _packed(self, text: str) -> bytes:
+        pause()
+        return self._encoder.encode_packed(_whole_characters(text))
 
 
 def _whole_characters(text: str) -> str:
     """The text with U+FFFD for each half of a surrogate pair, as where a JavaScript client cut it inside an emoji."""
+    if text.isascii():
+        return text
     try:
         text.encode()
     except UnicodeEncodeError:

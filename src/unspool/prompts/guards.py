@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, Final, final
 
 from unspool.chat.request import Call, ChatMessage, Text
 from unspool.formats import Format
 from unspool.formats.patterns import fill
-from unspool.interrupts import pause
+from unspool.pacing import ITEM, advance
 from unspool.prompts.conventions import Decoded, decoded
 from unspool.prompts.encoders.spellings import GUARD
 from unspool.prompts.notations import to_json
@@ -21,11 +21,11 @@ ESCAPED_GUARD = ascii(GUARD)[1:-1]
 OWN_SPELLINGS = (GUARD, ESCAPED_GUARD)
 
 # Keys of a client's JSON whose values the typed message holds, so that no template sees them from there.
-_MESSAGE_KEYS = frozenset(
+_MESSAGE_KEYS: Final = frozenset(
     {"role", "content", "refusal", "reasoning", "reasoning_content", "tool_calls", "function_call", "tool_call_id"}
 )
-_CALL_KEYS = frozenset({"id", "type", "function"})
-_FUNCTION_KEYS = frozenset({"name", "arguments"})
+_CALL_KEYS: Final = frozenset({"id", "type", "function"})
+_FUNCTION_KEYS: Final = frozenset({"name", "arguments"})
 # A template looks these up, and would not find one that is guarded.
 _KEYWORDS = frozenset(
     {"type", "function", "name", "description", "parameters", "properties", "required", "items", "enum", "default"}
@@ -35,6 +35,7 @@ _HOLE = re.compile(r"%s|\{\w*\}")
 _CLOSING_SIGNS = re.compile(r"\W*\Z")
 
 
+@final
 class RequestGuard:
     """Guards the parts of a request for one template.
 
@@ -64,10 +65,10 @@ class RequestGuard:
         if format.reasoning and cutting_markers:
             self._block = fill(format.reasoning.open).strip(), fill(format.reasoning.close).strip()
 
-    def messages(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    def messages(self, messages: Sequence[ChatMessage], *, keeps_argument_text: bool) -> list[ChatMessage]:
         """The messages, guarded, with their calls' arguments decoded and a line of text for each part that is none."""
         first = count_instructions(messages)
-        return [self._message(message, index < first) for index, message in enumerate(messages)]
+        return [self._message(message, index < first, keeps_argument_text) for index, message in enumerate(messages)]
 
     def variables(self, variables: Json) -> Json:
         """A setting that the template compares with a word of its own is left as it is."""
@@ -78,7 +79,8 @@ class RequestGuard:
     def _assistant_text(self, text: str) -> str:
         """Reasoning that a client left at the start of the text keeps its markers, for the template to find."""
         if self._block is None or self._assistant.passes(text):
-            return str(self._assistant(text))
+            guarded: str = self._assistant(text)
+            return guarded
         opener, closer = self._block
         end = 0
         if text.lstrip().startswith(self._block):
@@ -88,59 +90,62 @@ class RequestGuard:
     def _is_templates_word(self, value: object) -> bool:
         return isinstance(value, str) and value in self._literals and value in self._stems and value.isidentifier()
 
-    def _message(self, message: ChatMessage, is_system_prompt: bool) -> ChatMessage:
+    def _message(self, message: ChatMessage, is_system_prompt: bool, keeps_argument_text: bool) -> ChatMessage:
         """The message, guarded. Its content becomes one text, since no model is given anything else."""
-        pause()
-        if self._is_harmless(message):
-            return message
-        if message.role == "assistant":
-            text = self._assistant_text(message.text)
+        advance(ITEM)
+        role, content, reasoning, calls = message.role, message.content, message.reasoning, message.calls
+        only = content[0] if len(content) == 1 else None
+        own = only.text if type(only) is Text else None
+        text = message.text if own is None else own
+        if role == "assistant":
+            text = self._assistant_text(text)
         elif is_system_prompt:
-            text = self._system(message.text)
+            text = self._system(text)
         else:
-            text = self.outside(message.text)
-        reasoning = message.reasoning
+            text = self.outside(text)
+        if text is not own:
+            content = (Text(text),)
         if reasoning:
-            reasoning = self._assistant(reasoning) if message.role == "assistant" else self.outside(reasoning)
-        calls = tuple(map(self._call, message.calls))
+            reasoning = self._assistant(reasoning) if role == "assistant" else self.outside(reasoning)
+        if calls:
+            calls = tuple([self._call(call, keeps_argument_text) for call in calls])
         given = message.given
-        if not given.keys() <= _MESSAGE_KEYS:
+        if not _has_only(given, _MESSAGE_KEYS):
             given = self.outside({key: None if key in _MESSAGE_KEYS else value for key, value in given.items()})
-        return ChatMessage(message.role, (Text(text),), reasoning, calls, self.outside(message.call_id), given)
+        return ChatMessage(role, content, reasoning, calls, self.outside(message.call_id), given)
 
-    def _is_harmless(self, message: ChatMessage) -> bool:
-        """Whether this is one text from outside with nothing to hide, as nearly every result is."""
-        if message.role == "assistant" or message.reasoning or len(message.content) != 1:
-            return False
-        part = message.content[0]
-        if type(part) is not Text or not message.given.keys() <= _MESSAGE_KEYS:
-            return False
-        return self.outside.passes(part.text) and self.outside.passes(message.call_id)
-
-    def _call(self, call: Call) -> Call:
+    def _call(self, call: Call, keeps_argument_text: bool) -> Call:
         """A template may print the arguments' text or their value, in which an escape may have made a spelling."""
-        pause()
-        outside = self.outside
-        value = decoded(call.arguments)
+        advance(ITEM)
+        outside, written = self.outside, call.arguments
+        value = decoded(written)
         safe = outside(value)
         arguments: Any = safe
-        if isinstance(call.arguments, str):
-            text = outside(call.arguments)
-            if (safe is not value or text is not call.arguments) and decoded(text) != safe:
+        if keeps_argument_text and isinstance(written, str):
+            text = outside(written)
+            if (safe is not value or text is not written) and decoded(text) != safe:
                 text = to_json(safe)
             arguments = Decoded(text)
             arguments.value = safe
         given = call.given
-        if given and not _is_usual(given):
+        if not _is_usual(given):
             given = outside({**given, "function": {**given.get("function", {}), "arguments": None}})
         return Call(outside(call.id), outside(call.name), arguments, given)
 
 
 def _is_usual(call: Json) -> bool:
     """Whether a client's call has nothing but what the typed one holds."""
-    if not call.keys() <= _CALL_KEYS or call.get("type", "function") != "function":
+    if not _has_only(call, _CALL_KEYS):
         return False
-    return bool(call.get("function", {}).keys() <= _FUNCTION_KEYS)
+    return call.get("type", "function") == "function" and _has_only(call.get("function", {}), _FUNCTION_KEYS)
+
+
+def _has_only(given: Any, keys: frozenset[str]) -> bool:
+    members: dict[object, object] = given if type(given) is dict else dict(given)
+    for key in members:
+        if key not in keys:
+            return False
+    return True
 
 
 def _stems(spellings: Iterable[str], literals: Iterable[str]) -> tuple[set[str], set[str]]:

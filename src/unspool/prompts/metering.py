@@ -15,10 +15,11 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from unspool.prompts.budget import BASE_SIZE, GROWING, SLOW, SMALL_TEXT, Budget
 from unspool.prompts.notations import to_json, to_python
-from unspool.prompts.values import CONTAINERS
+from unspool.prompts.values import CONTAINERS, json_memo
 
 current_budget: Final[ContextVar[Budget]] = ContextVar("current_budget")
 _budget: Final = current_budget.get
+_new: Final[Any] = object.__new__
 
 STORING: Final = frozenset({"append", "extend", "insert", "setdefault", "update"})
 REMAINDERS: Final = frozenset({"divisibleby", "even", "odd"})
@@ -79,14 +80,14 @@ class Hooks:
         return self._getitem(obj, argument if isinstance(argument, (str, int)) else weighed(argument))
 
     def call_binop(self, context: object, operator: str, left: Any, right: Any) -> Any:
-        if operator == "+":
-            return weighed(left + right)
         _budget().before_operator(operator, left, right)
         return weighed(self._operators[operator](left, right))
 
     def call(self, context: object, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget()
         budget.step()
+        if function is self._namespace and not args:
+            return self._new_namespace(kwargs)
         if function is self._namespace or _is_cheap(function, args):
             for keyword in _JINJAS_KEYWORDS:
                 kwargs.pop(keyword, None)
@@ -95,6 +96,13 @@ class Hooks:
         if not isinstance(function, (Macro, LoopContext)):
             args = _before_builtin(budget, function, _settled(args), kwargs)
         return _checked(self._call(context, function, *args, **kwargs))
+
+    def _new_namespace(self, members: dict[str, Any]) -> Any:
+        for keyword in _JINJAS_KEYWORDS:
+            members.pop(keyword, None)
+        namespace = _new(self._namespace)
+        namespace.__dict__ = members
+        return namespace
 
 
 def _is_cheap(function: Any, args: tuple[Any, ...]) -> bool:
@@ -163,11 +171,19 @@ def quick_tojson(metered: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def tojson(value: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(value) is not dict or args or (kwargs and kwargs != {"ensure_ascii": False}):
+        if type(value) is not dict or args:
             return metered(value, *args, **kwargs)
-        budget = _budget()
+        budget, memo = _budget(), json_memo.get()
         budget.step()
-        return weighed(to_json(value, budget.measure(value)))
+        text = memo.get(value, kwargs) if memo else None
+        if text is None:
+            if kwargs and kwargs != {"ensure_ascii": False}:
+                text = metered(value, **kwargs)
+            else:
+                text = to_json(value, budget.measure(value))
+            if memo:
+                memo.keep(value, kwargs, text)
+        return weighed(text)
 
     return tojson
 
@@ -198,6 +214,27 @@ def concat(pieces: Iterable[str]) -> str:
             budget.allow(size)
         kept.append(piece)
     return "".join(kept)
+
+
+def added(*terms: Any) -> Any:
+    """The terms of `a + b + c`, added up. Texts are joined in one go, so that the first is copied only once."""
+    size = 0
+    for term in terms:
+        if type(term) is not str:
+            return _added_in_turn(terms)
+        size += len(term)
+    if size > SMALL_TEXT:
+        budget = _budget()
+        budget.allow(size)
+        budget.step(0)
+    return "".join(terms)
+
+
+def _added_in_turn(terms: tuple[Any, ...]) -> Any:
+    total = terms[0]
+    for term in terms[1:]:
+        total = weighed(total + term)
+    return total
 
 
 def timed(value: Any) -> Any:

@@ -8,6 +8,7 @@ import msgspec
 from mypy_extensions import mypyc_attr
 
 from unspool.interrupts import pause
+from unspool.pacing import advance
 from unspool.prompts.values import measure, plain
 
 # What the C code gets through in a few milliseconds, even if it is all numbers.
@@ -26,6 +27,7 @@ class Verbatim(str):
 def from_json(text: str) -> Any:
     """As `json.loads`, which also takes NaN and half of a surrogate pair."""
     if len(text) <= _SHORT_SIZE:
+        advance(len(text) // 16)
         try:
             return _decode(plain(text))
         except ValueError:

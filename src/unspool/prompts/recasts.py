@@ -9,20 +9,20 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import Final, NamedTuple, final
 
 from msgspec.structs import replace
 
 from unspool.chat.request import Call, ChatMessage, Part, Text
 from unspool.formats import Format
 from unspool.formats.writing import text_header, write_turn
-from unspool.interrupts import pause
+from unspool.pacing import ITEM, advance
 from unspool.prompts.conventions import decoded
 from unspool.prompts.encoders.spellings import GUARD
 from unspool.prompts.notations import to_json
 from unspool.prompts.remedies import Remedies
 
-INSTRUCTIONS = ("system", "developer")
+INSTRUCTIONS: Final = ("system", "developer")
 _NO_RESULT = "[No result.]"
 _NOTE_LABELS = {"user": "[The user adds:]", "system": "[A system message:]", "developer": "[A system message:]"}
 _LONGEST_QUOTE = 200  # characters of a call's arguments, in the label of a result that came late
@@ -66,11 +66,18 @@ def with_paragraph(message: ChatMessage, text: str) -> ChatMessage:
     return replace(message, content=_paragraphs([message.content, (Text(text),)]))
 
 
+@final
 class _Recaster:
     """Builds the recast history, a step at a time."""
 
     def __init__(self, remedies: Remedies, format: Format, hides_notes: bool) -> None:
         self._remedies = remedies
+        self._moves_words = not remedies.calls_as_text and (
+            remedies.words_apart
+            or remedies.words_apart_once_answered
+            or remedies.words_after_reasoning
+            or remedies.words_in_result
+        )
         self._format = format
         self._hides_notes = hides_notes
         self._history: list[ChatMessage] = []
@@ -79,10 +86,10 @@ class _Recaster:
 
     def recast(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
         start = count_instructions(messages)
-        steps = list(_steps(messages[start:]))
+        steps = _steps(messages[start:])
         last_answer = next((index for index in reversed(range(len(steps))) if _has_answer(steps[index][0])), -1)
         for index, (turns, replies) in enumerate(steps):
-            pause()
+            advance(ITEM)
             self._add_step(turns, replies, is_answered=index <= last_answer)
         return self._finished(self._opening(list(messages[:start])) + self._history)
 
@@ -187,7 +194,7 @@ class _Recaster:
         remedies = self._remedies
         if turn.reasoning:
             self._loop_has_reasoning = True
-        if turn.calls and not remedies.calls_as_text and (words := turn.text):
+        if self._moves_words and turn.calls and (words := turn.text):
             if remedies.words_apart or (remedies.words_apart_once_answered and is_answered):
                 self._history.append(ChatMessage("assistant", turn.content))
                 turn = replace(turn, content=())
@@ -325,19 +332,21 @@ class _Recaster:
         return message.role == "user" and self._remedies.join_users
 
 
-def _steps(messages: Sequence[ChatMessage]) -> Iterator[tuple[list[ChatMessage], list[ChatMessage]]]:
+def _steps(messages: Sequence[ChatMessage]) -> list[tuple[list[ChatMessage], list[ChatMessage]]]:
     """Each step's turns and replies. The first may have no turns, and the last no replies."""
+    steps = []
     turns: list[ChatMessage] = []
     replies: list[ChatMessage] = []
     for message in messages:
         if message.role != "assistant":
             replies.append(message)
         elif replies:
-            yield turns, replies
+            steps.append((turns, replies))
             turns, replies = [message], []
         else:
             turns.append(message)
-    yield turns, replies
+    steps.append((turns, replies))
+    return steps
 
 
 def _has_answer(turns: list[ChatMessage]) -> bool:

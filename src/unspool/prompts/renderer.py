@@ -175,7 +175,7 @@ class Renderer:
         if reserved := sorted(variables.keys() & _RESERVED_VARIABLES):
             raise RequestError(f"A template variable cannot be called {reserved[0]}.", "chat_template_kwargs")
         try:
-            return adapter.render(messages, [tool.definition for tool in tools], variables, prompt)
+            return adapter.render(messages, tools, variables, prompt)
         except TemplateError as error:
             raise RequestError(str(error), "messages") from error
         except RecursionError:

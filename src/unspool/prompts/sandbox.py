@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from copy import copy
 from datetime import datetime
 from functools import cache, lru_cache
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeGuard
 
 import jinja2
 from jinja2 import nodes
@@ -76,7 +76,7 @@ def compiled(source: str) -> Compiled:
         inputs = _inputs(found)
         may_change = _may_change(tree, strings)
         environment = _environment(may_change=may_change)
-        template = environment.from_string(_Meter().visit(tree).set_environment(environment))
+        template = environment.from_string(_Meter(may_change).visit(tree).set_environment(environment))
         held = [tuple(dict.fromkeys(each)) for each in (names, inputs, strings, texts)]
         return Compiled(template, may_change, *held)
     except jinja2.TemplateSyntaxError as error:
@@ -117,7 +117,7 @@ def _environment(*, may_change: bool) -> jinja2.Environment:
     filters.update(tojson=_tojson, string=_string, indent=_indent, from_json=_from_json, fromjson=_from_json)
     environment.filters = {name: metering.metered_filter(name, function) for name, function in filters.items()}
     environment.filters["tojson"] = metering.quick_tojson(environment.filters["tojson"])
-    for function in (metering.counted, metering.weighed, metering.written, metering.timed):
+    for function in (metering.added, metering.counted, metering.weighed, metering.written, metering.timed):
         environment.filters[f"_{function.__name__}"] = function
 
     tests: dict[str, Callable[..., Any]] = environment.tests  # type: ignore[assignment]
@@ -137,7 +137,7 @@ def _environment(*, may_change: bool) -> jinja2.Environment:
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Jinja's sandbox, in which no value can be changed."""
 
-    intercepted_binops = frozenset({"+", "*", "**", "%"})
+    intercepted_binops = frozenset({"*", "**", "%"})
     concat = staticmethod(metering.concat)
 
     def make_globals(self, d: Any) -> dict[str, Any]:
@@ -182,7 +182,10 @@ class _Generation(Extension):
 
 
 class _Meter(NodeTransformer):
-    """Sends what the sandbox has no hook for (loops, output, `~`, comparisons, literals) through the budget."""
+    """Sends what the sandbox has no hook for (loops, output, `+`, `~`, comparisons, literals) through the budget."""
+
+    def __init__(self, may_change: bool) -> None:
+        self._may_change = may_change
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         super().generic_visit(node)
@@ -190,6 +193,8 @@ class _Meter(NodeTransformer):
             node.nodes = [self._weighing(part, "_written") for part in node.nodes]
         if isinstance(node, nodes.For):
             node.iter = self._through("_counted", node.iter)
+        elif isinstance(node, nodes.Add):
+            return self._sum(node)
         elif isinstance(node, nodes.Compare):
             return self._comparison(node)
         elif isinstance(node, nodes.Sub | nodes.Getitem):
@@ -199,6 +204,13 @@ class _Meter(NodeTransformer):
             is_target = isinstance(node, nodes.Tuple) and node.ctx != "load"
             return node if is_target else self._through("_weighed", node)
         return node
+
+    def _sum(self, node: nodes.Add) -> nodes.Node:
+        """One call for a whole chain of `+`, if no term can change an earlier one as it is worked out."""
+        if _is_sum(node.left) and not self._may_change:
+            node.left.args.append(node.right)
+            return node.left
+        return nodes.Filter(node.left, "_added", [node.right], [], None, None, lineno=node.lineno)
 
     def _comparison(self, node: nodes.Compare) -> nodes.Node:
         first, *chained = node.ops
@@ -212,12 +224,16 @@ class _Meter(NodeTransformer):
         return node
 
     def _weighing(self, node: nodes.Expr, name: str = "_weighed") -> nodes.Expr:
-        is_bounded = isinstance(node, nodes.Const | nodes.TemplateData | nodes.Add)
+        is_bounded = isinstance(node, nodes.Const | nodes.TemplateData) or _is_sum(node)
         return node if is_bounded else self._through(name, node)
 
     @staticmethod
     def _through(name: str, node: nodes.Node) -> nodes.Filter:
         return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+def _is_sum(node: nodes.Node) -> TypeGuard[nodes.Filter]:
+    return isinstance(node, nodes.Filter) and node.name == "_added"
 
 
 def _string(value: Any) -> str:

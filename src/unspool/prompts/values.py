@@ -7,14 +7,39 @@ from contextvars import ContextVar
 from typing import Any, Final, final
 
 from unspool.interrupts import pause
+from unspool.pacing import STRIDE, advance
 from unspool.prompts.encoders.spellings import GUARD, WINDOW, starts
 
 CONTAINERS: Final = (list, dict, tuple, set, Mapping, MappingView)
 _DEEPEST: Final = 256
-_STRIDE: Final = 2048  # parts between two pauses
 
 # Applied to what a template decodes with `from_json`, where escapes may have become the spelling of a token.
 json_guard: Final[ContextVar[Callable[[Any], Any]]] = ContextVar("json_guard", default=lambda value: value)
+
+
+@final
+class JsonMemo:
+    """The JSON that a template has written of some tools that never change, or of their functions or parameters."""
+
+    def __init__(self, tools: list[Any]) -> None:
+        functions = [tool.get("function", tool) for tool in tools]
+        # To hold them keeps their ids from being used again.
+        self._parts: Final = [*tools, *functions, *[function.get("parameters") for function in functions]]
+        self._texts: Final[dict[int, tuple[object, str] | None]] = {id(part): None for part in self._parts}
+
+    def get(self, value: object, options: object) -> str | None:
+        known = self._texts.get(id(value))
+        if known is None or known[0] != options:
+            return None
+        return known[1]
+
+    def keep(self, value: object, options: object, text: str) -> None:
+        """Remember the text, if the value is one of the parts."""
+        if id(value) in self._texts:
+            self._texts[id(value)] = options, text
+
+
+json_memo: Final[ContextVar[JsonMemo | None]] = ContextVar("json_memo", default=None)
 
 
 @final
@@ -42,15 +67,11 @@ class Guard:
     def passes(self, value: object, depth: int = 0) -> bool:
         """True only if the value needs no change."""
         if type(value) is str:
-            for initial, search in self._searches:
-                if initial in value:
-                    _PACE.advance(len(value) // 16)
-                    if len(value) > WINDOW or search(value):
-                        return False
-            return not self._stems or self._end_of_stem(value) == 0
+            return self._passes_text(value)
         if type(value) is dict:
             depth = _deeper(depth)
-            for key, item in value.items():
+            members: dict[object, object] = value
+            for key, item in members.items():
                 if not (self.passes(key, depth) and self.passes(item, depth)):
                     return False
             return True
@@ -62,9 +83,18 @@ class Guard:
             return True
         return value is None or isinstance(value, (int, float))
 
+    def _passes_text(self, text: str) -> bool:
+        for initial, search in self._searches:
+            start = text.find(initial)
+            if start >= 0:
+                advance(1 + len(text) // 16)
+                if len(text) > WINDOW or search(text, start):
+                    return False
+        return not self._stems or self._end_of_stem(text) == 0
+
     def _guarded(self, value: Any, depth: int) -> Any:
         if isinstance(value, str):
-            _PACE.advance(0)
+            advance(1)
             text = plain(value)
             return text if self.passes(text) else self._text(text)
         depth = _deeper(depth)
@@ -144,12 +174,12 @@ def measure(value: object, most_size: int, most_parts: int) -> tuple[int, int, b
     pending: list[Any] = [value]
     size = count = 0
     is_simple = True
-    next_pause = _STRIDE
+    next_pause = STRIDE
     while pending and size <= most_size and count <= most_parts:
         part = pending.pop()
         count += 1
         if count > next_pause:
-            next_pause = count + _STRIDE
+            next_pause = count + STRIDE
             pause()
         if type(part) is dict:
             members: dict[object, object] = part
@@ -181,23 +211,6 @@ def measure(value: object, most_size: int, most_parts: int) -> tuple[int, int, b
     return size, count, is_simple
 
 
-@final
-class _Pace:
-    """Counts the parts walked, by whichever thread, in order to pause now and then."""
-
-    def __init__(self) -> None:
-        self._left = _STRIDE
-
-    def advance(self, more: int) -> None:
-        self._left -= 1 + more
-        if self._left < 0:
-            self._left = _STRIDE
-            pause()
-
-
-_PACE: Final = _Pace()
-
-
 def _deeper(depth: int) -> int:
     """The next depth, if there is room.
 
@@ -205,5 +218,5 @@ def _deeper(depth: int) -> int:
     """
     if depth >= _DEEPEST:
         raise RecursionError
-    _PACE.advance(0)
+    advance(1)
     return depth + 1

@@ -15,6 +15,8 @@ import regex
 from unspool.chat.image_files import Base64
 from unspool.chat.images import digest, tidied
 from unspool.interrupts import pause
+from unspool.pacing import ITEM, advance
+from unspool.server.body import SMALL_BYTES
 from unspool.server.errors import HttpError
 from unspool.server.limits import Limits
 
@@ -51,12 +53,16 @@ class Attachments:
 
     def decode(self, body: bytes, decode: Callable[[bytes], Fields]) -> Fields:
         """The body's fields, by `decode`, with references for the images."""
-        if len(body) <= self._limits.body_bytes and b'"image' not in body:
+        if len(body) <= min(SMALL_BYTES, self._limits.body_bytes):  # quicker to decode than to search
+            fields = decode(body)
+            if not _all_image_places(fields):
+                return fields
+        elif len(body) <= self._limits.body_bytes and b'"image' not in body:
             return decode(body)
         spans = list(self._long_strings(body))
         while True:
             fields = decode(self._with_holes(body, spans))
-            places = [*image_places(fields.get("messages")), *image_places(fields.get("input"))]
+            places = _all_image_places(fields)
             holes = [(part, key) for part, key in places if isinstance(part.get(key), str) and _HOLE in part[key]]
             if len(holes) == len(spans):
                 break
@@ -120,26 +126,36 @@ def may_have_images(start: bytes) -> bool:
     return b'"image' in start or b'"data"' in start
 
 
-def image_places(items: object) -> Iterator[tuple[Fields, str]]:
+def _all_image_places(fields: Fields) -> list[tuple[Fields, str]]:
+    return image_places(fields.get("messages")) + image_places(fields.get("input"))
+
+
+def image_places(items: object) -> list[tuple[Fields, str]]:
     """For each image in any protocol's messages, the object and the key at which its URL or base64 should be."""
+    places: list[tuple[Fields, str]] = []
+    _add_image_places(items, places)
+    return places
+
+
+def _add_image_places(items: object, places: list[tuple[Fields, str]]) -> None:
     if not isinstance(items, list):
         return
     for item in items:
         if not isinstance(item, dict):
             continue
-        pause()
+        advance(ITEM)
         kind = item.get("type")
         if kind == "document" and isinstance(source := item.get("source"), dict):
-            yield from image_places(source.get("content"))
-        elif kind not in _IMAGE_TYPES or "role" in item:
-            yield from image_places(item.get("content"))
-            yield from image_places(item.get("output"))
+            _add_image_places(source.get("content"), places)
+        elif "role" in item or kind not in _IMAGE_TYPES:
+            _add_image_places(item.get("content"), places)
+            _add_image_places(item.get("output"), places)
         elif kind == "image" and isinstance(source := item.get("source"), dict):
-            yield source, "data" if source.get("type") == "base64" else "url"
+            places.append((source, "data" if source.get("type") == "base64" else "url"))
         elif isinstance(item.get("image_url"), dict):
-            yield item["image_url"], "url"
+            places.append((item["image_url"], "url"))
         else:
-            yield item, "image_url"
+            places.append((item, "image_url"))
 
 
 def _string_at(body: bytes, span: _Span) -> Base64:

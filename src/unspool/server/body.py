@@ -6,13 +6,18 @@ large body those are counted first, with byte operations that are quick on any i
 
 import codecs
 import gc
+import threading
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from itertools import islice
+from operator import itemgetter
 from typing import Any, Final
 
 import msgspec
 import regex
+from cachetools import LRUCache
 
+from unspool.chat.shared import Shared
 from unspool.errors import RequestError
 from unspool.server.limits import Limits
 from unspool.server.log import logger
@@ -26,11 +31,18 @@ _IDS_PER_VALUE: Final = 6
 # Reading and writing an integer take time by the square of its length. No float has more digits than this.
 _MOST_DIGITS: Final = 309
 _MOST_UNKNOWN_FIELDS: Final = 256
+# Of JSON. With all that is worked out from them, tools take ten to twenty times that.
+_REMEMBERED_TOOL_BYTES: Final = 2**21
+# A shorter body is decoded in one go.
+_TINY_BYTES: Final = 2048
 # These do not bear on the output, or are hints that a server is free not to take.
 _HINTS: Final = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity"}
     | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 )
+
+_split_fields: Final = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_value: Final = msgspec.json.Decoder().decode
 
 _DIGITS_AS_ZEROS: Final = bytes.maketrans(b"123456789", b"0" * 9)
 # The escape of half a surrogate pair. An escaped backslash and a whole pair are passed over.
@@ -40,15 +52,20 @@ _LONE_SURROGATE: Final = regex.compile(
 
 
 class BodyReader:
-    """Decodes bodies. It remembers the unknown fields that it has logged, up to a bound."""
+    """Decodes bodies. It remembers recent lists of tools and the unknown fields that it has logged, up to bounds."""
 
     def __init__(self, limits: Limits) -> None:
         self._most_values = max(limits.body_bytes // 32, SMALL_BYTES)
         self._logged: set[str] = set()
+        self._tools: LRUCache[bytes, tuple[Shared[Any], int]] = LRUCache(_REMEMBERED_TOOL_BYTES, itemgetter(1))
+        self._lock = threading.Lock()
 
     def decode(self, body: bytes, *, takes_ids: bool = False) -> dict[str, Any]:
         """The JSON object in a body. With `takes_ids`, it may have more numbers."""
         self.check_size(body, takes_ids=takes_ids)
+        if _TINY_BYTES < len(body) <= _REMEMBERED_TOOL_BYTES and not takes_ids:
+            with suppress(ValueError, RecursionError):  # the way below mends the fault, or names it
+                return self._decode_sharing_tools(body)
         try:
             fields = _decode(body.removeprefix(codecs.BOM_UTF8))
         except ValueError as error:
@@ -86,6 +103,30 @@ class BodyReader:
             if name not in known and name not in _HINTS and name not in refused:
                 self._log(name[:64])
 
+    def _decode_sharing_tools(self, body: bytes) -> dict[str, Any]:
+        """Decode field by field, and tools only if their very bytes have not come lately."""
+        parts = _split_fields(body)
+        fields = {name: None if name == "tools" else _decode_value(part) for name, part in parts.items()}
+        if _is_too_deep(fields):
+            raise _too_deep()
+        if "tools" in parts:
+            fields["tools"] = self._shared_tools(bytes(parts["tools"]))
+        return fields
+
+    def _shared_tools(self, written: bytes) -> object:
+        with self._lock:
+            known = self._tools.get(written)
+        if known:
+            return known[0]
+        tools = _decode_value(written)
+        if _is_too_deep([tools]):
+            raise _too_deep()
+        if isinstance(tools, list) and len(written) <= SMALL_BYTES:
+            tools = Shared(tools)
+            with self._lock:
+                self._tools[written] = tools, len(written) + _TINY_BYTES
+        return tools
+
     def _log(self, name: str) -> None:
         if name not in self._logged and len(self._logged) < _MOST_UNKNOWN_FIELDS:
             self._logged.add(name)
@@ -101,13 +142,13 @@ class BodyReader:
 
 def _decode(body: bytes) -> object:
     try:
-        return msgspec.json.decode(body)
+        return _decode_value(body)
     except msgspec.DecodeError:
         # Clients cut text inside an emoji, and then send it with every later turn (rule 26).
         mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", body, concurrent=True)
         if not count:
             raise
-    return msgspec.json.decode(mended)
+    return _decode_value(mended)
 
 
 def _is_too_deep(value: object) -> bool:

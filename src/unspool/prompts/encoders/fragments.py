@@ -5,6 +5,7 @@ import string
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 
+from unspool.decoding.packed import pack
 from unspool.interrupts import before_long_call
 from unspool.prompts.encoders.spellings import GUARD, LONG_TEXT, any_of
 
@@ -55,6 +56,10 @@ class FragmentEncoder:
             elif fragment := part.replace(GUARD, ""):
                 ids += self._plain(fragment)
         return [*self.start, *ids, *self._end] if framed else ids
+
+    def encode_packed(self, text: str) -> bytes:
+        """The ids, unframed."""
+        return pack(self.encode(text, framed=False))
 
     def _cut(self, parts: list[str | int], pattern: re.Pattern[str]) -> Iterator[str | int]:
         for part in parts:

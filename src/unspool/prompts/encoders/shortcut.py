@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from unspool.decoding.packed import pack
 from unspool.interrupts import before_long_call, pause
 from unspool.prompts.encoders.spellings import WINDOW
 
@@ -54,8 +55,8 @@ class Shortcut:
         self._settled: set[str] = set()  # the characters beyond ASCII that were found to be so
         self._seen = 0
 
-    def encode(self, text: str) -> list[int] | None:
-        """The ids, unframed; None for a text that must be left to `tokenizers`, such as one with a guard."""
+    def encode(self, text: str) -> bytes | None:
+        """The ids, unframed and packed; None for a text that is left to `tokenizers`, such as one with a guard."""
         if os.getpid() != _PROCESS or not (text.isascii() or self._is_settled(text)):
             return None
         self._seen += len(text)
@@ -63,14 +64,11 @@ class Shortcut:
             self._seen = 0
             self._tokenizer.clear_cache()
         if len(text) <= _SHORT:
-            return self._tokenizer.encode_raw(text)
+            return self._tokenizer.encode_flat(text)
         if len(text) > _LONG:
             before_long_call()
         # Only the batch methods let other threads run.
-        flat, ids = memoryview(self._tokenizer.encode_batch_flat([text])[0]).cast("I"), []
-        for start in range(0, len(flat), _SHORT):
-            ids += flat[start : start + _SHORT].tolist()
-        return ids
+        return self._tokenizer.encode_batch_flat([text])[0]
 
     def _is_settled(self, text: str) -> bool:
         for start in range(0, len(text), WINDOW):
@@ -99,7 +97,7 @@ def shortcut_for(
     # Each added token with every neighbour that could change how it is read. The last text takes the batch method.
     texts += [f"{token} {token}a{token}\n{token}{token} a" for token in added]
     texts.append("".join(texts[:200]).ljust(_SHORT + 1))
-    return shortcut if all(shortcut.encode(text) in (None, exact(text)) for text in texts) else None
+    return shortcut if all(shortcut.encode(text) in (None, pack(exact(text))) for text in texts) else None
 
 
 def _is_settled(character: str) -> bool:

@@ -10,6 +10,7 @@ import msgspec
 from tokenizers import AddedToken, Encoding, Tokenizer, models, normalizers
 
 from unspool.decoding.loaders.reading import Unreadable
+from unspool.decoding.packed import pack, unpack
 from unspool.decoding.vocabulary import Vocabulary
 from unspool.interrupts import before_long_call
 from unspool.prompts.encoders.shortcut import Shortcut, shortcut_for
@@ -55,7 +56,16 @@ class JsonEncoder:
 
     def encode(self, text: str, framed: bool) -> list[int]:
         if self._shortcut and not (framed and self._frames) and (quick := self._shortcut.encode(text)) is not None:
+            return unpack(quick)
+        return self._encode_exactly(text, framed)
+
+    def encode_packed(self, text: str) -> bytes:
+        """The ids, unframed."""
+        if self._shortcut and (quick := self._shortcut.encode(text)) is not None:
             return quick
+        return pack(self._encode_exactly(text, framed=False))
+
+    def _encode_exactly(self, text: str, framed: bool) -> list[int]:
         if len(text) > LONG_TEXT:
             before_long_call()
         # Unlike `encode`, the batch methods let other threads run.

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from unspool.chat.fields import Name, objects, read
 from unspool.chat.request import Tool, ToolChoice
+from unspool.chat.shared import like, once
 from unspool.chat.tools import read_tool, read_tool_choice
 from unspool.errors import RequestError
 from unspool.protocols.custom_tools import custom_input, custom_tool
@@ -69,20 +70,26 @@ def read_chat_tools(
     """Check a request's tools and its choice among them. Function tools alone need no adapter."""
     if body.get("functions"):
         return _read_functions(body)
+    tools, adapter = once(body.get("tools"), _read_tools_for_output if output_only else _read_tools)
+    return tools, read_tool_choice(body.get("tool_choice"), parallel), adapter
+
+
+def _read_tools(definitions: object, skips_unknown: bool = False) -> tuple[list[Tool], ToolAdapter | None]:
     tools: list[Tool] = []
     custom_names: set[str] = set()
-    for given, param in objects(body.get("tools"), "tools"):
+    for given, param in objects(definitions, "tools"):
         kind = given.get("type", "function")
         if kind == "custom":
             custom = read(given, _CustomTool, param).custom
             custom_names.add(custom.name)
             tools.append(custom_tool(custom.name, custom.description, _grammar_of(custom)))
-        elif kind == "function" or not output_only:
+        elif kind == "function" or not skips_unknown:
             tools.append(read_tool(given, param))
-    choice = read_tool_choice(body.get("tool_choice"), parallel)
-    if custom_names:
-        return tools, choice, ToolAdapter(frozenset(custom_names))
-    return tools, choice, None
+    return like(definitions, tools), ToolAdapter(frozenset(custom_names)) if custom_names else None
+
+
+def _read_tools_for_output(definitions: object) -> tuple[list[Tool], ToolAdapter | None]:
+    return _read_tools(definitions, skips_unknown=True)
 
 
 def _read_functions(body: Json) -> tuple[list[Tool], ToolChoice, ToolAdapter]:

@@ -1,0 +1,31 @@
+"""Work that is done once for many requests. An agent sends the same tools with each, and they can outweigh the rest."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Shared(list[T]):
+    """A list that requests have in common, so that neither it nor anything in it may be changed."""
+
+    __slots__ = ("results",)
+
+    def __init__(self, items: Iterable[T]) -> None:
+        super().__init__(items)
+        self.results: dict[object, Any] = {}
+
+
+def once(source: object, work: Callable[[Any], T]) -> T:
+    """What `work` makes of the source. If that is `Shared`, the result is kept with it, and is then shared too."""
+    if type(source) is not Shared:
+        return work(source)
+    if work not in source.results:
+        source.results[work] = work(source)
+    result: T = source.results[work]
+    return result
+
+
+def like(source: object, items: list[T]) -> list[T]:
+    """Items that were made of the source, as a `Shared` list if the source is one."""
+    return Shared(items) if type(source) is Shared else items
