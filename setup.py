@@ -10,25 +10,36 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 COMPILED_MODULES = [
-    # What each message and tool passes through.
-    "pacing.py",
+    # What each request passes through.
     "server/attachments.py",
-    "prompts/encoder.py",
-    "prompts/piece_cache.py",
+    "server/gate.py",
+    "server/observation.py",
+    "server/scheduler.py",
+    "server/service.py",
+    # What each message, tool and piece of a prompt does.
+    "pacing.py",
     "chat/fields.py",
     "chat/history.py",
     "chat/tools.py",
     "prompts/budget.py",
     "prompts/conventions.py",
+    "prompts/encoder.py",
+    "prompts/encoders/spellings.py",
     "prompts/guards.py",
     "prompts/metering.py",
     "prompts/notations.py",
+    "prompts/piece_cache.py",
     "prompts/recasts.py",
     "prompts/values.py",
     # What each token does.
     "engines/events.py",
+    "engines/http.py",
+    "engines/outbox.py",
+    "engines/vllm_reader.py",
     "engines/vllm_core/core.py",
     "engines/vllm_core/flow.py",
+    "server/exchange.py",
+    "server/link.py",
     "server/reply.py",
     "events.py",
     "decoding/decoder.py",

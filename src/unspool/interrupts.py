@@ -4,7 +4,7 @@ import time
 from contextvars import ContextVar
 
 # A time slice starts to count after this long, by when most work is over.
-_UNCOUNTED_SECONDS = 0.001
+_UNCOUNTED_SECONDS = 0.004
 
 
 class Abandoned(BaseException):

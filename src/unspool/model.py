@@ -60,6 +60,10 @@ class Model:
     @property
     def stop_ids(self) -> list[int]:
         """The ids at which an engine should stop."""
+        return list(self._stop_ids)
+
+    @cached_property
+    def _stop_ids(self) -> list[int]:
         # A turn goes on after its first kind of message. After any other, it is a tool's or the user's to speak.
         added, channels = self.vocabulary.added_tokens, self._format.channels
         pauses = [added[end] for end in (channels.ends[1:] if channels else ()) if end in added]

@@ -59,6 +59,9 @@ class SamplingFields(Struct, frozen=True, kw_only=True):
     own_constraint: OwnConstraint | None = None
 
 
+_NONE_SET = SamplingFields()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
     """How to generate one choice. An engine applies every field or refuses it, and uses none of its own defaults.
@@ -140,16 +143,13 @@ def resolve_sampling(
 
     `stop_ids` are the model's own. This checks what depends on the model or on another field.
     """
-    given: dict[str, Any] = {}
-    for source in (defaults, asked):
-        given |= {name: value for name, value in structs.asdict(source).items() if value is not None}
+    given: dict[str, Any] = _fields_set(defaults) | _fields_set(asked)
     given.pop("own_constraint", None)
 
-    biases: dict[str, float] = given.pop("logit_bias", {})
-    if not all(key.isdecimal() and len(key) < 10 and int(key) < vocabulary_size for key in biases):
-        raise RequestError(f"The keys of logit_bias must be token ids from 0 to {vocabulary_size - 1}.", "logit_bias")
+    if "logit_bias" in given:
+        given["logit_bias"] = _biases(given["logit_bias"], vocabulary_size)
     more_stop_ids: list[int] = given.pop("stop_token_ids", [])
-    if not all(0 <= token < vocabulary_size for token in more_stop_ids):
+    if more_stop_ids and not 0 <= min(more_stop_ids) <= max(more_stop_ids) < vocabulary_size:
         raise RequestError(f"stop_token_ids must be from 0 to {vocabulary_size - 1}.", "stop_token_ids")
     if max_tokens is not None and given.get("min_tokens", 0) > max_tokens:
         raise RequestError(f"min_tokens cannot be more than the limit of {max_tokens} tokens.", "min_tokens")
@@ -167,10 +167,17 @@ def resolve_sampling(
         given["top_k"] = 0
     if given.get("seed") == -1:  # llama.cpp's and vLLM's way to ask for a random one, which their clients send unasked
         del given["seed"]
-    return Sampling(
-        max_tokens=max_tokens,
-        logprobs=logprobs,
-        logit_bias={int(key): bias for key, bias in biases.items()},
-        stop_token_ids=tuple(dict.fromkeys([*stop_ids, *more_stop_ids])),
-        **given,
-    )
+    stop_token_ids = tuple(dict.fromkeys([*stop_ids, *more_stop_ids]))
+    return Sampling(max_tokens=max_tokens, logprobs=logprobs, stop_token_ids=stop_token_ids, **given)
+
+
+def _fields_set(fields: SamplingFields) -> dict[str, Any]:
+    if fields == _NONE_SET:
+        return {}
+    return {name: value for name, value in structs.asdict(fields).items() if value is not None}
+
+
+def _biases(given: dict[str, float], vocabulary_size: int) -> dict[int, float]:
+    if not all(key.isdecimal() and len(key) < 10 and int(key) < vocabulary_size for key in given):
+        raise RequestError(f"The keys of logit_bias must be token ids from 0 to {vocabulary_size - 1}.", "logit_bias")
+    return {int(key): bias for key, bias in given.items()}

@@ -1,6 +1,7 @@
 """Work that is done once for many requests. An agent sends the same tools with each, and they can outweigh the rest."""
 
 from collections.abc import Callable, Iterable
+from operator import is_
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -29,3 +30,10 @@ def once(source: object, work: Callable[[Any], T]) -> T:
 def like(source: object, items: list[T]) -> list[T]:
     """Items that were made of the source, as a `Shared` list if the source is one."""
     return Shared(items) if type(source) is Shared else items
+
+
+def unless_same(items: list[T], shared: list[T]) -> list[T]:
+    """The items, or the shared list if it has the very same ones."""
+    if len(items) == len(shared) and all(map(is_, items, shared)):
+        return shared
+    return items

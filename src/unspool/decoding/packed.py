@@ -10,12 +10,12 @@ from typing import overload
 
 import msgspec
 
+# Ids are converted in parts of this many, between which other threads can run.
 _PART = 2**16
 
 
 def pack(ids: Sequence[int]) -> bytes:
     """Four bytes for each id, in this machine's order."""
-    # In parts, between which other threads can run.
     parts = [ids[start : start + _PART] for start in range(0, len(ids), _PART)]
     return b"".join([struct.pack(f"{len(part)}i", *part) for part in parts])
 
@@ -87,11 +87,11 @@ class PackedIds(Sequence[int]):
         return b"".join([piece.packed for piece in self.pieces])
 
     def _bytes_for(self, index: int | slice) -> bytes:
-        """All the ids or, as a stream asks only for the last few, the last piece if that has them."""
-        if type(index) is slice and index.stop is None and index.step is None and self.pieces:
-            last = self.pieces[-1].packed
-            if -len(last) <= 4 * (index.start or 0) < 0:
-                return last
+        """All the ids or, since a stream asks only for the last few, those of the last two pieces."""
+        if isinstance(index, slice) and index.stop is None and index.step is None and (index.start or 0) < 0:
+            end = b"".join([piece.packed for piece in self.pieces[-2:]])
+            if len(end) >= -4 * index.start:
+                return end
         return self.tobytes()
 
     def json(self) -> msgspec.Raw:

@@ -90,8 +90,9 @@ class _UserEngine(GeneratorClient):
             await open_engine()
 
     async def info(self) -> EngineInfo:
+        length = await self._engine.context_length()
         return EngineInfo(
-            context_length=await self._engine.context_length(),
+            context_length=None if length is None else int(length),
             dialect=getattr(self._engine, "dialect", None),
             drops_ids=getattr(self._engine, "drops_ids", False),
             vision=Vision() if getattr(self._engine, "sees_images", False) else None,

@@ -82,11 +82,11 @@ class EventStream:
             if not line.startswith((b"data:", b"{")):  # Ollama's lines are bare JSON
                 continue
             data = line.removeprefix(b"data:")
+            if data.strip() == b"[DONE]":
+                return frames, ended_early()
             try:
                 frames.append(self._decode(data))
             except msgspec.DecodeError:
-                if data.strip() == b"[DONE]":
-                    return frames, ended_early()
                 return frames, engine_error(*error_in(data))
         return frames, None
 

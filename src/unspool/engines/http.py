@@ -6,21 +6,25 @@ A `Client` keeps the connections to one server, and a `Transfer` is one request 
 
 import asyncio
 import ssl
+import time
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
-from typing import Protocol, cast
+from functools import partial
+from typing import Any, Final, Protocol, cast, final
 from urllib.parse import quote, unquote, urlsplit
 
 import httptools
+from mypy_extensions import mypyc_attr
 
 from unspool.engines.errors import logger
+from unspool.engines.outbox import current_outbox
 from unspool.errors import BackendError, InputError
 
 Part = bytes | memoryview
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 # Engines close idle connections after 5 s. Ours go first, so that a request seldom meets one as it closes.
-_IDLE_SECONDS = 2.0
+_IDLE_SECONDS: Final = 2.0
 
 
 class Listener(Protocol):
@@ -36,6 +40,7 @@ class Listener(Protocol):
         """Take the error that ended the connection."""
 
 
+@mypyc_attr(native_class=False)
 class Unreachable(BackendError):
     """No connection could be made."""
 
@@ -105,11 +110,11 @@ class Client:
             transfer.cancel()
 
     async def connect(self) -> "Connection":
-        loop = asyncio.get_running_loop()
+        loop, connection = asyncio.get_running_loop(), Connection(self)
         try:
             # A busy engine's backlog of connections is part of its queue, so this may take as long as a token.
             async with asyncio.timeout(self._timeout):
-                _, connection = await loop.create_connection(lambda: Connection(self), *self._address, ssl=self._tls)
+                await loop.create_connection(lambda: cast(Any, connection), *self._address, ssl=self._tls)
         except TimeoutError:
             raise self._stalled() from None
         except OSError as error:
@@ -127,6 +132,7 @@ class Client:
         return BackendError(f"The engine made no progress for {self._timeout:g} seconds.", 504)
 
 
+@final
 class Transfer:
     """One request and its response.
 
@@ -187,15 +193,21 @@ class Transfer:
             self.listener.fail(error)
 
 
-class Connection(asyncio.Protocol):
-    """One socket, which carries a `Transfer` at a time. The methods that begin with `on_` are the parser's."""
+@final
+class Connection:
+    """One socket, which carries a `Transfer` at a time. The methods that begin with `on_` are the parser's.
+
+    It is an `asyncio.Protocol` in all but its base, which compiled code could not have.
+    """
 
     transport: asyncio.Transport
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._transfer: Transfer | None = None
-        self._expiry: asyncio.TimerHandle | None = None
+        self._outbox = current_outbox()
+        self._timer: asyncio.TimerHandle | None = None
+        self._idle_since: float | None = None
         self._status = 0
         self._is_complete = False
         self._is_reusable = False
@@ -205,13 +217,10 @@ class Connection(asyncio.Protocol):
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
 
     def send(self, request: list[Part], transfer: Transfer) -> None:
-        self._cancel_expiry()
+        self._idle_since = None
         self._transfer = transfer
         self._status = 0
-        if self.transport.is_closing():
-            asyncio.get_running_loop().call_soon(self.abort, _Broken())
-        else:
-            self.transport.writelines(request)
+        self._outbox.add(partial(self._write, request))
 
     def hang_up(self) -> None:
         """Forget the transfer, and close the connection unless all of the response is here."""
@@ -227,7 +236,8 @@ class Connection(asyncio.Protocol):
 
     def abort(self, error: Exception) -> None:
         """Close the connection at once. A transfer that is under way fails with `error`."""
-        self._cancel_expiry()
+        if self._timer:
+            self._timer.cancel()
         self._client.open.discard(self)
         self._client.idle.pop(self, None)
         self.transport.abort()
@@ -265,6 +275,12 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self.abort(_Broken())
 
+    def pause_writing(self) -> None:
+        """A request is written whole, so there is nothing to hold back."""
+
+    def resume_writing(self) -> None:
+        """Nor to go on with."""
+
     def on_message_begin(self) -> None:
         if self._transfer:
             self._transfer.unanswered = None
@@ -276,6 +292,12 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         self._is_complete = self._status >= 200
+
+    def _write(self, request: list[Part]) -> None:
+        if self.transport.is_closing():
+            self._outbox.loop.call_soon(self.abort, _Broken())
+        else:
+            self.transport.writelines(request)
 
     def _end_response(self) -> None:
         transfer, body = self._transfer, b"".join(self._parts)
@@ -293,13 +315,21 @@ class Connection(asyncio.Protocol):
             transfer.end(self._status, body)
 
     def _expire_when_idle(self) -> None:
-        if self._expiry is None:
-            self._expiry = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.hang_up)
+        """One timer serves all the requests that come before it is due."""
+        if self._idle_since is None:
+            self._idle_since = time.monotonic()
+        if self._timer is None:
+            self._timer = self._outbox.loop.call_later(_IDLE_SECONDS, self._check_idleness)
 
-    def _cancel_expiry(self) -> None:
-        if self._expiry:
-            self._expiry.cancel()
-            self._expiry = None
+    def _check_idleness(self) -> None:
+        self._timer = None
+        if self._idle_since is None:
+            return
+        left = self._idle_since + _IDLE_SECONDS - time.monotonic()
+        if left > 0:
+            self._timer = self._outbox.loop.call_later(left, self._check_idleness)
+        else:
+            self.hang_up()
 
 
 class _WholeResponse:
@@ -321,6 +351,7 @@ class _WholeResponse:
             self.result.set_exception(error)
 
 
+@mypyc_attr(native_class=False)
 class _Broken(BackendError):
     """The connection ended before the response did."""
 

@@ -77,6 +77,7 @@ class Target:
     context_length: int | None
     vocabulary_size: int | None = None
     vision: Vision | None = None
+    info: EngineInfo | None = None  # the same for the planner, once it has asked
 
 
 TargetT = TypeVar("TargetT", bound=Target)
@@ -148,13 +149,15 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
 
     async def info(self) -> EngineInfo:
         target = await self._target()
-        return EngineInfo(
-            context_length=target.context_length,
-            dialect=target.dialect,
-            drops_ids=self.drops_ids,
-            vision=target.vision,
-            image_remedy=self.image_remedy,
-        )
+        if target.info is None:
+            target.info = EngineInfo(
+                context_length=target.context_length,
+                dialect=target.dialect,
+                drops_ids=self.drops_ids,
+                vision=target.vision,
+                image_remedy=self.image_remedy,
+            )
+        return target.info
 
     async def start(self, prompt: Sequence[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
         check_native(self.name, sampling, self.native_fields)
@@ -164,8 +167,11 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
         parts = (head, self._encode_once(request.constraint), tail) if gap else (head,)
         body: Sequence[Part] = with_images(parts, sampling.images) if sampling.images else parts
         stream = EventStream(request.reader, partial(self._refusal, target, request.path), receiver)
-        with self._asking():
+        try:
             stream.transfer = await self._client.send(request.path, body, stream, _headers(sampling))
+        except Unreachable:
+            self._lookup_expires = 0.0  # as in `_asking`, which costs as much as to send does
+            raise
         return stream
 
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]:
@@ -308,6 +314,8 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
 def _headers(sampling: Sampling) -> Mapping[str, str]:
     """The client's headers for routers and tracers, with its conversation named in the way of each router."""
     headers = sampling.headers
+    if not headers and sampling.routing_key is None:
+        return headers
     session = next((headers[name] for name in _SESSION_HEADERS if name in headers), None)
     if session is None and sampling.routing_key is not None:
         # It is any text, and may name a person.

@@ -11,12 +11,12 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, convert, json
 
-from unspool.backend import BackendOutput
 from unspool.chat.engine_info import Vision
 from unspool.chat.sampling import Sampling
-from unspool.engines.errors import cannot_honour, engine_error, model_cannot
+from unspool.engines.errors import cannot_honour, model_cannot
 from unspool.engines.images import data_url
 from unspool.engines.remote import CONSTRAINT, Card, Natural, NoRoute, RemoteEngine, Request, Target
+from unspool.engines.vllm_reader import VllmReader
 from unspool.errors import RequestError, UnspoolError
 from unspool.logprobs import TokenLogprobs
 
@@ -143,9 +143,9 @@ class VllmEngine(RemoteEngine[_Target]):
             body["stream_options"]["continuous_usage_stats"] = True
         if sampling.images or (field and _fits_token_route(sampling) and await self._has_token_route(target)):
             body |= {"token_ids": prompt, "sampling_params": parameters, "reasoning_ended": True}
-            return Request(_TOKENS, body, constraint, _Reader(_TOKEN_FRAMES, sampling, index))
+            return Request(_TOKENS, body, constraint, VllmReader(_TOKEN_FRAMES, sampling, index))
         body |= {"prompt": prompt, "return_token_ids": True, "return_tokens_as_token_ids": True, **parameters}
-        return Request(_COMPLETIONS, body, constraint, _Reader(_COMPLETION_FRAMES, sampling, index))
+        return Request(_COMPLETIONS, body, constraint, VllmReader(_COMPLETION_FRAMES, sampling, index))
 
     async def _has_token_route(self, target: _Target) -> bool:
         """Send it a request with no prompt. The route finds fault with that only if it is open."""
@@ -161,52 +161,6 @@ class VllmEngine(RemoteEngine[_Target]):
         if isinstance(refusal, NoRoute) and target and target.context_length:
             return model_cannot("make embeddings" if path == _EMBEDDINGS else "generate text")
         return refusal
-
-
-class _Reader:
-    """Reads the frames of either route."""
-
-    def __init__(self, decoder: json.Decoder[Any], sampling: Sampling, index: int) -> None:
-        self.decoder = decoder
-        self._index = index
-        self._ids: list[int] = []
-        self._logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
-        self._reason: str | None = None
-        self._has_images = bool(sampling.images)
-        self._prompt_tokens: int | None = None
-
-    def read(self, frames: list[_Frame[Any]], is_over: bool) -> list[BackendOutput]:
-        ids, logprobs, cached = self._ids, self._logprobs, None
-        for frame in frames:
-            for choice in frame.choices:
-                if choice.token_ids is not None:
-                    ids += choice.token_ids
-                elif not choice.finish_reason:
-                    raise engine_error(None, "It sent no ids. It needs a vLLM that has return_token_ids.")
-                if reason := choice.finish_reason:
-                    # Its repetition detector cuts an output short, as the length limit does.
-                    self._reason = "length" if reason == "repetition" else reason
-                if logprobs is not None and choice.logprobs:
-                    logprobs += choice.logprobs.read()
-            if usage := frame.usage:
-                if usage.prompt_tokens_details:
-                    cached = usage.prompt_tokens_details.cached_tokens
-                if self._has_images:
-                    self._prompt_tokens = usage.prompt_tokens
-
-        if self._reason is None:
-            if not ids:
-                return []
-        elif cached is None and not is_over:
-            return []  # the last ids wait for the usage, which follows at once: nothing is read past an end token
-        self._ids = []
-        if logprobs is not None:
-            self._logprobs = []
-        return [
-            BackendOutput(
-                self._index, ids, logprobs, None, self._reason, cached_tokens=cached, prompt_tokens=self._prompt_tokens
-            )
-        ]
 
 
 def best_first(alternatives: list[tuple[int, float]]) -> list[tuple[int, float]]:

@@ -40,8 +40,43 @@ _HARMLESS: Final[dict[object, frozenset[str]]] = {
 # Methods of a string that take linear time, and give no more than a few times what they are given.
 _LINEAR: Final = _TEXT_METHODS - GROWING - SLOW
 _STRIPPING: Final = frozenset({"lstrip", "rstrip", "strip"})
+LOOP_ATTRIBUTES: Final = frozenset({"first", "last", "index", "index0"})
+_UNREAD: Final = object()
+_END: Final = object()
 # Jinja passes the variables of a loop or block along with a call's own keywords.
 _JINJAS_KEYWORDS: Final = ("_loop_vars", "_block_vars")
+
+
+@final
+class Loop:
+    """Stands in for Jinja's `LoopContext`, at a fifth of the cost, in a template that reads only `LOOP_ATTRIBUTES`."""
+
+    def __init__(self, items: Any, undefined: object) -> None:
+        self._items: Final[Iterator[object]] = iter(items)
+        self._next: object = _UNREAD
+        self._index = -1
+
+    def __iter__(self) -> "Loop":
+        return self
+
+    def __next__(self) -> tuple[object, "Loop"]:
+        item, self._next = self._peek(), _UNREAD
+        if item is _END:
+            raise StopIteration
+        self._index += 1
+        return item, self
+
+    def attribute(self, name: str) -> object:
+        if name == "first":
+            return self._index == 0
+        if name == "last":
+            return self._peek() is _END
+        return self._index if name == "index0" else self._index + 1
+
+    def _peek(self) -> object:
+        if self._next is _UNREAD:
+            self._next = next(self._items, _END)
+        return self._next
 
 
 @final
@@ -63,6 +98,8 @@ class Hooks:
             if attribute in members:
                 return members[attribute]
             return self._undefined(None, obj, attribute)
+        if type(obj) is Loop:
+            return obj.attribute(attribute)
         if kind is self._namespace:
             members = obj.__dict__
             if attribute in members and attribute[0] != "_":

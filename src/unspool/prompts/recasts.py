@@ -58,7 +58,10 @@ def recast(
 
 def count_instructions(messages: Sequence[ChatMessage]) -> int:
     """How many system and developer messages the history starts with."""
-    return next((index for index, each in enumerate(messages) if each.role not in INSTRUCTIONS), len(messages))
+    for index, message in enumerate(messages):
+        if message.role not in INSTRUCTIONS:
+            return index
+    return len(messages)
 
 
 def with_paragraph(message: ChatMessage, text: str) -> ChatMessage:
@@ -87,7 +90,9 @@ class _Recaster:
     def recast(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
         start = count_instructions(messages)
         steps = _steps(messages[start:])
-        last_answer = next((index for index in reversed(range(len(steps))) if _has_answer(steps[index][0])), -1)
+        last_answer = len(steps) - 1
+        while last_answer >= 0 and not _has_answer(steps[last_answer][0]):
+            last_answer -= 1
         for index, (turns, replies) in enumerate(steps):
             advance(ITEM)
             self._add_step(turns, replies, is_answered=index <= last_answer)
@@ -98,6 +103,11 @@ class _Recaster:
         if self._is_plain(turns, replies):
             self._calls[turns[0].calls[0].id] = turns[0].calls[0]
             self._add_turn_and_results(turns[0], replies, is_answered)
+            return
+        if _is_question(turns, replies):
+            for turn in turns:
+                self._add_turn(turn, is_answered)
+            self._add_apart(replies)
             return
 
         remedies = self._remedies
@@ -347,6 +357,11 @@ def _steps(messages: Sequence[ChatMessage]) -> list[tuple[list[ChatMessage], lis
             turns.append(message)
     steps.append((turns, replies))
     return steps
+
+
+def _is_question(turns: list[ChatMessage], replies: list[ChatMessage]) -> bool:
+    """Whether the step is a user's message after at most one answer, as most of a chat's are."""
+    return len(replies) == 1 and replies[0].role == "user" and len(turns) <= 1 and not (turns and turns[0].calls)
 
 
 def _has_answer(turns: list[ChatMessage]) -> bool:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from unspool.chat.fields import refuse
 from unspool.chat.images import cannot_take, new_media
-from unspool.chat.request import AnswerFormat, ChatMessage, ChatRequest, Text, Tool, call_ids, callable_tools
+from unspool.chat.request import AnswerFormat, ChatMessage, ChatRequest, Text, Thinking, Tool, call_ids, callable_tools
 from unspool.decoding.packed import PackedIds
 from unspool.decoding.vocabulary import Vocabulary
 from unspool.errors import RequestError, TemplateError
@@ -46,6 +46,7 @@ _PROMPT_END = 2048  # characters that tell whether a prompt ends in reasoning
 # In all calls' arguments, counted by commas and opening brackets. Python's collector walks them in one go.
 _MOST_VALUES = 2**18
 _STRING_OR_VALUES = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([^"]{1,4096})', re.DOTALL)
+_NOTHING_SAID = Thinking()
 _RESERVED_VARIABLES = frozenset({"self", "messages", "tools", "add_generation_prompt"})
 
 
@@ -159,6 +160,8 @@ class Renderer:
     def variables(self, request: ChatRequest, defaults: Json = MappingProxyType({})) -> Json:
         """The template's variables: the request's own, then what it says of thinking, and then the defaults."""
         thinking = request.thinking
+        if thinking == _NOTHING_SAID and not defaults:
+            return request.variables
         # Where the effort is a template's only switch, one that came beside `disabled` would turn it on again.
         effort = None if thinking.enabled is False else thinking.effort or None
         asked = {SWITCH: thinking.enabled, EFFORT: effort, KEEPER: thinking.keeps_earlier}
@@ -172,7 +175,7 @@ class Renderer:
     def text(self, messages: Sequence[ChatMessage], tools: Sequence[Tool], variables: Json, prompt: bool = True) -> str:
         """The rendering, with the guards that `encode` takes out again."""
         adapter = self.adapter(bool(tools))
-        if reserved := sorted(variables.keys() & _RESERVED_VARIABLES):
+        if variables and (reserved := sorted(variables.keys() & _RESERVED_VARIABLES)):
             raise RequestError(f"A template variable cannot be called {reserved[0]}.", "chat_template_kwargs")
         try:
             return adapter.render(messages, tools, variables, prompt)

@@ -76,7 +76,10 @@ def compiled(source: str) -> Compiled:
         inputs = _inputs(found)
         may_change = _may_change(tree, strings)
         environment = _environment(may_change=may_change)
+        has_plain_loops = _has_plain_loops(tree, names)
         template = environment.from_string(_Meter(may_change).visit(tree).set_environment(environment))
+        if has_plain_loops:
+            template.root_render_func.__globals__["LoopContext"] = metering.Loop
         held = [tuple(dict.fromkeys(each)) for each in (names, inputs, strings, texts)]
         return Compiled(template, may_change, *held)
     except jinja2.TemplateSyntaxError as error:
@@ -92,6 +95,13 @@ def _may_change(tree: nodes.Template, strings: list[str]) -> bool:
     # Jinja lets `{% set a.b %}...{% endset %}` write to any dict, and not only to a namespace.
     targets = [block.target for block in tree.find_all(nodes.AssignBlock)]
     return any(not isinstance(target, nodes.Name) for target in targets)
+
+
+def _has_plain_loops(tree: nodes.Template, names: list[str]) -> bool:
+    """Whether no loop is recursive, and `loop` stands nowhere but before one of a few attributes."""
+    subjects = [node.node for node in tree.find_all(nodes.Getattr) if node.attr in metering.LOOP_ATTRIBUTES]
+    plain = sum(isinstance(subject, nodes.Name) and subject.name == "loop" for subject in subjects)
+    return plain == names.count("loop") and not any(node.recursive for node in tree.find_all(nodes.For))
 
 
 def _inputs(found: list[nodes.Expr]) -> list[str]:

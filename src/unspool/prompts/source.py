@@ -1,8 +1,9 @@
 """A template's Jinja source, rendered with the messages just as they are given."""
 
 import json
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from unspool.errors import InputError, RequestError
@@ -42,11 +43,16 @@ class Template:
         self, messages: Sequence[Json], tools: Sequence[Json] | None, add_generation_prompt: bool, variables: Json
     ) -> str:
         """The same, for values in which every mapping is a plain dict."""
-        from unspool.prompts.sandbox import render  # Jinja is slow to import
-
         tokens = {"bos_token": self.bos_token, "eos_token": self.eos_token, **self.special_tokens}
         given = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
-        return render(self.source, {**tokens, "documents": None, **variables, **given})
+        return _sandbox()(self.source, {**tokens, "documents": None, **variables, **given})
+
+
+@cache
+def _sandbox() -> Callable[[str, Json], str]:
+    from unspool.prompts.sandbox import render  # Jinja is slow to import
+
+    return render
 
 
 def check_json(values: Sequence[object], param: str) -> None:

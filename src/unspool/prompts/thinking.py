@@ -80,7 +80,7 @@ class ThinkingControls:
 
     def translated(self, given: Json) -> Json:
         """The variables, with the template's own for each of the three general ones, unless that is given too."""
-        if not given.keys() & {SWITCH, EFFORT, KEEPER}:
+        if SWITCH not in given and EFFORT not in given and KEEPER not in given:
             return given
         variables = {name: value for name, value in given.items() if name != EFFORT or value is not None}
         level = variables.get(EFFORT)

@@ -39,6 +39,13 @@ from unspool.server.tracing import open_tracer
 from unspool.signatures import Json
 
 
+class _App(Starlette):
+    shortcuts: dict[str, ASGIApp]
+
+    def build_middleware_stack(self) -> ASGIApp:
+        return Shortcut(super().build_middleware_stack(), self.shortcuts)
+
+
 def create_app(
     model: Model,
     engine: Engine | EngineClient,
@@ -123,12 +130,14 @@ def create_app(
             stack.push_async_callback(client.aclose)
             yield
 
-    return Starlette(
+    app = _App(
         routes=routes,
-        middleware=[Middleware(Front, origins, metrics, tracer), Middleware(Shortcut, _posts(api, api_key))],
+        middleware=[Middleware(Front, origins, metrics, tracer)],
         exception_handlers={HTTPException: _no_route, UnspoolError: _failed},
         lifespan=lifespan,
     )
+    app.shortcuts = {path: Front(each, origins, metrics, tracer) for path, each in _posts(api, api_key).items()}
+    return app
 
 
 def make_store(url: str | None, limits: Limits) -> Store:
@@ -145,14 +154,14 @@ def make_store(url: str | None, limits: Limits) -> Store:
 def _api(service: Service, status: Status, gate: Gate) -> list[Route]:
     """The routes under /v1."""
     return [
-        Route("/chat/completions", gate.endpoint(service.chat), methods=["POST"]),
-        Route("/responses", gate.endpoint(service.responses), methods=["POST"]),
-        Route("/responses/{id}", gate.endpoint(service.stored_response), methods=["GET"]),
-        Route("/responses/{id}", gate.endpoint(service.delete_response), methods=["DELETE"]),
-        Route("/messages", gate.endpoint(service.messages), methods=["POST"]),
-        Route("/messages/count_tokens", gate.endpoint(service.count_tokens), methods=["POST"]),
-        Route("/completions", gate.endpoint(service.completions), methods=["POST"]),
-        Route("/embeddings", gate.endpoint(service.embeddings), methods=["POST"]),
+        Route("/chat/completions", gate.endpoint("chat", service.chat), methods=["POST"]),
+        Route("/responses", gate.endpoint("responses", service.responses), methods=["POST"]),
+        Route("/responses/{id}", gate.endpoint("stored_response", service.stored_response), methods=["GET"]),
+        Route("/responses/{id}", gate.endpoint("delete_response", service.delete_response), methods=["DELETE"]),
+        Route("/messages", gate.endpoint("messages", service.messages), methods=["POST"]),
+        Route("/messages/count_tokens", gate.endpoint("count_tokens", service.count_tokens), methods=["POST"]),
+        Route("/completions", gate.endpoint("completions", service.completions), methods=["POST"]),
+        Route("/embeddings", gate.endpoint("embeddings", service.embeddings), methods=["POST"]),
         Route("/models", status.models),
         Route("/models/{name:path}", status.one_model),
     ]
@@ -171,8 +180,8 @@ def _routes(
     bases = ["/v1", "/episodes/{episode}/v1"] if has_episodes else ["/v1"]
     return [
         *(Mount(base, Router(api), middleware=guard) for base in bases),
-        Route("/tokenize", gate.endpoint(service.tokenize), methods=["POST"], middleware=guard),
-        Route("/detokenize", gate.endpoint(service.detokenize), methods=["POST"], middleware=guard),
+        Route("/tokenize", gate.endpoint("tokenize", service.tokenize), methods=["POST"], middleware=guard),
+        Route("/detokenize", gate.endpoint("detokenize", service.detokenize), methods=["POST"], middleware=guard),
         Route("/health", status.health),
         Route("/metrics", status.metrics),
     ]
@@ -186,7 +195,10 @@ def _trainers_routes(episodes: Episodes, gate: Gate, api_key: str | None, key: s
         logger.warning("With --api-key and no --episodes-key, nobody can fetch an episode from this server.")
         return [Route(path, _needs_episodes_key, methods=list(handlers))]
     guard = [Middleware(RequireKey, key, "key of --episodes-key")] if key else []
-    return [Route(path, gate.endpoint(each), methods=[method], middleware=guard) for method, each in handlers.items()]
+    return [
+        Route(path, gate.endpoint(f"{method.lower()}_episode", handler), methods=[method], middleware=guard)
+        for method, handler in handlers.items()
+    ]
 
 
 async def _needs_episodes_key(request: Request) -> Response:

@@ -1,6 +1,7 @@
 """A client's connection under `unspool serve`: uvicorn's HTTP/1.1, with what that lacks.
 
 - A request gets a `Link`, by which a stream writes its frames straight to the transport.
+- Short writes are batched with those of other connections.
 - A request's head is limited in size and in time, since it is read before the key is checked.
 - An `Upgrade` is declined, and the request is served as it stands.
 - HTTP/1.0 gets no chunks: a stream ends by closing.
@@ -8,73 +9,23 @@
 """
 
 import asyncio
-from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from unspool.engines.outbox import BatchedTransport
 from unspool.protocols.sse import compact
 from unspool.server.errors import error_body
+from unspool.server.link import LINK, Link
 from unspool.server.log import logger, new_request_id
-
-# The ASGI extension that holds the `Link` of an HTTP/1.1 request.
-LINK = "unspool.link"
 
 # Past this many requests or bytes that wait on one connection, it is not read until their turn comes.
 _MOST_PIPELINED = 256
 _MOST_PIPELINED_BYTES = 2 * 2**20
 # To close while the client is still sending would reset the connection, and it might never see the refusal.
 _LINGER_SECONDS = 2
-
-
-class Link:
-    """What a request can know and do on its connection that ASGI has no cheap way for.
-
-    To write a body to the `transport` is safe only while no middleware rewrites bodies.
-    """
-
-    def __init__(self, cycle: RequestResponseCycle) -> None:
-        self.transport = cycle.transport
-        self.cycle = cycle
-        self.on_leave: Callable[[], None] | None = None
-
-    @property
-    def has_body(self) -> bool:
-        """Whether all of the request's body has arrived."""
-        return not self.cycle.more_body
-
-    def watch(self, on_leave: Callable[[], None]) -> None:
-        """Have `on_leave` called if the client leaves, or has left."""
-        self.on_leave = on_leave
-        if self.cycle.disconnected:
-            on_leave()
-        else:
-            self.cycle.flow.resume_reading()  # only a connection that is being read is seen to close
-
-    def join_head_to_body(self) -> None:
-        """Have the response's head go out in one write with the first part of its body, which must follow at once."""
-        self.cycle.transport = _HeadBuffer(self.cycle)  # type: ignore[assignment]
-
-
-class _HeadBuffer:
-    """Stands in for a cycle's transport for two writes."""
-
-    def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle = cycle
-        self._transport = cycle.transport
-        self._head = b""
-
-    def write(self, data: bytes) -> None:
-        if self._head:
-            self._cycle.transport = self._transport
-            self._transport.write(self._head + data)
-        else:
-            self._head = data
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
 
 
 class DirectWriteProtocol(HttpToolsProtocol):
@@ -96,7 +47,12 @@ class DirectWriteProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._batched = BatchedTransport(transport)
+        self.transport = self._batched  # type: ignore[assignment]
         self._start_idle_timer()
+
+    def eof_received(self) -> None:
+        self._batched.flush()  # the transport now closes itself
 
     def connection_lost(self, exc: Exception | None) -> None:
         """Tell every open request. uvicorn tells only the last one that it has read."""
@@ -132,7 +88,7 @@ class DirectWriteProtocol(HttpToolsProtocol):
         self._unparsed_bytes = 0
         super().on_headers_complete()
         self._is_in_body = True
-        self._open_links.append(link := Link(self.cycle))
+        self._open_links.append(link := Link(self.cycle, self._batched))
         if self.parser.get_http_version() == "1.1":
             self.scope["extensions"] = {LINK: link}  # type: ignore[dict-item]
         else:

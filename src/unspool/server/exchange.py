@@ -4,15 +4,16 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from io import BytesIO
-from typing import Any
+from typing import Any, Final, final
 
 from starlette.types import Receive, Scope, Send
 
+from unspool.engines.outbox import BatchedTransport
 from unspool.protocols.sse import compact
 from unspool.server.attachments import may_have_images
-from unspool.server.connection import LINK, Link
 from unspool.server.errors import HttpError, for_route
 from unspool.server.limits import Limits
+from unspool.server.link import link_of
 from unspool.server.observation import CLIENT_LEFT, OBSERVATION, Observation
 
 # A handler prepares a request and gives what answers it, so that the body is freed while the engine works.
@@ -21,16 +22,17 @@ Handler = Callable[[bytes, "Exchange"], Awaitable[Responder]]
 # Makes a stream's last frame of an error's status and body.
 ErrorFrame = Callable[[int, dict[str, Any]], bytes]
 
-_JSON = (b"content-type", b"application/json")
-_EVENT_HEADERS = [
+_JSON: Final = (b"content-type", b"application/json")
+_EVENT_HEADERS: Final = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_PIECE_BYTES = 2**20
-_ROUTES_WITH_IMAGES = ("/chat/completions", "/responses", "/messages", "/count_tokens", "/tokenize")
+_PIECE_BYTES: Final = 2**20
+_ROUTES_WITH_IMAGES: Final = ("/chat/completions", "/responses", "/messages", "/count_tokens", "/tokenize")
 
 
+@final
 class Exchange:
     """A stream's headers wait for its first bytes, so that a failure until then can have its own status.
 
@@ -41,17 +43,17 @@ class Exchange:
         self.observation: Observation = scope[OBSERVATION]
         self.status = CLIENT_LEFT
         self.path_params: dict[str, str] = scope.get("path_params", {})
-        self.headers: list[tuple[bytes, bytes]] = scope["headers"]
+        self.headers: list[tuple[bytes, bytes]] = list(scope["headers"])
         self.query: bytes = scope.get("query_string", b"")
         self.error_frame: ErrorFrame | None = None
         self._path: str = scope["path"]
         self._receive = receive
         self._send = send
         self._limits = limits
-        self._link: Link | None = (scope.get("extensions") or {}).get(LINK)
+        self._link = link_of(scope)
         self._transport = self._link.transport if self._link else None
-        self._is_post: bool = scope["method"] == "POST"
-        self._work: asyncio.Timeout | None = None
+        self._task: asyncio.Task[Any] | None = None  # while its work can be cancelled
+        self._is_cancelled = False
         self._stall_timer: asyncio.TimerHandle | None = None
         self._started = False
         self._is_sending = False
@@ -63,34 +65,26 @@ class Exchange:
 
     async def run(self, handler: Handler) -> None:
         """Read the body, and answer it. The work is cancelled if the client leaves or stops reading."""
+        body = await self._read()
         link = self._link
+        if body is None or (link and link.has_left):
+            return
+        self._task = task = asyncio.current_task()
         leaving = None
-        is_read = False
-        seconds = None if link and link.has_body else self._limits.body_seconds
+        if link:
+            link.watch(self._cancel)
+        else:  # `send` does not fail once the client has gone; only `receive` tells
+            leaving = asyncio.ensure_future(self._receive())
+            leaving.add_done_callback(self._cancel)
         try:
-            async with asyncio.timeout(seconds) as work:
-                body = await self._read()
-                if body is None:
-                    return
-                is_read = True
-                work.reschedule(None)
-                self._work = work
-                if link:
-                    link.watch(self._cancel)
-                else:  # `send` does not fail once the client has gone; only `receive` tells
-                    leaving = asyncio.ensure_future(self._receive())
-                    leaving.add_done_callback(self._cancel)
-                respond = await handler(body, self)
-                del body
-                await respond()
-        except TimeoutError:
-            if not work.expired():
+            respond = await handler(body, self)
+            body = None
+            await respond()
+        except asyncio.CancelledError:
+            if not (task and self._is_cancelled) or task.uncancel():  # the server is shutting down
                 raise
-            if not is_read:
-                message = f"The body did not arrive within {self._limits.body_seconds:g} seconds."
-                raise HttpError(message, status=408) from None
         finally:
-            self._work = None
+            self._task = None
             if link:
                 link.on_leave = None
             if leaving:
@@ -134,10 +128,14 @@ class Exchange:
 
     def write_directly(self, frames: bytes) -> bool:
         """Write frames as the ASGI server would, but with no task to wake. False means that they have to wait."""
-        transport = self._transport
-        if not (transport and self._started) or transport.get_write_buffer_size() or transport.is_closing():
+        link = self._link
+        if link is None or not link.is_ready():
             return False
-        transport.write(b"%x\r\n%b\r\n" % (len(frames), frames))
+        if not self._started:
+            self._started = True
+            self.observation.status = 200
+            link.start_stream(_EVENT_HEADERS + self.observation.reply_headers)
+        link.write_chunk(frames)
         return True
 
     async def _read(self) -> bytes | None:
@@ -148,8 +146,20 @@ class Exchange:
         headers = dict(self.headers)
         _refuse_compression(headers)
         declared = headers.get(b"content-length", b"")
-        if declared.isdigit() and int(declared) > most:
-            raise _too_large(most)
+        if declared.isdigit():
+            if int(declared) > most:
+                raise _too_large(most)
+            if int(declared) <= limit and self._link and (body := self._link.take_body()) is not None:
+                return body
+        try:
+            async with asyncio.timeout(self._limits.body_seconds):
+                return await self._read_parts(limit, most)
+        except TimeoutError:
+            message = f"The body did not arrive within {self._limits.body_seconds:g} seconds."
+            raise HttpError(message, status=408) from None
+
+    async def _read_parts(self, limit: int, most: int) -> bytes | None:
+        """A body can have `limit` bytes or, with images, `most`."""
         body = BytesIO()  # it grows in place, where to join the parts at the end would hold up the streams
         while True:
             message = await self._receive()
@@ -166,8 +176,6 @@ class Exchange:
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         if not self._started:
             self._started = True
-            if self._link and self._is_post:  # for a HEAD, no body would follow
-                self._link.join_head_to_body()
             await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def _write(self, body: bytes, more: bool = True) -> None:
@@ -182,7 +190,7 @@ class Exchange:
                 self._stall_timer.cancel()
         self._is_sending = False
         if self._transport and not more:
-            _drop_if_unread(self._transport, self._limits.send_seconds)
+            self._transport.outbox.add(partial(_drop_if_unread, self._transport, self._limits.send_seconds))
 
     def _await_progress(self) -> None:
         unsent = self._transport.get_write_buffer_size() if self._transport else 0
@@ -199,9 +207,9 @@ class Exchange:
             self._cancel()
 
     def _cancel(self, _: object = None) -> None:
-        if work := self._work:
-            self._work = None
-            work.reschedule(0)
+        if task := self._task:
+            self._task, self._is_cancelled = None, True
+            task.cancel()
 
 
 def _refuse_compression(headers: dict[bytes, bytes]) -> None:
@@ -215,7 +223,7 @@ def _too_large(limit: int) -> HttpError:
     return HttpError(f"The body is over this server's limit of {limit} bytes.", status=413)
 
 
-def _drop_if_unread(transport: asyncio.Transport, seconds: float, before: int = 0) -> None:
+def _drop_if_unread(transport: BatchedTransport, seconds: float, before: int = 0) -> None:
     """Close a connection in which the end of a response has waited this long, with no byte of it read."""
     if before and transport.get_write_buffer_size() == before:
         transport.abort()

@@ -15,10 +15,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from unspool.errors import BackendError
-from unspool.server.connection import LINK
 from unspool.server.errors import HttpError, for_route
 from unspool.server.exchange import Exchange, Handler
 from unspool.server.limits import Limits
+from unspool.server.link import link_of
 from unspool.server.log import CURRENT_REQUEST, RequestMark, request_id
 from unspool.server.metrics import Metrics
 from unspool.server.observation import CLIENT_LEFT, OBSERVATION, Observation
@@ -52,7 +52,7 @@ class Front:
         headers = dict(scope["headers"])
         id = request_id(headers.get(b"x-request-id"))
         scope[OBSERVATION] = observation = Observation(id, scope, self._metrics)
-        added = [(b"x-request-id", id.encode())]
+        added = observation.reply_headers
         if b"anthropic-version" in headers:
             added.append((b"request-id", id.encode()))  # where Anthropic's SDKs look
         span = None
@@ -68,6 +68,7 @@ class Front:
         app = self._app
         if (origin := headers.get(b"origin")) is not None:
             app = self._for_page(scope, origin, headers, added)
+        link = link_of(scope)
         token = CURRENT_REQUEST.set(mark := RequestMark(id))
         try:
             await app(scope, receive, send_with_headers)
@@ -80,7 +81,10 @@ class Front:
             mark.is_open = False
             CURRENT_REQUEST.reset(token)
             del scope[OBSERVATION]  # which refers to the scope
-            observation.end()
+            if link:  # it is counted and logged along with the others, once its last bytes are out
+                link.transport.outbox.add(observation.end)
+            else:
+                observation.end()
             if self._tracer and span:
                 self._tracer.end(span, observation.span_name(), observation.span_attributes())
 
@@ -99,7 +103,7 @@ class Front:
 
 
 class Shortcut:
-    """Hands a POST to the endpoint that has just its path. Starlette's routers cost a tenth of a small request.
+    """Hands a POST to the endpoint that has just its path. Starlette's layers cost a fifth of a small request.
 
     It does so only under `unspool serve`. Elsewhere a user's own routes and middleware count on the routers.
     """
@@ -110,7 +114,7 @@ class Shortcut:
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         app = self._app
-        if LINK in (scope.get("extensions") or ()) and scope["method"] == "POST":
+        if link_of(scope) and scope["method"] == "POST":
             app = self._endpoints.get(scope["path"], app)
         return app(scope, receive, send)
 
@@ -144,12 +148,13 @@ class Gate:
         self._metrics = metrics
         self._active = 0
 
-    def endpoint(self, handler: Handler) -> ASGIApp:
-        return _Endpoint(self, handler)
+    def endpoint(self, name: str, handler: Handler) -> ASGIApp:
+        """`name` is what metrics and spans call it."""
+        return _Endpoint(self, name, handler)
 
-    async def serve(self, handler: Handler, scope: Scope, receive: Receive, send: Send) -> None:
+    async def serve(self, name: str, handler: Handler, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send, self._limits)
-        exchange.observation.endpoint = handler.__name__
+        exchange.observation.endpoint = name
         self._active += 1
         self._metrics.active.inc()
         try:
@@ -170,9 +175,10 @@ class Gate:
 class _Endpoint:
     """A handler as an ASGI app. Starlette passes the raw call only to what is not a function."""
 
-    def __init__(self, gate: Gate, handler: Handler) -> None:
+    def __init__(self, gate: Gate, name: str, handler: Handler) -> None:
         self._gate = gate
+        self._name = name
         self._handler = handler
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        return self._gate.serve(self._handler, scope, receive, send)
+        return self._gate.serve(self._name, self._handler, scope, receive, send)

@@ -4,13 +4,18 @@ import asyncio
 import logging
 import os
 import re
+import sys
 import time
 import traceback
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TextIO
+
+from unspool.engines.outbox import current_outbox
 
 logger = logging.getLogger("unspool.server")
+_package_logger = logging.getLogger("unspool")
 
 # A client's id goes into headers and log lines as it is, so it may have nothing that means something there.
 _REQUEST_ID = re.compile(rb"[\w.:/+=@|~;,{}-]{1,200}")
@@ -81,19 +86,44 @@ def stack_of(error: BaseException) -> str:
     return "Traceback (most recent call last):\n" + "\nwhich led to:\n".join(reversed(parts))
 
 
-class LineFormatter(logging.Formatter):
-    """Writes the time in UTC, the level and the message."""
+class LineHandler(logging.StreamHandler[TextIO]):
+    """Writes the time in UTC, the level and the message to standard error."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._second = 0
-        self._second_text = ""
+        super().__init__(sys.stderr)
+        self._second = 0, ""
+        self._waiting: list[str] = []
 
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        if int(record.created) != self._second:
-            self._second = int(record.created)
-            self._second_text = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(self._second))
-        return f"{self._second_text}.{int(record.msecs):03d}Z {record.levelname} {record.message}"
+    def format(self, record: logging.LogRecord) -> str:
+        return self._line(record.created, record.levelname, super().format(record))
+
+    def write_soon(self, level: int, message: str) -> None:
+        """Write a line along with the others of the event loop's turn, and make no record of it."""
+        self._waiting.append(self._line(time.time(), logging.getLevelName(level), message + "\n"))
+        if len(self._waiting) == 1:
+            current_outbox().add(self._write_waiting)
+
+    def _write_waiting(self) -> None:
+        lines, self._waiting = self._waiting, []
+        with suppress(OSError, ValueError):  # as in `logging`, a log that fails costs no request
+            self.stream.write("".join(lines))
+            self.stream.flush()
+
+    def _line(self, now: float, level: str, message: str) -> str:
+        second, text = self._second
+        if int(now) != second:
+            text = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now))
+            self._second = int(now), text
+        return f"{text}.{int(now % 1 * 1000):03d}Z {level} {message}"
+
+
+def log_request(level: int, line: str) -> None:
+    """Log a request's own line. Where the log is `log_config`'s, it takes a way that costs a third as much."""
+    handlers = _package_logger.handlers
+    if len(handlers) == 1 and isinstance(handlers[0], LineHandler):
+        handlers[0].write_soon(level, line)
+    else:
+        logger.log(level, line)
 
 
 def log_config(level: str) -> dict[str, Any]:
@@ -102,7 +132,6 @@ def log_config(level: str) -> dict[str, Any]:
     return {
         "version": 1,
         "disable_existing_loggers": False,
-        "formatters": {"line": {"()": LineFormatter}},
-        "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line"}},
+        "handlers": {"stderr": {"()": LineHandler}},
         "loggers": {"unspool": own, "uvicorn": own, "asyncio": {**own, "level": "ERROR"}},
     }

@@ -2,15 +2,16 @@
 
 import json
 import logging
+import re
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, Final
+from typing import Any, Final, final
 from urllib.parse import quote
 
 from unspool.message import Message, Problem
 from unspool.server.errors import explain, reason_for
-from unspool.server.log import logger, stack_of
+from unspool.server.log import log_request, logger, stack_of
 from unspool.server.metrics import Metrics
 
 # The key of a request's `Observation` in its ASGI scope.
@@ -23,6 +24,14 @@ _PROBES: Final = ("health", "metrics")
 _BROKEN_CALLS: Final = ("truncated", "malformed", "unknown_tool", "invalid")
 _MOST_LOGGED: Final = 16
 _LONGEST_PATH: Final = 200
+_is_plain: Final = re.compile(r"[\w.-]*", re.ASCII).fullmatch
+
+
+def _quoted(text: str, safe: str) -> str:
+    """The text with percent escapes, which nearly no path or address needs."""
+    if _is_plain(text.replace(safe, "")):
+        return text
+    return quote(text, safe, errors="replace")
 
 
 def finish_reason_of(message: Message | None) -> str:
@@ -32,11 +41,13 @@ def finish_reason_of(message: Message | None) -> str:
     return message.finish_reason
 
 
+@final
 class Observation:
     """None of it is users' text.
 
     `status` is how the request ended, which for a stream that broke off is not the status that it began with.
     `endpoint` names the route's handler, and stays "none" for a request that is refused before it has one.
+    `reply_headers` go into its response, whoever writes that.
     """
 
     def __init__(self, id: str, scope: Mapping[str, Any], metrics: Metrics) -> None:
@@ -44,6 +55,7 @@ class Observation:
         self.arrived = time.monotonic()
         self.endpoint = "none"
         self.status = CLIENT_LEFT
+        self.reply_headers = [(b"x-request-id", id.encode())]
         self._scope = scope
         self._metrics = metrics
         self._error: dict[str, Any] = {}
@@ -119,7 +131,7 @@ class Observation:
         if self.status >= 500:
             level = logging.WARNING
         if logger.isEnabledFor(level):
-            logger.log(level, self._line(seconds))
+            log_request(level, self._line(seconds))
 
     def span_name(self) -> str:
         return f"{self._scope['method']} {self.endpoint}"
@@ -166,7 +178,7 @@ class Observation:
         line = f"request={self.id} method={scope['method']} path={self._path()}"
         line += f" status={self.status} seconds={seconds:.3f}"
         if client := scope.get("client"):
-            line += f" client={quote(client[0], safe=':')}"  # a proxy's X-Forwarded-For may be anything
+            line += f" client={_quoted(client[0], ':')}"  # a proxy's X-Forwarded-For may be anything
         if self._prompt_tokens is not None:
             line += f" prompt_tokens={self._prompt_tokens}"
         if self._cached_tokens is not None:
@@ -182,10 +194,10 @@ class Observation:
         if self._error.get("code"):
             line += f" code={self._error['code']}"
         if self._error.get("param"):
-            line += f" param={quote(self._error['param'][:_LONGEST_PATH], safe='[]', errors='replace')}"
+            line += f" param={_quoted(self._error['param'][:_LONGEST_PATH], '[]')}"
         if self._reason is not None:
             line += f" reason={json.dumps(self._reason)}"
         return line
 
     def _path(self) -> str:
-        return quote(self._scope["path"][:_LONGEST_PATH], errors="replace")
+        return _quoted(self._scope["path"][:_LONGEST_PATH], "/")

@@ -94,12 +94,9 @@ def _ready_app(recipe: Recipe) -> Starlette:
     gc.freeze()
     _release_free_memory()
     # An agent's request makes thousands of objects that die with it, and by default every 700 start a collection.
-    gc.set_threshold(10_000)
+    gc.set_threshold(25_000, 4)
     # The loop gives up the GIL at each socket call, and by default would wait 5 ms for a busy thread to give it back.
     sys.setswitchinterval(0.0002)
-    # Each request is logged, and no line shows its caller, thread or process. These are logging's own switches.
-    logging._srcfile = None  # noqa: SLF001
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     return app
 
 

@@ -139,7 +139,7 @@ class Reply:
         self._wake: asyncio.Future[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._timer: asyncio.TimerHandle | None = None
-        self._unheard = set(range(len(self._jobs)))
+        self._unheard = len(self._jobs)  # how many have had no output
         self._shares_time = len(self._jobs) > 1
         self._busy_seconds = 0.0
         self._has_written = False  # since the last tick
@@ -148,12 +148,13 @@ class Reply:
     @property
     def has_output(self) -> bool:
         """Whether the engine has written anything, and so has read the prompt."""
-        return len(self._unheard) < len(self._jobs)
+        return self._unheard < len(self._jobs)
 
     async def run(self) -> None:
         """Generate the reply and send it. A failure is raised once the frames before it are out."""
         try:
             self._begin()
+            await self._start(self._jobs[0], starts_next=True)
             await self._send_until_over()
         except BaseException:
             if self._capture:
@@ -207,7 +208,6 @@ class Reply:
             self._choices.keep_output()
         if limit := self._jobs[0].plan.thinking:
             self._deliver(self._choices.limit_thinking(limit, self._restart))
-        self._spawn(self._jobs[0], starts_next=True)
         self._start_timer()
 
     async def _send_until_over(self) -> None:
@@ -282,11 +282,10 @@ class Reply:
         except Exception as error:
             self.fail(error)
             return
-        if self._unheard and output.index in self._unheard:
-            self._unheard.remove(output.index)
-            self._jobs[output.index].first_token_at = self._observation.first_token()
-        if frames:
-            self._deliver(frames)
+        if self._unheard and (job := self._jobs[output.index]).first_token_at is None:
+            self._unheard -= 1
+            job.first_token_at = self._observation.first_token()
+        self._deliver(frames)
 
     def _take_in_time_slice(self, output: BackendOutput) -> None:
         began = time.monotonic()
@@ -298,7 +297,7 @@ class Reply:
 
     def _deliver(self, frames: bytes) -> None:
         """Write frames to the connection, or else leave them to the task."""
-        if not self._streams:
+        if not self._streams or not frames:
             return
         self._has_written = True
         if self._state is _DIRECT and self._exchange.write_directly(frames):

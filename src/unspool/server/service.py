@@ -45,6 +45,7 @@ from unspool.server.names import Names
 from unspool.server.observation import Observation
 from unspool.server.pieces import GAP, pieces
 from unspool.server.reply import Keep, Reply, Resources
+from unspool.server.scheduler import Steps
 from unspool.server.tokenization import DETOKENIZE_FIELDS, TOKENIZE_FIELDS, TOKENIZE_REFUSED, Tokenization
 
 R = TypeVar("R", bound=ChatRequest)
@@ -90,7 +91,7 @@ class Service:
         names: Names,
         archive: Archive,
         limits: Limits,
-        reasoning_field: str,
+        reasoning_field: object,
         episodes: Episodes | None = None,
     ) -> None:
         self._resources = resources
@@ -213,6 +214,7 @@ class Service:
         if attachments:
             decode = partial(attachments.decode, body, self._bodies.decode)
         if len(body) <= SMALL_BYTES:
+            await self._scheduler.wait_for_turn(len(body))
             fields = decode()
         else:
             fields = await self._scheduler.on_thread(decode)
@@ -221,11 +223,11 @@ class Service:
         return fields
 
     async def _reply(
-        self, exchange: Exchange, size: int, prepare: Callable[[Planner], _Prepared], keep: Keep | None = None
+        self, exchange: Exchange, size: int, prepare: Callable[[Planner], Steps[_Prepared]], keep: Keep | None = None
     ) -> Responder:
         """Prepare a request of `size` bytes where that holds up no stream, and make its reply."""
         planner = await self._planner(exchange)
-        plans, choices, streams = await self._scheduler.run(size, partial(prepare, planner))
+        plans, choices, streams = await self._scheduler.run_steps(size, partial(prepare, planner))
         headers = routing_headers(exchange.headers)
         capture = None
         if self._episodes and isinstance(planner, EpisodePlanner) and not plans[0].fills_cache:
@@ -279,20 +281,22 @@ class Service:
         sight: Sight,
         open_choices: Callable[[Model, R, Options], Choices],
         planner: Planner,
-    ) -> _Prepared:
+    ) -> Steps[_Prepared]:
         """An assistant's turn. A protocol is how its request is `read`, and how its choices are written."""
         request = sight.read(read())
         self._check_limits(request, prompts=1)
+        yield
         plan = planner.turn(request)
+        yield
         return _Prepared([plan], open_choices(self._model, request, plan.options), request.stream)
 
     def _prepare_response(
         self, fields: dict[str, Any], resolved: Resolved, sight: Sight, planner: Planner
-    ) -> _Prepared:
+    ) -> Steps[_Prepared]:
         if resolved.has_stored_items:  # the limits on a body hold for them too
             self._bodies.check_size(compact([*resolved.earlier, *resolved.own]))
         read = partial(responses.read_request, fields | {"input": resolved.own}, resolved.earlier)
-        prepared = self._prepare_turn(read, sight, ResponseChoices, planner)
+        prepared = yield from self._prepare_turn(read, sight, ResponseChoices, planner)
         assert isinstance(prepared.choices, ResponseChoices)
         prepared.choices.report_sampling(prepared.plans[0].sampling)
         return prepared
@@ -307,10 +311,12 @@ class Service:
             keep_logprobs=not request.stream,
         )
 
-    def _prepare_completions(self, fields: dict[str, Any], planner: Planner) -> _Prepared:
+    def _prepare_completions(self, fields: dict[str, Any], planner: Planner) -> Steps[_Prepared]:
         request = completions.read_request(fields)
         self._check_limits(request, prompts=len(request.prompts))
+        yield
         plans = planner.completions(request)
+        yield
         choices = CompletionChoices(self._plain_model, request, [plan.options for plan in plans], self._fingerprint)
         return _Prepared(plans, choices, request.stream)
 

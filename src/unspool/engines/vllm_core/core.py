@@ -3,20 +3,23 @@
 import asyncio
 from collections import deque
 from contextlib import ExitStack
-from typing import final
+from functools import partial
+from typing import Final, final
 
 import msgspec
 import zmq
 
 from unspool.engines.errors import logger
 from unspool.engines.interface import Receiver
+from unspool.engines.outbox import current_outbox
 from unspool.engines.vllm_core import outputs, requests
 from unspool.engines.vllm_core.flow import CoreFlow
 from unspool.engines.vllm_core.sockets import PeerWatch, Reader, Socket, bound, each_message, receive
 from unspool.errors import BackendError
 
 # What one turn of the loop may read, in outputs, and hand on, in tokens. Either takes a few milliseconds.
-_READ_LIMIT, _HAND_ON_LIMIT = 2048, 256
+_READ_LIMIT: Final = 2048
+_HAND_ON_LIMIT: Final = 256
 # ZeroMQ's own threads exchange heartbeats, so only a lost host or a frozen process misses them, and not a busy one.
 # The linger lets the last aborts out.
 _INPUT_OPTIONS = {"sndhwm": 0, "heartbeat_ivl": 2000, "heartbeat_timeout": 10_000, "linger": 1000}
@@ -37,6 +40,7 @@ class Core:
         self._rank = rank
         self._decode_step = outputs.DECODERS[max(outputs.DECODERS)].decode  # until it tells its version
         self._loop = asyncio.get_running_loop()
+        self._outbox = current_outbox()
         self._due: deque[CoreFlow] = deque()
         self._unsent_aborts: list[str] = []
         with ExitStack() as stack:
@@ -58,9 +62,8 @@ class Core:
         }
 
     def start(self, name: str, request: requests.Message, index: int, logprobs: int | None, to: Receiver) -> CoreFlow:
-        if not self._send(request):
-            raise BackendError(_GONE, 503)
         flow = self.flows[name] = CoreFlow(self, name, index, logprobs, to)
+        self._outbox.add(partial(self._send_request, name, request))
         return flow
 
     def schedule(self, flow: CoreFlow) -> None:
@@ -84,6 +87,12 @@ class Core:
         self._sockets.close()
         while self._due:
             self._loop.call_soon(self._due.popleft().hand_on)
+
+    def _send_request(self, name: str, request: requests.Message) -> None:
+        flow = self.flows.get(name)
+        if flow is not None and not self._send(request):
+            del self.flows[name]  # there is nothing to abort
+            flow.fail(BackendError(_GONE, 503))
 
     def _send(self, message: requests.Message) -> bool:
         try:

@@ -8,6 +8,7 @@ import secrets
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 import msgspec
@@ -15,6 +16,7 @@ import zmq
 
 from unspool.chat.engine_info import Dialect, EngineInfo
 from unspool.chat.sampling import Sampling
+from unspool.decoding.packed import PackedIds
 from unspool.engines.errors import logger
 from unspool.engines.interface import EngineClient, Flow, Receiver
 from unspool.engines.vllm_core.core import Core
@@ -22,7 +24,8 @@ from unspool.engines.vllm_core.requests import RequestWriter
 from unspool.engines.vllm_core.sockets import Reader, Socket, bound, each_message
 from unspool.errors import BackendError, InputError, RequestError
 
-_LONG_PROMPT = 4096
+# Ids that take about a tenth of a millisecond to write, from a list and from their bytes.
+_LONG_PROMPT, _LONG_PACKED_PROMPT = 2**12, 2**16
 
 
 class _Greeting(msgspec.Struct):
@@ -64,7 +67,8 @@ class VllmCoreEngine(EngineClient):
             logger.info("Waiting for: vllm serve MODEL --headless %s", flags)
 
     async def start(self, prompt: Sequence[int], sampling: Sampling, index: int, receiver: Receiver) -> Flow:
-        if len(prompt) > _LONG_PROMPT or sampling.is_constrained:
+        longest = _LONG_PACKED_PROMPT if type(prompt) is PackedIds else _LONG_PROMPT
+        if len(prompt) > longest or sampling.is_constrained:
             # One such request is written in a turn of the loop, so that many choices do not hold up the streams.
             async with self._turn:
                 await asyncio.sleep(0)
@@ -77,9 +81,7 @@ class VllmCoreEngine(EngineClient):
         raise RequestError("This server cannot make embeddings: it sends only generations to vLLM's core.")
 
     async def info(self) -> EngineInfo:
-        context_length = min(core.context_length for core in await self._ready())
-        remedy = "vLLM's core takes only images that its frontend has processed: use --engine vllm"
-        return EngineInfo(context_length=context_length, dialect=self.dialect, image_remedy=remedy)
+        return _info(min([core.context_length for core in await self._ready()]), self.dialect)
 
     async def check_health(self) -> None:
         await self._ready()
@@ -114,6 +116,12 @@ class VllmCoreEngine(EngineClient):
         core = self._cores[identity] = Core(self._context, self._host, rank)
         answer = {"addresses": core.addresses, "parallel_config": {}}
         self._handshake.send_multipart([identity, msgspec.msgpack.encode(answer)])
+
+
+@lru_cache(maxsize=1)
+def _info(context_length: int, dialect: Dialect) -> EngineInfo:
+    remedy = "vLLM's core takes only images that its frontend has processed: use --engine vllm"
+    return EngineInfo(context_length=context_length, dialect=dialect, image_remedy=remedy)
 
 
 def _address(url: str) -> tuple[str, int]:

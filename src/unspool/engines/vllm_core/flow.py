@@ -36,6 +36,10 @@ class CoreFlow:
         self._index = index
         self._receiver: Receiver | None = receiver
         self._ids = array("i")
+        # Most outputs are only ids, and are handed on before the next comes. Such a one skips all that follows.
+        self._unpacked: list[int] | None = None
+        self._may_skip = logprobs is None
+        self._version: str | None = None
         # These two have `_width` cells for each id.
         self._top_ids, self._top_values = array("i"), array("f")
         self._width = 0 if logprobs is None else logprobs + 1
@@ -53,7 +57,7 @@ class CoreFlow:
     def resume(self) -> None:
         if self.is_paused:
             self.is_paused = False
-            if self._ids or self._end:
+            if self._ids or self._unpacked or self._end:
                 self._link.schedule(self)
 
     def close(self) -> None:
@@ -62,22 +66,29 @@ class CoreFlow:
 
     def fail(self, error: UnspoolError) -> None:
         """End the generation. The receiver hears of the error after the tokens that came before."""
+        self._pack()
         self._end = error
         self._link.abort(self._name)
         self._link.schedule(self)
 
     def take(self, output: Output, step: Step[Output], position: int, frames: list[bytes]) -> None:
         """Keep the output that is at `position` in a step. `frames` are those of the step's message."""
-        ids = output.new_token_ids
+        ids: list[int] = output.new_token_ids
+        is_only_ids = output.finish_reason is None and output.prefill_stats is None and 0 < len(ids) <= _MOST_TOKENS
+        if self._may_skip and is_only_ids and step.weight_version == self._version:
+            self._unpacked, self._may_skip = ids, False
+            return
+        self._pack()
         if self._width and ids:
             logprobs = output.new_logprobs or step.packed_logprobs
             if logprobs is None or not self._take_logprobs(logprobs, position, len(ids), frames):
                 self.fail(engine_error(None, "Its logprobs do not match its tokens."))
                 return
-        if ids and step.weight_version != self._versions[-1][1]:
+        if ids and step.weight_version != self._version:
+            self._version = step.weight_version
             if not self._ids:
                 self._versions.clear()
-            self._versions.append((len(self._ids), step.weight_version))
+            self._versions.append((len(self._ids), self._version))
         self._ids.fromlist(ids)
         if output.prefill_stats is not None:
             self._cached = output.prefill_stats.num_cached_tokens
@@ -87,9 +98,23 @@ class CoreFlow:
     def hand_on(self) -> int:
         """Give the receiver what has gathered, and return the number of tokens."""
         self.is_due = False
-        receiver, waiting, end = self._receiver, self._ids, self._end
+        receiver, ids = self._receiver, self._unpacked
         if receiver is None or self.is_paused:
             return 0
+        if ids is None:
+            return self._hand_on_packed(receiver)
+        self._unpacked, self._may_skip = None, True
+        receiver.receive(BackendOutput(self._index, ids, weight_version=self._version))
+        return len(ids)
+
+    def _pack(self) -> None:
+        """Have whatever comes next wait behind the unpacked ids."""
+        if self._unpacked is not None:
+            self._ids.fromlist(self._unpacked)
+        self._unpacked, self._may_skip = None, False
+
+    def _hand_on_packed(self, receiver: Receiver) -> int:
+        waiting, end = self._ids, self._end
         if not waiting and not isinstance(end, str):
             if end is not None:
                 self._receiver = None
@@ -107,6 +132,8 @@ class CoreFlow:
             reason, self._receiver = end, None
         elif waiting or end:
             self._link.schedule(self)
+        else:
+            self._may_skip = not self._width
         logprobs = self._pop_logprobs(count) if self._width else None
         cached, self._cached = self._cached, None
         output = BackendOutput(self._index, ids, logprobs, None, reason, cached_tokens=cached, weight_version=version)

@@ -70,7 +70,13 @@ def read_chat_tools(
     """Check a request's tools and its choice among them. Function tools alone need no adapter."""
     if body.get("functions"):
         return _read_functions(body)
-    tools, adapter = once(body.get("tools"), _read_tools_for_output if output_only else _read_tools)
+    tools: list[Tool]
+    if body.get("tools") is None:
+        tools, adapter = [], None
+    elif output_only:
+        tools, adapter = _read_tools(body["tools"], skips_unknown=True)
+    else:
+        tools, adapter = once(body["tools"], _read_tools)
     return tools, read_tool_choice(body.get("tool_choice"), parallel), adapter
 
 
@@ -86,10 +92,6 @@ def _read_tools(definitions: object, skips_unknown: bool = False) -> tuple[list[
         elif kind == "function" or not skips_unknown:
             tools.append(read_tool(given, param))
     return like(definitions, tools), ToolAdapter(frozenset(custom_names)) if custom_names else None
-
-
-def _read_tools_for_output(definitions: object) -> tuple[list[Tool], ToolAdapter | None]:
-    return _read_tools(definitions, skips_unknown=True)
 
 
 def _read_functions(body: Json) -> tuple[list[Tool], ToolChoice, ToolAdapter]:

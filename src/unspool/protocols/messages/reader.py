@@ -98,7 +98,7 @@ def _read(body: Json, *, output_only: bool) -> MessagesRequest:
         if body.get(name):
             raise RequestError(f"{name} is not supported. {remedy}", name)
 
-    toolbox = Toolbox(fields.tools, skips_unknown=output_only)
+    toolbox = Toolbox.of(fields.tools, skips_unknown=output_only)
     messages, effort = _conversation(fields, BlockReader(toolbox))
     tool_choice = toolbox.choose(fields.tool_choice)
     is_prefill = bool(messages) and messages[-1].role == "assistant" and not messages[-1].calls

@@ -1,13 +1,15 @@
 """The tools of a Messages request, as they are in force at the end of its conversation."""
 
 import json
-from typing import Any, Final
+from copy import copy
+from typing import Any, Final, Self
 
 from msgspec import Struct
 
 from unspool.chat.fields import Name, as_object, objects, one_of, read, refuse
 from unspool.chat.history import read_arguments
 from unspool.chat.request import Tool, ToolChoice
+from unspool.chat.shared import like, once, unless_same
 from unspool.chat.tools import function_tool, named_choice
 from unspool.errors import RequestError
 from unspool.interrupts import pause
@@ -42,7 +44,7 @@ class Toolbox:
     With `skips_unknown`, a type that we cannot show to a model is passed over, and not refused.
     """
 
-    def __init__(self, tools: object, *, skips_unknown: bool) -> None:
+    def __init__(self, tools: object, *, skips_unknown: bool = False) -> None:
         self.omitted: list[str] = []
         self._skips_unknown = skips_unknown
         self._functions: dict[str, Tool] = {}
@@ -50,6 +52,20 @@ class Toolbox:
         self._removed: set[str] = set()
         for tool, param in objects(tools, "tools"):
             self._add(tool, param)
+        self._first_offer = like(tools, self._shown())
+
+    @classmethod
+    def of(cls, tools: object, *, skips_unknown: bool) -> Self:
+        """A request's own toolbox. Tools that requests share are read only once."""
+        if skips_unknown:
+            return cls(tools, skips_unknown=True)
+        return once(tools, cls).copy()
+
+    def copy(self) -> Self:
+        other: Self = copy(self)
+        other.omitted, other._functions = self.omitted.copy(), self._functions.copy()
+        other._deferred, other._removed = self._deferred.copy(), self._removed.copy()
+        return other
 
     def reveal(self, name: str) -> None:
         """Offer this tool, even if it was deferred."""
@@ -90,6 +106,9 @@ class Toolbox:
 
     def offered(self) -> list[Tool]:
         """The functions that the model is shown. A deferred one waits for a search, unless that is a hosted one."""
+        return unless_same(self._shown(), self._first_offer)
+
+    def _shown(self) -> list[Tool]:
         hidden = set(self._removed)
         if not any(kind.startswith(_HOSTED_SEARCH) for kind in self.omitted):
             hidden |= self._deferred

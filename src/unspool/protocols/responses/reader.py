@@ -87,8 +87,7 @@ def _read(body: Json, earlier: Sequence[Json], *, output_only: bool) -> Response
     if "message.output_text.logprobs" in fields.include and not output_only:
         raise RequestError("Responses have no logprobs here. Use /v1/chat/completions for them.", "include")
 
-    toolbox = Toolbox(skips_unknown=output_only)
-    toolbox.add(fields.tools, "tools")
+    toolbox = Toolbox.of(fields.tools, skips_unknown=output_only)
     history = History(toolbox, skips_references=output_only)
     if fields.instructions:
         history.add_message("system", (Text(fields.instructions),))

@@ -1,14 +1,16 @@
 """The tools of a Responses request, each as a function with one flat name, which is all that a model knows."""
 
 from collections import defaultdict
+from copy import copy
 from functools import partial
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from unspool.chat.fields import Name, as_object, objects, one_of, read, refuse
 from unspool.chat.request import Tool, ToolChoice
+from unspool.chat.shared import like, once, unless_same
 from unspool.chat.tools import MODES, function_tool, named_choice, read_tool_choice
 from unspool.errors import RequestError
 from unspool.interrupts import pause
@@ -74,7 +76,7 @@ class Toolbox:
     With `skips_unknown`, a type that we cannot show to a model is passed over, and not refused.
     """
 
-    def __init__(self, *, skips_unknown: bool) -> None:
+    def __init__(self, tools: object, *, skips_unknown: bool = False) -> None:
         self.origins: dict[str, Origin] = {}
         self.omitted: list[str] = []
         self._skips_unknown = skips_unknown
@@ -82,13 +84,29 @@ class Toolbox:
         self._deferred: set[str] = set()
         # The flat names that a reference may mean, by its type and name.
         self._by_reference: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+        for tool, param in objects(tools, "tools"):
+            self._add(tool, param)
+        self._first_offer = like(tools, self._shown())
 
-    def add(self, tools: object, param: str) -> list[str]:
-        """Take in a list of tools, and give their flat names."""
-        return [name for tool, path in objects(tools, param) for name in self._add(tool, path)]
+    @classmethod
+    def of(cls, tools: object, *, skips_unknown: bool) -> Self:
+        """A request's own toolbox. Tools that requests share are read only once."""
+        if skips_unknown:
+            return cls(tools, skips_unknown=True)
+        return once(tools, cls).copy()
+
+    def copy(self) -> Self:
+        other: Self = copy(self)
+        other.origins, other.omitted = self.origins.copy(), self.omitted.copy()
+        other._functions, other._deferred = self._functions.copy(), self._deferred.copy()
+        other._by_reference = defaultdict(dict, {key: names.copy() for key, names in self._by_reference.items()})
+        return other
 
     def add_from_item(self, tools: object, param: str) -> list[str]:
-        """The same for an item's tools. The client will send it again, so an unknown type is omitted, not refused."""
+        """Take in an item's tools, and give their flat names.
+
+        The client will send the item again, so an unknown type is omitted, and not refused.
+        """
         names: list[str] = []
         for tool, path in objects(tools, param):
             pause()
@@ -139,6 +157,9 @@ class Toolbox:
 
     def offered(self) -> list[Tool]:
         """The functions that the model is shown. A deferred one waits for a search, if the client can search."""
+        return unless_same(self._shown(), self._first_offer)
+
+    def _shown(self) -> list[Tool]:
         if self.origins.get(SEARCH) != Origin(SEARCH, SEARCH):
             return list(self._functions.values())
         return [tool for name, tool in self._functions.items() if name not in self._deferred]
