@@ -76,6 +76,17 @@ def test_a_connection_is_used_again_with_the_urls_path_and_login():
     assert "Authorization: Basic bWU6cEBzcw==" in heads[0] and "me:" not in heads[0]
 
 
+@pytest.mark.slow
+def test_a_connection_is_closed_two_seconds_after_its_last_use():
+    async def ask(engine):
+        for seconds in (1.2, 1.2, 2.3, 0):
+            await engine.check_health()
+            await asyncio.sleep(seconds)
+
+    _, connections = against(SIZED, ask)
+    assert [sum("GET /health" in head for head in heads) for heads in connections] == [3, 1]
+
+
 def test_the_urls_query_goes_with_each_request():
     _, (heads,) = against(SIZED, lambda engine: engine.check_health(), url="http://{}/v1?tenant=a%20b")
     assert [head.split()[1] for head in heads] == ["/health?tenant=a%20b", "/v1/models?tenant=a%20b"]

@@ -9,7 +9,9 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 import unspool
 from tests.support.texts import awkward
 from tests.support.vocabularies import GRANITE, SMOLLM, hub_tokenizer
+from unspool.decoding.packed import Piece
 from unspool.model import renderer_of
+from unspool.prompts.piece_cache import PieceCache
 
 MARKERS = ["<a>", "<a>b", "x[", "[b]", "<l>", "<r>", "<w>", "<n>", "\n<s>", "<plain>"]
 FLAGS = {"<l>": "lstrip", "<r>": "rstrip", "<w>": "single_word", "<n>": "normalized"}
@@ -53,3 +55,15 @@ def test_a_prompt_is_the_callers_own_list():
     expected = first.copy()
     first.clear()
     assert model.render(messages) == expected
+
+
+def test_the_cache_keeps_to_its_size_and_forgets_what_was_used_longest_ago():
+    cache = PieceCache(10_000)
+    pieces = [Piece(bytes(400), letter * 1000) for letter in "abcde"]
+    for piece in [*pieces[:4], pieces[0]]:
+        cache.add(piece)
+    assert cache.get("a" * 1000) is pieces[0]
+    cache.add(pieces[4])
+    cache.add(Piece(bytes(4), "f" * 10_000))
+    assert [letter for letter in "abcde" if cache.get(letter * 1000)] == list("acde")
+    assert cache.get("f" * 10_000) is None

@@ -47,6 +47,28 @@ def test_renders_as_transformers_does():
     assert ChatTemplate(FEATURES, "<s>", special_tokens={"pad_token": "_"}).render(messages) == wanted[0]
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for m in messages %}{{ loop.first }}{{ loop.last }}{{ loop.last }}{{ loop.index }}{{ loop.index0 }}"
+        "{% for c in m.role if c != 'i' %}{{ c }}{{ loop.last }}{% endfor %}{{ loop.index }}{% endfor %}",
+        "{% for x in [none, none] %}{{ loop.last }}{% break %}{% endfor %}"
+        "{% for x in [] %}{{ loop.first }}{% else %}none{% endfor %}",
+        "{% set ns = namespace(n=0) %}{% for x in range(9) if ns.n < 3 %}{% set ns.n = ns.n + 1 %}{{ loop.last }}"
+        "{% endfor %}",
+        "{% for m in messages %}{{ loop['first'] }}{{ loop.last }}{% endfor %}",
+        "{% for x in [[1, [2]], 3] recursive %}{{ loop.first }}{% endfor %}",
+        "{% for m in messages %}{{ '<' + m.role + '>' + ('a' + 'b') + loop.index | string }}{% endfor %}",
+        "{{ 1 + 2 + 0.5 }}{{ [1] + [2] + messages[:1] }}{{ '<' + ('>' | safe) + '&' }}",
+    ],
+)
+def test_loops_and_sums_are_as_in_transformers(source):
+    utilities = need("transformers.utils.chat_template_utils")
+    messages = [ASK, {"role": "skip"}, {"role": "assistant", "content": "Hi"}]
+    wanted, _ = utilities.render_jinja_template([messages], chat_template=source)
+    assert ChatTemplate(source).render(messages) == wanted[0]
+
+
 def test_a_template_survives_pickling():
     template = ChatTemplate(HERMES, "<s>", "</s>", {"pad_token": "_"})
     prompt = template.render_request(HISTORY, TOOLS)

@@ -159,3 +159,15 @@ def test_the_body_of_a_refused_request_cannot_hold_the_connection(server, monkey
         assert b"404" in reply.readline()
         client.sendall(b"a")
         assert b"HTTP/1.1" not in reply.read()
+
+
+@pytest.mark.parametrize("ending", ["", "Connection: close\r\n"])
+def test_a_streams_head_is_what_any_asgi_server_writes(start, ending):
+    def head(lends):
+        with start(lends=lends) as server, connected(server) as client:
+            server.engine.script = [HELLO, "hang"]
+            client.sendall(post(f"{ending}X-Request-Id: a\r\nOrigin: http://localhost\r\n", stream=True))
+            lines = iter(client.makefile("rb").readline, b"\r\n")
+            return sorted(line.lower() for line in lines if not line.startswith(b"date"))
+
+    assert head(lends=True) == head(lends=False)

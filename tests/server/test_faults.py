@@ -234,3 +234,10 @@ def test_a_body_is_refused_without_waiting_for_its_end(start, head, status):
     limits = Limits(body_bytes=1000, images_bytes=1000, body_seconds=0.2)
     with start(limits=limits) as server, send_raw(server, head) as connection:
         assert connection.recv(100).split()[1] == status
+
+
+def test_a_limit_may_be_written_as_a_float(start):
+    with start(limits=Limits(body_bytes=1e3, images_bytes=1e3, concurrent_requests=float("inf"))) as server:
+        assert server.post()[0] == 200
+        status, body = server.post(messages=[{"role": "user", "content": "a" * 1000}])
+        assert status == 413 and "limit of 1000 bytes" in body["error"]["message"]
