@@ -3,10 +3,11 @@
 from typing import Final, Literal
 
 from unspool.chat import shapes
-from unspool.chat.fields import as_list, as_object, one_of, read, refuse
+from unspool.chat.fields import LONGEST_NAME, as_list, as_object, one_of, read, refuse
 from unspool.chat.request import AnswerFormat, Tool, ToolChoice
 from unspool.errors import RequestError
 from unspool.interrupts import pause
+from unspool.pacing import ITEM, advance
 from unspool.signatures import Json
 
 MODES: Final[tuple[Literal["none", "auto", "required"], ...]] = ("none", "auto", "required")
@@ -15,7 +16,29 @@ JSON_FORMATS: Final = ("json_object", "json_schema")
 
 def read_tools(tools: object) -> list[Tool]:
     """Check a list of function tools."""
-    return [read_tool(tool, f"tools[{index}]") for index, tool in enumerate(as_list(tools, "tools"))]
+    given = as_list(tools, "tools")
+    return usual_tools(given) or [read_tool(tool, f"tools[{index}]") for index, tool in enumerate(given)]
+
+
+def usual_tools(definitions: object) -> list[Tool]:
+    """Read a list of faultless function tools in their wrappers, as most are. Any other list gives none."""
+    if not isinstance(definitions, list):
+        return []
+    tools = []
+    for definition in definitions:
+        advance(ITEM)
+        if type(definition) is not dict or definition.get("type") != "function":
+            return []
+        function = definition.get("function")
+        if type(function) is not dict:
+            return []
+        name, parameters, strict = function.get("name"), function.get("parameters"), function.get("strict", False)
+        if type(name) is not str or not 0 < len(name) <= LONGEST_NAME or type(strict) is not bool:
+            return []
+        if type(function.get("description", "")) is not str or not (_is_object(function) and _is_object(parameters)):
+            return []
+        tools.append(Tool(name, parameters, definition, strict))
+    return tools
 
 
 def read_tool(value: object, param: str) -> Tool:
@@ -94,6 +117,16 @@ def read_response_format(value: object, param: str = "response_format") -> Answe
     if kind == "json_schema" and wanted.schema is None:
         refuse(param, "the type json_schema needs the field json_schema")
     return AnswerFormat(wanted.schema or None, param=param)
+
+
+def _is_object(value: object) -> bool:
+    if type(value) is not dict:
+        return False
+    members: dict[object, object] = value
+    for key in members:
+        if type(key) is not str:
+            return False
+    return True
 
 
 def _chosen_name(value: object, param: str) -> str:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from unspool.chat.fields import Name, objects, read
 from unspool.chat.request import Tool, ToolChoice
 from unspool.chat.shared import like, once
-from unspool.chat.tools import read_tool, read_tool_choice
+from unspool.chat.tools import read_tool, read_tool_choice, usual_tools
 from unspool.errors import RequestError
 from unspool.protocols.custom_tools import custom_input, custom_tool
 from unspool.signatures import Json
@@ -81,7 +81,8 @@ def read_chat_tools(
 
 
 def _read_tools(definitions: object, skips_unknown: bool = False) -> tuple[list[Tool], ToolAdapter | None]:
-    tools: list[Tool] = []
+    if tools := usual_tools(definitions):
+        return like(definitions, tools), None
     custom_names: set[str] = set()
     for given, param in objects(definitions, "tools"):
         kind = given.get("type", "function")
