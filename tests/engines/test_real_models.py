@@ -346,6 +346,16 @@ def test_a_grammar_is_refused_just_if_llamacpp_cannot_follow_it():
     assert list(statuses.values()) == [(200, True)] * 5 + [(400, False)] * (len(GRAMMARS) - 5)
 
 
+def test_a_grammar_that_leaves_no_token_does_not_reach_llamacpp():
+    """It would abort on any of the fatal ones, and then serve nobody."""
+    fatal = ["[z-a]", r"[\x00]", r'"a" "\x00"', r'"\UFFFFFFFF"', r"[^\x01-\xff\u0100-\U0010FFFF]"]
+    fatal.append(r"[^\x00-\U0001F9A8\U0001F9AA-\U0010FFFF]")
+    fine = ["[z-ab]", r"[\x00a]", "[a-]", r"[\]\n]", r"[^\x00-\x7f]", r"[^\x00-`b-\U0010FFFF]", r"[\U0001F9A9]"]
+    with llama_server("-m", smollm_gguf("float32"), "-c", 256) as url, in_front_of(url) as post:
+        statuses = [post(prompt="Hi", grammar=f"root ::= {each}", max_tokens=6)[0] for each in fatal + fine]
+    assert statuses == [400] * len(fatal) + [200] * len(fine)
+
+
 def test_a_model_of_llamacpps_router_can_be_chosen(tmp_path):
     (tmp_path / "a.gguf").symlink_to(minilm_gguf())
     (tmp_path / "b.gguf").symlink_to(smollm_gguf("float32"))

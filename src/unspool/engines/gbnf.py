@@ -28,7 +28,11 @@ _TOKEN = re.compile(
 # What can be repeated.
 _ITEMS = ("reference", "terminal", "close", "repeat")
 _OPERATORS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
-_NUL = re.compile(r"\\[xuU]0+")
+_RANGE = re.compile(rf"({_CHARACTER}|.)(?:-({_CHARACTER}|.))?", re.DOTALL)
+_ESCAPED = {"t": "\t", "r": "\r", "n": "\n"}
+_LAST_CODE = 0x10FFFF
+# For each length in UTF-8: the first and the last code, and how many have a first byte in common.
+_UTF8 = ((1, 0x7F, 1), (0x80, 0x7FF, 2**6), (0x800, 0xFFFF, 2**12), (0x10000, _LAST_CODE, 2**18))
 
 
 @dataclass(eq=False, slots=True)
@@ -105,8 +109,9 @@ class _Reader:
     def _check_terminal(self, text: str) -> None:
         if text.endswith(">"):
             self.model_tokens.add(text.removeprefix("!"))
-        elif text.startswith('"') and any(_NUL.fullmatch(escape) for escape in re.findall(_CHARACTER, text)):
-            raise RequestError("llama.cpp cannot write the NUL that the grammar asks for.", "grammar")
+        elif text != "." and not _can_be_written(text):
+            problem = "a NUL, a code past Unicode, or a class that leaves next to no character"
+            raise RequestError(f"llama.cpp cannot write {text!r:.80}, which has {problem}.", "grammar")
 
     def _repeat(self, name: str, items: list[_Rule | None], operator: str) -> None:
         """Put a rule in the place of the last item. How many copies it has does not bear on recursion."""
@@ -124,6 +129,40 @@ class _Reader:
         repeated.alternatives.append([item] if least else [])
         self.rules.append(repeated)
         items[-1] = repeated
+
+
+def _can_be_written(terminal: str) -> bool:
+    """Whether some tokens fit a string or a class of characters. llama.cpp aborts where none does."""
+    inside = terminal[1:-1]
+    if terminal.startswith('"'):
+        return all(0 < _code(escape) <= _LAST_CODE for escape in re.findall(_CHARACTER, inside))
+    ranges = [(_code(first), _code(last or first)) for first, last in _RANGE.findall(inside.removeprefix("^"))]
+    if not inside.startswith("^"):
+        return not ranges or any(max(first, 1) <= min(last, _LAST_CODE) for first, last in ranges)
+    free = 0  # the first code that no range so far has
+    for first, last in sorted(each for each in ranges if each[0] <= each[1]):
+        if _has_all_of_a_first_byte(free, first - 1):
+            return True
+        free = max(free, last + 1)
+    return _has_all_of_a_first_byte(free, _LAST_CODE)
+
+
+def _has_all_of_a_first_byte(first: int, last: int) -> bool:
+    """In a negated class, llama.cpp begins a character only with a byte that no excluded one begins with."""
+    for low, high, size in _UTF8:
+        start = -(-max(first, low) // size) * size
+        if start + size - 1 <= min(last, high):
+            return True
+    return False
+
+
+def _code(character: str) -> int:
+    """The code of a character or of its escape."""
+    if len(character) > 2:
+        return int(character[2:], 16)
+    if len(character) == 2:
+        return ord(_ESCAPED.get(character[1], character[1]))
+    return ord(character)
 
 
 def _bounds(operator: str) -> tuple[int, int | None]:
