@@ -34,7 +34,7 @@ COMPILED_MODULES = [
     # What each token does.
     "engines/events.py",
     "engines/http.py",
-    "engines/outbox.py",
+    "outbox.py",
     "engines/vllm_reader.py",
     "engines/vllm_core/core.py",
     "engines/vllm_core/flow.py",

@@ -1,12 +1,14 @@
 """Routes, the API key, metrics, and requests that are wrong."""
 
 import json
+import math
 
 import openai
 import pytest
 
 import unspool
 from tests.support.chat_model import WEATHER, WEATHER_CALL, decode, encode
+from tests.support.needs import need
 from tests.support.serving import fetch, metric, serving, wait_for
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -210,3 +212,26 @@ def test_a_users_middleware_sees_the_route_of_a_post(scripted, chat_model):
     with serving(app) as url:
         assert fetch(f"{url}/v1/completions", {"prompt": "Hi"})[0] == 200
         assert wait_for(lambda: routed) == [True]
+
+
+def test_a_users_engine_may_give_numpys_values(chat_model):
+    numpy = need("numpy")
+
+    class Engine:
+        async def context_length(self):
+            return math.inf
+
+        async def embed(self, inputs):
+            return numpy.array([[0.5, 0.25]] * len(inputs), dtype="float32")
+
+        async def generate(self, prompt, sampling, index):
+            raise unspool.BackendError("It is busy.", numpy.int64(503))
+            yield
+
+        async def aclose(self):
+            pass
+
+    with serving(need("unspool.server").create_app(chat_model, Engine(), name="tiny")) as url:
+        status, text = fetch(f"{url}/v1/embeddings", {"input": ["a", "b"]})
+        assert status == 200 and [item["embedding"] for item in json.loads(text)["data"]] == [[0.5, 0.25]] * 2
+        assert fetch(f"{url}/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}]})[0] == 503

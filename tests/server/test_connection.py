@@ -1,5 +1,6 @@
 """HTTP as clients really speak it, on a bare socket."""
 
+import asyncio
 import gzip
 import json
 import shutil
@@ -171,3 +172,16 @@ def test_a_streams_head_is_what_any_asgi_server_writes(start, ending):
             return sorted(line.lower() for line in lines if not line.startswith(b"date"))
 
     assert head(lends=True) == head(lends=False)
+
+
+@pytest.mark.parametrize(
+    ("version", "lends", "n"), [("1.1", True, 1), ("1.1", True, 2), ("1.0", True, 1), ("1.1", False, 1)]
+)
+def test_a_stream_is_kept_alive_while_the_engine_does_not_take_the_request(start, monkeypatch, version, lends, n):
+    async def never(*arguments):
+        await asyncio.Future()
+
+    monkeypatch.setattr("unspool.engines.vllm.VllmEngine.start", never)
+    with start(keep_alive=0.02, lends=lends) as server, connected(server) as client:
+        client.sendall(post(version=version, stream=True, n=n))
+        assert b": keep-alive\n" in client.makefile("rb")

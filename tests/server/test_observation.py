@@ -1,10 +1,13 @@
 """What the operator sees of a request: its id, its line in the log, its metrics and its span."""
 
+import asyncio
 import copy
 import json
 import logging
+import select
 import shlex
 import sys
+from types import SimpleNamespace
 
 import anthropic
 import pytest
@@ -246,3 +249,18 @@ def test_without_the_extra_the_server_says_so_and_serves(start, monkeypatch, log
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.resources", None)
     with start() as server:
         assert chat(server).status == 200 and "the extra `otel`" in log.text
+
+
+def test_lines_that_are_written_together_fit_one_atomic_write_to_a_pipe():
+    """Workers share the pipe, and longer writes would be mixed."""
+    handler, writes = need("unspool.server.log").LineHandler(), []
+    handler.setStream(SimpleNamespace(write=writes.append, flush=lambda: None))
+
+    async def log():
+        for number in range(300):
+            handler.write_soon(logging.INFO, f"request={number}")
+        await asyncio.sleep(0)
+
+    asyncio.run(log())
+    assert [line.split()[-1] for line in "".join(writes).splitlines()] == [f"request={n}" for n in range(300)]
+    assert all(len(each) <= select.PIPE_BUF and each.endswith("\n") for each in filter(None, writes))

@@ -18,7 +18,10 @@ class Shared(list[T]):
 
 
 def once(source: object, work: Callable[[Any], T]) -> T:
-    """What `work` makes of the source. If that is `Shared`, the result is kept with it, and is then shared too."""
+    """What `work` makes of the source. If that is `Shared`, the result is kept with it, and is then shared too.
+
+    It is kept under `work`, which must therefore be the same each time: no lambda, and no `partial`.
+    """
     if type(source) is not Shared:
         return work(source)
     if work not in source.results:

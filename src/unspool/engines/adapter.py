@@ -4,6 +4,7 @@ A user's own `Engine` is one, and so are the engines whose libraries give us not
 """
 
 import asyncio
+import math
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
@@ -92,7 +93,7 @@ class _UserEngine(GeneratorClient):
     async def info(self) -> EngineInfo:
         length = await self._engine.context_length()
         return EngineInfo(
-            context_length=None if length is None else int(length),
+            context_length=None if length is None or length == math.inf else int(length),
             dialect=getattr(self._engine, "dialect", None),
             drops_ids=getattr(self._engine, "drops_ids", False),
             vision=Vision() if getattr(self._engine, "sees_images", False) else None,
@@ -102,8 +103,8 @@ class _UserEngine(GeneratorClient):
         embed = getattr(self._engine, "embed", None)
         if embed is None:
             raise RequestError("This server's engine does not make embeddings.", "model")
-        vectors: list[list[float]] = await embed(inputs)
-        return vectors
+        # They may be arrays or tensors.
+        return [each.tolist() if hasattr(each, "tolist") else list(each) for each in await embed(inputs)]
 
     async def check_health(self) -> None:
         await self._engine.check_health()

@@ -17,8 +17,8 @@ import httptools
 from mypy_extensions import mypyc_attr
 
 from unspool.engines.errors import logger
-from unspool.engines.outbox import current_outbox
 from unspool.errors import BackendError, InputError
+from unspool.outbox import current_outbox
 
 Part = bytes | memoryview
 

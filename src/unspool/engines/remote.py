@@ -167,11 +167,8 @@ class RemoteEngine(EngineClient, Generic[TargetT]):
         parts = (head, self._encode_once(request.constraint), tail) if gap else (head,)
         body: Sequence[Part] = with_images(parts, sampling.images) if sampling.images else parts
         stream = EventStream(request.reader, partial(self._refusal, target, request.path), receiver)
-        try:
+        with self._asking():
             stream.transfer = await self._client.send(request.path, body, stream, _headers(sampling))
-        except Unreachable:
-            self._lookup_expires = 0.0  # as in `_asking`, which costs as much as to send does
-            raise
         return stream
 
     async def embed(self, inputs: list[list[int]]) -> list[list[float]]:

@@ -31,10 +31,12 @@ _IDS_PER_VALUE: Final = 6
 # Reading and writing an integer take time by the square of its length. No float has more digits than this.
 _MOST_DIGITS: Final = 309
 _MOST_UNKNOWN_FIELDS: Final = 256
-# Of JSON. With all that is worked out from them, tools take ten to twenty times that.
-_REMEMBERED_TOOL_BYTES: Final = 2**21
-# A shorter body is decoded in one go.
-_TINY_BYTES: Final = 2048
+# Of JSON. A list or an object in it counts as so many more bytes, since each full collection goes through them all.
+_REMEMBERED_TOOL_BYTES: Final = 2**22
+_CONTAINER_BYTES: Final = 128
+# In a shorter or a longer body, the tools are not worth a second pass.
+_SHORTEST_SHARING: Final = 2**11
+_LONGEST_SHARING: Final = 2**21
 # These do not bear on the output, or are hints that a server is free not to take.
 _HINTS: Final = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity"}
@@ -63,7 +65,7 @@ class BodyReader:
     def decode(self, body: bytes, *, takes_ids: bool = False) -> dict[str, Any]:
         """The JSON object in a body. With `takes_ids`, it may have more numbers."""
         self.check_size(body, takes_ids=takes_ids)
-        if _TINY_BYTES < len(body) <= _REMEMBERED_TOOL_BYTES and not takes_ids:
+        if _SHORTEST_SHARING < len(body) <= _LONGEST_SHARING and not takes_ids:
             with suppress(ValueError, RecursionError):  # the way below mends the fault, or names it
                 return self._decode_sharing_tools(body)
         try:
@@ -121,10 +123,11 @@ class BodyReader:
         tools = _decode_value(written)
         if _is_too_deep([tools]):
             raise _too_deep()
-        if isinstance(tools, list) and len(written) <= SMALL_BYTES:
+        size = max(len(written) + _CONTAINER_BYTES * (written.count(b"[") + written.count(b"{")), _SHORTEST_SHARING)
+        if isinstance(tools, list) and size <= _REMEMBERED_TOOL_BYTES // 4:
             tools = Shared(tools)
             with self._lock:
-                self._tools[written] = tools, len(written) + _TINY_BYTES
+                self._tools[written] = tools, size
         return tools
 
     def _log(self, name: str) -> None:

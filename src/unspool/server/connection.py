@@ -15,7 +15,7 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from unspool.engines.outbox import BatchedTransport
+from unspool.outbox import BatchedTransport
 from unspool.protocols.sse import compact
 from unspool.server.errors import error_body
 from unspool.server.link import LINK, Link

@@ -43,7 +43,7 @@ def explain(error: BaseException) -> tuple[int, dict[str, Any]]:
         code = "context_length_exceeded" if isinstance(error, PromptTooLong) else error.code
         return status, error_body(str(error), status, error.param, code)
     if isinstance(error, BackendError):
-        return error.status, error_body(str(error), error.status)
+        return int(error.status), error_body(str(error), error.status)
     return 500, error_body(_UNEXPECTED, 500)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Final, final
 
 from starlette.types import Receive, Scope, Send
 
-from unspool.engines.outbox import BatchedTransport
+from unspool.outbox import BatchedTransport
 from unspool.protocols.sse import compact
 from unspool.server.attachments import may_have_images
 from unspool.server.errors import HttpError, for_route
@@ -44,7 +44,7 @@ class Exchange:
         self.status = CLIENT_LEFT
         self.path_params: dict[str, str] = scope.get("path_params", {})
         self.headers: list[tuple[bytes, bytes]] = list(scope["headers"])
-        self.query: bytes = scope.get("query_string", b"")
+        self.query: bytes = scope.get("query_string") or b""
         self.error_frame: ErrorFrame | None = None
         self._path: str = scope["path"]
         self._receive = receive
@@ -62,6 +62,11 @@ class Exchange:
     def has_started(self) -> bool:
         """Whether the response's status has been sent."""
         return self._started
+
+    @property
+    def is_linked(self) -> bool:
+        """Whether frames can be written with no task to send them."""
+        return self._link is not None
 
     async def run(self, handler: Handler) -> None:
         """Read the body, and answer it. The work is cancelled if the client leaves or stops reading."""

@@ -1,5 +1,6 @@
 """How much one server process takes on."""
 
+import math
 import sys
 from dataclasses import dataclass, fields
 
@@ -39,4 +40,4 @@ class Limits:
             if not (value := getattr(self, field.name)) > 0:
                 raise InputError(f"The limit {field.name} must be more than 0, but is {value!r}.")
             if field.type is int:  # it may have been written 1e9, or math.inf
-                object.__setattr__(self, field.name, int(min(value, sys.maxsize)))
+                object.__setattr__(self, field.name, math.ceil(min(value, sys.maxsize)))

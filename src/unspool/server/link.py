@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Final, final
 
-from unspool.engines.outbox import BatchedTransport
+from unspool.outbox import BatchedTransport
 
 # The ASGI extension that holds the `Link` of an HTTP/1.1 request.
 LINK: Final = "unspool.link"

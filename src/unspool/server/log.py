@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import re
+import select
 import sys
 import time
 import traceback
@@ -12,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from unspool.engines.outbox import current_outbox
+from unspool.outbox import current_outbox
 
 logger = logging.getLogger("unspool.server")
 _package_logger = logging.getLogger("unspool")
@@ -22,6 +23,8 @@ _REQUEST_ID = re.compile(rb"[\w.:/+=@|~;,{}-]{1,200}")
 # A colon, or a quote that is not the apostrophe in "the model's".
 _END_OF_OWN_WORDS = re.compile(r"""(?!(?<=\w)'s )['"`]|: """)
 _LONGEST_REASON = 300
+# A longer write to a pipe may be mixed with another worker's. A request's line is all ASCII.
+_ATOMIC_BYTES = getattr(select, "PIPE_BUF", 512)
 
 
 @dataclass(slots=True)
@@ -92,21 +95,25 @@ class LineHandler(logging.StreamHandler[TextIO]):
     def __init__(self) -> None:
         super().__init__(sys.stderr)
         self._second = 0, ""
-        self._waiting: list[str] = []
+        self._waiting = ""
 
     def format(self, record: logging.LogRecord) -> str:
         return self._line(record.created, record.levelname, super().format(record))
 
     def write_soon(self, level: int, message: str) -> None:
         """Write a line along with the others of the event loop's turn, and make no record of it."""
-        self._waiting.append(self._line(time.time(), logging.getLevelName(level), message + "\n"))
-        if len(self._waiting) == 1:
+        line = self._line(time.time(), logging.getLevelName(level), message + "\n")
+        if len(self._waiting) + len(line) > _ATOMIC_BYTES:
+            self._write_waiting()
+        is_due = bool(self._waiting)
+        self._waiting += line
+        if not is_due:
             current_outbox().add(self._write_waiting)
 
     def _write_waiting(self) -> None:
-        lines, self._waiting = self._waiting, []
+        lines, self._waiting = self._waiting, ""
         with suppress(OSError, ValueError):  # as in `logging`, a log that fails costs no request
-            self.stream.write("".join(lines))
+            self.stream.write(lines)
             self.stream.flush()
 
     def _line(self, now: float, level: str, message: str) -> str:

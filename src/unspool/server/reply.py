@@ -154,7 +154,11 @@ class Reply:
         """Generate the reply and send it. A failure is raised once the frames before it are out."""
         try:
             self._begin()
-            await self._start(self._jobs[0], starts_next=True)
+            # An engine may be slow to connect. This task can wait for it only if no frame or error needs it meanwhile.
+            if len(self._jobs) == 1 and self._exchange.is_linked:
+                await self._start(self._jobs[0], starts_next=False)
+            else:
+                self._spawn(self._jobs[0], starts_next=True)
             await self._send_until_over()
         except BaseException:
             if self._capture:

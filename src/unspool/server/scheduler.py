@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Final, TypeVar, cast, final
 
-from unspool.engines.outbox import current_outbox
 from unspool.errors import RequestError
 from unspool.interrupts import Abandoned, Interrupt, TimeSlice, current_interrupt
+from unspool.outbox import current_outbox
 
 T = TypeVar("T")
 # Work that yields between its steps, and returns something other than None.

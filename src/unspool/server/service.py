@@ -47,6 +47,7 @@ from unspool.server.pieces import GAP, pieces
 from unspool.server.reply import Keep, Reply, Resources
 from unspool.server.scheduler import Steps
 from unspool.server.tokenization import DETOKENIZE_FIELDS, TOKENIZE_FIELDS, TOKENIZE_REFUSED, Tokenization
+from unspool.signatures import Checked
 
 R = TypeVar("R", bound=ChatRequest)
 
@@ -91,7 +92,7 @@ class Service:
         names: Names,
         archive: Archive,
         limits: Limits,
-        reasoning_field: object,
+        reasoning_field: Checked[str],
         episodes: Episodes | None = None,
     ) -> None:
         self._resources = resources

@@ -11,11 +11,11 @@ import zmq
 
 from unspool.engines.errors import logger
 from unspool.engines.interface import Receiver
-from unspool.engines.outbox import current_outbox
 from unspool.engines.vllm_core import outputs, requests
 from unspool.engines.vllm_core.flow import CoreFlow
 from unspool.engines.vllm_core.sockets import PeerWatch, Reader, Socket, bound, each_message, receive
 from unspool.errors import BackendError
+from unspool.outbox import current_outbox
 
 # What one turn of the loop may read, in outputs, and hand on, in tokens. Either takes a few milliseconds.
 _READ_LIMIT: Final = 2048
