@@ -10,6 +10,7 @@ import unspool
 from tests.support.chat_model import WEATHER, WEATHER_CALL, decode, encode
 from tests.support.needs import need
 from tests.support.serving import fetch, metric, serving, wait_for
+from unspool.errors import BackendError
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
@@ -225,7 +226,7 @@ def test_a_users_engine_may_give_numpys_values(chat_model):
             return numpy.array([[0.5, 0.25]] * len(inputs), dtype="float32")
 
         async def generate(self, prompt, sampling, index):
-            raise unspool.BackendError("It is busy.", numpy.int64(503))
+            raise BackendError("It is busy.", numpy.int64(503))
             yield
 
         async def aclose(self):

@@ -41,11 +41,10 @@ class EventStream:
         data = self._unfinished_line + data
         fault = None
         try:
-            try:
-                # Nearly always, a read is exactly one frame.
-                frames = [self._decode(data.removeprefix(b"data:"))]
+            frames = self._decode_one(data)
+            if frames:
                 self._unfinished_line = b""
-            except msgspec.DecodeError:
+            else:
                 *lines, self._unfinished_line = data.split(b"\n")
                 frames, fault = self._decode_lines(lines)
         except UNREADABLE as error:
@@ -74,6 +73,15 @@ class EventStream:
     def close(self) -> None:
         self._receiver = None
         self.transfer.cancel()
+
+    def _decode_one(self, data: bytes) -> list[Any]:
+        """The frame, if the data is exactly one, as nearly every read is."""
+        if data.find(b"\n", 0, -4) >= 0:
+            return []
+        try:
+            return [self._decode(data.removeprefix(b"data:"))]
+        except msgspec.DecodeError:
+            return []
 
     def _decode_lines(self, lines: list[bytes]) -> tuple[list[Any], UnspoolError | None]:
         """The frames up to the first that is no output, and what that one means if the generation is still open."""

@@ -25,6 +25,8 @@ Part = bytes | memoryview
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 # Engines close idle connections after 5 s. Ours go first, so that a request seldom meets one as it closes.
 _IDLE_SECONDS: Final = 2.0
+# Such a body is quicker to copy than to write as a part of its own.
+_SHORT_BODY: Final = 2**14
 
 
 class Listener(Protocol):
@@ -87,7 +89,9 @@ class Client:
                 head.append(f"{name}: {value}\r\n".encode())
         if body:
             head.append(b"Content-Length: %d\r\n" % sum(map(len, body)))
-        request = [b"".join([*head, b"\r\n"]), *body]
+        request: list[Part] = [b"".join([*head, b"\r\n"]), *body]
+        if sum(map(len, body)) <= _SHORT_BODY:
+            request = [b"".join(request)]
 
         transfer = Transfer(self, listener)
         if self.idle:
