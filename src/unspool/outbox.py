@@ -1,7 +1,7 @@
 """Writes that wait for the end of the event loop's turn, and then go out together.
 
-A write wakes its reader, which takes the CPU or its caches. So the work on the next token or request would start cold,
-and take several times as long. Nothing waits for more to come: with one stream, the turn ends at once.
+What one turn writes to one place then takes one system call, and the work on tokens is not broken up by them. Nothing
+waits for more to come: with one stream, the turn ends at once.
 """
 
 import asyncio

@@ -49,7 +49,7 @@ _JINJAS_KEYWORDS: Final = ("_loop_vars", "_block_vars")
 
 @final
 class Loop:
-    """Stands in for Jinja's `LoopContext`, at a fifth of the cost, in a template that reads only `LOOP_ATTRIBUTES`."""
+    """A quicker stand-in for Jinja's `LoopContext`, in a template that reads only `LOOP_ATTRIBUTES`."""
 
     def __init__(self, items: Any, undefined: object) -> None:
         self._items: Final[Iterator[object]] = iter(items)

@@ -1,4 +1,4 @@
-"""The ids of the pieces of recent prompts. A prompt looks up dozens, which with cachetools took as long as encoding."""
+"""The ids of the pieces of recent prompts. A prompt looks up dozens, so this is compiled, as cachetools is not."""
 
 import threading
 from collections import OrderedDict

@@ -83,7 +83,7 @@ class Exchange:
             leaving.add_done_callback(self._cancel)
         try:
             respond = await handler(body, self)
-            body = None
+            body = None  # it is freed while the engine works
             await respond()
         except asyncio.CancelledError:
             if not (task and self._is_cancelled) or task.uncancel():  # the server is shutting down

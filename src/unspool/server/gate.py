@@ -103,7 +103,7 @@ class Front:
 
 
 class Shortcut:
-    """Hands a POST to the endpoint that has just its path. Starlette's layers cost a fifth of a small request.
+    """Hands a POST to the endpoint that has just its path, past Starlette's routers and middleware, to save time.
 
     It does so only under `unspool serve`. Elsewhere a user's own routes and middleware count on the routers.
     """

@@ -125,7 +125,7 @@ class LineHandler(logging.StreamHandler[TextIO]):
 
 
 def log_request(level: int, line: str) -> None:
-    """Log a request's own line. Where the log is `log_config`'s, it takes a way that costs a third as much."""
+    """Log a request's own line. Where the log is `log_config`'s, it goes straight to the handler."""
     handlers = _package_logger.handlers
     if len(handlers) == 1 and isinstance(handlers[0], LineHandler):
         handlers[0].write_soon(level, line)
