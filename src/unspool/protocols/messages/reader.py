@@ -8,6 +8,7 @@ from unspool.chat.engine_fields import read_answer_format
 from unspool.chat.fields import Count, objects, read
 from unspool.chat.history import with_call_ids
 from unspool.chat.request import AnswerFormat, ChatMessage, ChatRequest, FieldNames, Text, Thinking
+from unspool.chat.shared import once
 from unspool.errors import RequestError
 from unspool.protocols.fields import LEAVE_IT_OUT, Budget, TurnFields, read_fields, read_sampling_for, read_stop
 from unspool.protocols.messages.blocks import BlockReader
@@ -98,7 +99,10 @@ def _read(body: Json, *, output_only: bool) -> MessagesRequest:
         if body.get(name):
             raise RequestError(f"{name} is not supported. {remedy}", name)
 
-    toolbox = Toolbox.of(fields.tools, skips_unknown=output_only)
+    if output_only:
+        toolbox = Toolbox(fields.tools, skips_unknown=True)
+    else:
+        toolbox = once(fields.tools, Toolbox).copy()
     messages, effort = _conversation(fields, BlockReader(toolbox))
     tool_choice = toolbox.choose(fields.tool_choice)
     is_prefill = bool(messages) and messages[-1].role == "assistant" and not messages[-1].calls

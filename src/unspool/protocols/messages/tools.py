@@ -9,7 +9,7 @@ from msgspec import Struct
 from unspool.chat.fields import Name, as_object, objects, one_of, read, refuse
 from unspool.chat.history import read_arguments
 from unspool.chat.request import Tool, ToolChoice
-from unspool.chat.shared import like, once, unless_same
+from unspool.chat.shared import like, unless_same
 from unspool.chat.tools import function_tool, named_choice
 from unspool.errors import RequestError
 from unspool.interrupts import pause
@@ -54,14 +54,8 @@ class Toolbox:
             self._add(tool, param)
         self._first_offer = like(tools, self._shown())
 
-    @classmethod
-    def of(cls, tools: object, *, skips_unknown: bool) -> Self:
-        """A request's own toolbox. Tools that requests share are read only once."""
-        if skips_unknown:
-            return cls(tools, skips_unknown=True)
-        return once(tools, cls).copy()
-
     def copy(self) -> Self:
+        """A toolbox that one request may change."""
         other: Self = copy(self)
         other.omitted, other._functions = self.omitted.copy(), self._functions.copy()
         other._deferred, other._removed = self._deferred.copy(), self._removed.copy()

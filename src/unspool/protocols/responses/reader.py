@@ -9,6 +9,7 @@ from unspool.chat.engine_fields import read_answer_format
 from unspool.chat.fields import PositiveCount, as_object, one_of, read
 from unspool.chat.request import AnswerFormat, ChatRequest, FieldNames, Text, Thinking
 from unspool.chat.shapes import JsonSchema
+from unspool.chat.shared import once
 from unspool.errors import RequestError
 from unspool.protocols.fields import LEAVE_IT_OUT, TurnFields, read_fields, read_sampling_for, read_stop
 from unspool.protocols.responses.echo import echoed_fields
@@ -87,7 +88,10 @@ def _read(body: Json, earlier: Sequence[Json], *, output_only: bool) -> Response
     if "message.output_text.logprobs" in fields.include and not output_only:
         raise RequestError("Responses have no logprobs here. Use /v1/chat/completions for them.", "include")
 
-    toolbox = Toolbox.of(fields.tools, skips_unknown=output_only)
+    if output_only:
+        toolbox = Toolbox(fields.tools, skips_unknown=True)
+    else:
+        toolbox = once(fields.tools, Toolbox).copy()
     history = History(toolbox, skips_references=output_only)
     if fields.instructions:
         history.add_message("system", (Text(fields.instructions),))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from unspool.chat.fields import Name, as_object, objects, one_of, read, refuse
 from unspool.chat.request import Tool, ToolChoice
-from unspool.chat.shared import like, once, unless_same
+from unspool.chat.shared import like, unless_same
 from unspool.chat.tools import MODES, function_tool, named_choice, read_tool_choice
 from unspool.errors import RequestError
 from unspool.interrupts import pause
@@ -88,14 +88,8 @@ class Toolbox:
             self._add(tool, param)
         self._first_offer = like(tools, self._shown())
 
-    @classmethod
-    def of(cls, tools: object, *, skips_unknown: bool) -> Self:
-        """A request's own toolbox. Tools that requests share are read only once."""
-        if skips_unknown:
-            return cls(tools, skips_unknown=True)
-        return once(tools, cls).copy()
-
     def copy(self) -> Self:
+        """A toolbox that one request may change."""
         other: Self = copy(self)
         other.origins, other.omitted = self.origins.copy(), self.omitted.copy()
         other._functions, other._deferred = self._functions.copy(), self._deferred.copy()
