@@ -30,12 +30,12 @@ def once(source: object, work: Callable[[Any], T]) -> T:
     return result
 
 
-def like(source: object, items: list[T]) -> list[T]:
+def shared_like(source: object, items: list[T]) -> list[T]:
     """Items that were made of the source, as a `Shared` list if the source is one."""
     return Shared(items) if type(source) is Shared else items
 
 
-def unless_same(items: list[T], shared: list[T]) -> list[T]:
+def prefer_shared(items: list[T], shared: list[T]) -> list[T]:
     """The items, or the shared list if it has the very same ones."""
     if len(items) == len(shared) and all(map(is_, items, shared)):
         return shared

@@ -120,6 +120,7 @@ def read_response_format(value: object, param: str = "response_format") -> Answe
 
 
 def _is_object(value: object) -> bool:
+    """Whether this is a plain dict whose keys are all text."""
     if type(value) is not dict:
         return False
     members: dict[object, object] = value

@@ -1,5 +1,6 @@
 """Checks a client's GBNF for llama.cpp, some builds of which ignore a grammar that they cannot parse."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -148,9 +149,12 @@ def _can_be_written(terminal: str) -> bool:
 
 
 def _has_all_of_a_first_byte(first: int, last: int) -> bool:
-    """In a negated class, llama.cpp begins a character only with a byte that no excluded one begins with."""
+    """Whether a range of codes has all the characters that begin with some byte in UTF-8.
+
+    In a negated class, llama.cpp begins a character only with a byte that no excluded one begins with.
+    """
     for low, high, size in _UTF8:
-        start = -(-max(first, low) // size) * size
+        start = math.ceil(max(first, low) / size) * size
         if start + size - 1 <= min(last, high):
             return True
     return False

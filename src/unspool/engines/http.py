@@ -87,10 +87,11 @@ class Client:
         for name, value in (headers or {}).items():
             if value.isascii() and value.isprintable():  # anything else could end the header
                 head.append(f"{name}: {value}\r\n".encode())
+        length = sum(map(len, body))
         if body:
-            head.append(b"Content-Length: %d\r\n" % sum(map(len, body)))
+            head.append(b"Content-Length: %d\r\n" % length)
         request: list[Part] = [b"".join([*head, b"\r\n"]), *body]
-        if sum(map(len, body)) <= _SHORT_BODY:
+        if length <= _SHORT_BODY:
             request = [b"".join(request)]
 
         transfer = Transfer(self, listener)
@@ -319,7 +320,10 @@ class Connection:
             transfer.end(self._status, body)
 
     def _expire_when_idle(self) -> None:
-        """One timer serves all the requests that come before it is due."""
+        """Have the connection closed once it has been idle too long.
+
+        One timer serves all the requests that come before it is due.
+        """
         if self._idle_since is None:
             self._idle_since = time.monotonic()
         if self._timer is None:

@@ -40,6 +40,8 @@ from unspool.signatures import Json
 
 
 class _App(Starlette):
+    """Starlette, with a `Shortcut` to some endpoints in front of all its layers."""
+
     shortcuts: dict[str, ASGIApp]
 
     def build_middleware_stack(self) -> ASGIApp:

@@ -101,7 +101,7 @@ class Archive:
             input = {"earlier": lookup.chain[:_BATCH], "items": given}
             encoded = _encoded({**input, "images": list(images)}, VERSION) if images else _encoded(input)
             draft = Draft(encoded, lookup.chain, needs, images)
-        if any(image_places(earlier)):
+        if image_places(earlier):
             attachments.has_images = True
         size = lookup.size + attachments.size
         return Resolved(earlier=earlier, own=own, has_stored_items=bool(needs), size=size, draft=draft)

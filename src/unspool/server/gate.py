@@ -149,7 +149,7 @@ class Gate:
         self._active = 0
 
     def endpoint(self, name: str, handler: Handler) -> ASGIApp:
-        """`name` is what metrics and spans call it."""
+        """The handler as an ASGI app behind this gate. `name` is what metrics and spans call it."""
         return _Endpoint(self, name, handler)
 
     async def serve(self, name: str, handler: Handler, scope: Scope, receive: Receive, send: Send) -> None:

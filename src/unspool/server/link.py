@@ -11,7 +11,10 @@ LINK: Final = "unspool.link"
 
 @final
 class Link:
-    """`cycle` is uvicorn's state of the request. To write past it is safe only while no middleware rewrites bodies."""
+    """One request's direct way to its connection. `cycle` is uvicorn's state of the request.
+
+    To write past uvicorn is safe only while no middleware rewrites bodies.
+    """
 
     def __init__(self, cycle: Any, transport: BatchedTransport) -> None:
         self.cycle: Final = cycle

@@ -94,6 +94,7 @@ def _ready_app(recipe: Recipe) -> Starlette:
     gc.freeze()
     _release_free_memory()
     # An agent's request makes thousands of objects that die with it, and by default every 700 start a collection.
+    # The 4 keeps a collection of the middle generation to about 100,000 objects.
     gc.set_threshold(25_000, 4)
     # The loop gives up the GIL at each socket call, and by default would wait 5 ms for a busy thread to give it back.
     sys.setswitchinterval(0.0002)

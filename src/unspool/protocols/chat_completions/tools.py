@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from unspool.chat.fields import Name, objects, read
 from unspool.chat.request import Tool, ToolChoice
-from unspool.chat.shared import like, once
+from unspool.chat.shared import once, shared_like
 from unspool.chat.tools import read_tool, read_tool_choice, usual_tools
 from unspool.errors import RequestError
 from unspool.protocols.custom_tools import custom_input, custom_tool
@@ -81,8 +81,9 @@ def read_chat_tools(
 
 
 def _read_tools(definitions: object, skips_unknown: bool = False) -> tuple[list[Tool], ToolAdapter | None]:
-    if tools := usual_tools(definitions):
-        return like(definitions, tools), None
+    if usual := usual_tools(definitions):
+        return shared_like(definitions, usual), None
+    tools: list[Tool] = []
     custom_names: set[str] = set()
     for given, param in objects(definitions, "tools"):
         kind = given.get("type", "function")
@@ -92,7 +93,8 @@ def _read_tools(definitions: object, skips_unknown: bool = False) -> tuple[list[
             tools.append(custom_tool(custom.name, custom.description, _grammar_of(custom)))
         elif kind == "function" or not skips_unknown:
             tools.append(read_tool(given, param))
-    return like(definitions, tools), ToolAdapter(frozenset(custom_names)) if custom_names else None
+    adapter = ToolAdapter(frozenset(custom_names)) if custom_names else None
+    return shared_like(definitions, tools), adapter
 
 
 def _read_functions(body: Json) -> tuple[list[Tool], ToolChoice, ToolAdapter]:

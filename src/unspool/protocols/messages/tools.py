@@ -9,7 +9,7 @@ from msgspec import Struct
 from unspool.chat.fields import Name, as_object, objects, one_of, read, refuse
 from unspool.chat.history import read_arguments
 from unspool.chat.request import Tool, ToolChoice
-from unspool.chat.shared import like, unless_same
+from unspool.chat.shared import prefer_shared, shared_like
 from unspool.chat.tools import function_tool, named_choice
 from unspool.errors import RequestError
 from unspool.interrupts import pause
@@ -52,7 +52,7 @@ class Toolbox:
         self._removed: set[str] = set()
         for tool, param in objects(tools, "tools"):
             self._add(tool, param)
-        self._first_offer = like(tools, self._shown())
+        self._first_offer = shared_like(tools, self._shown())
 
     def copy(self) -> Self:
         """A toolbox that one request may change."""
@@ -100,7 +100,7 @@ class Toolbox:
 
     def offered(self) -> list[Tool]:
         """The functions that the model is shown. A deferred one waits for a search, unless that is a hosted one."""
-        return unless_same(self._shown(), self._first_offer)
+        return prefer_shared(self._shown(), self._first_offer)
 
     def _shown(self) -> list[Tool]:
         hidden = set(self._removed)

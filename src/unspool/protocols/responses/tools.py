@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from unspool.chat.fields import Name, as_object, objects, one_of, read, refuse
 from unspool.chat.request import Tool, ToolChoice
-from unspool.chat.shared import like, unless_same
+from unspool.chat.shared import prefer_shared, shared_like
 from unspool.chat.tools import MODES, function_tool, named_choice, read_tool_choice
 from unspool.errors import RequestError
 from unspool.interrupts import pause
@@ -86,7 +86,7 @@ class Toolbox:
         self._by_reference: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
         for tool, param in objects(tools, "tools"):
             self._add(tool, param)
-        self._first_offer = like(tools, self._shown())
+        self._first_offer = shared_like(tools, self._shown())
 
     def copy(self) -> Self:
         """A toolbox that one request may change."""
@@ -151,7 +151,7 @@ class Toolbox:
 
     def offered(self) -> list[Tool]:
         """The functions that the model is shown. A deferred one waits for a search, if the client can search."""
-        return unless_same(self._shown(), self._first_offer)
+        return prefer_shared(self._shown(), self._first_offer)
 
     def _shown(self) -> list[Tool]:
         if self.origins.get(SEARCH) != Origin(SEARCH, SEARCH):
